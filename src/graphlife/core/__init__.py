@@ -1,0 +1,1 @@
+"""Transactions, the ledger and agreement between ranks. Private, and free of CUDA."""

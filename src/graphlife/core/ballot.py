@@ -1,0 +1,138 @@
+"""One decision in the group's ``Store``, at a constant number of operations per rank.
+
+Each rank appends its vote and steps a counter. The last to arrive tallies the votes. A rank that
+fails or runs out of patience proposes an outcome instead. Every outcome is written by
+compare-and-set, so the first one stands for all. The last rank to read it deletes the keys.
+"""
+
+import datetime
+import json
+from collections.abc import Callable
+from typing import Any
+
+from torch._C._distributed_c10d import Store
+
+from graphlife.core import events
+from graphlife.core.deadline import Deadline
+from graphlife.core.errors import summarize
+from graphlife.core.team import STORE_PATIENCE, Team
+
+Json = dict[str, Any]
+Tally = Callable[[dict[int, Json]], Json]
+
+# The counter holds arrivals below this value, and departures in multiples of it.
+_DEPARTURE = 1 << 24
+
+
+class Ballot:
+    def __init__(self, team: Team, ranks: tuple[int, ...], key: str) -> None:
+        self.key = key
+        self._team = team
+        self._ranks = ranks
+        self._votes = f"{key}/votes"
+        self._counter = f"{key}/counter"
+        self._decision = f"{key}/outcome"
+        self._outcome: Json | None = None
+
+    def vote(
+        self,
+        vote: Json,
+        tally: Tally,
+        deadline: Deadline,
+        otherwise: Callable[[list[int]], Json],
+        give_up: Callable[[], bool] = lambda: False,
+    ) -> Json:
+        """Vote and wait. If the wait ends first, propose ``otherwise(missing ranks)``."""
+
+        def take_part(store: Store) -> None:
+            self._cast(store, vote, tally)
+            # Longer than the deadline: the proposal below ends this wait, without torch's noise.
+            patience = datetime.timedelta(seconds=deadline.seconds + 2 * STORE_PATIENCE)
+            store.wait([self._decision], patience)
+            self._read_and_leave(store, store.get(self._decision))
+
+        waiting = self._team.start(take_part)
+        deadline.wait(waiting, give_up)
+        if self._outcome is None:
+            self._call_off(otherwise)
+            Deadline(STORE_PATIENCE).wait(waiting)
+        return self._result()
+
+    def veto(self, outcome: Json) -> Json:
+        """Propose ``outcome`` without waiting for anybody, and return the one that stands."""
+        self._team.call(lambda store: self._read_and_leave(store, self._propose(store, outcome)))
+        return self._result()
+
+    def arrive(self) -> None:
+        """Enter a barrier that nobody can call off. Repeating it is harmless."""
+        self._team.call(lambda store: self._cast(store, {}, lambda votes: {}))
+
+    def all_arrived(self, deadline: Deadline) -> bool:
+        """Wait at the barrier. After a false answer the wait can be taken up again."""
+
+        def passed(store: Store) -> bool:
+            if self._outcome is None and (outcome := _get_now(store, self._decision)):
+                self._read_and_leave(store, outcome)
+            return self._outcome is not None
+
+        if not deadline.poll(lambda: self._team.call(passed)):
+            return False
+        self._result()
+        return True
+
+    def peek(self) -> Json | None:
+        """The outcome of a ballot that this rank has yet to take part in."""
+        outcome = self._team.call(lambda store: _get_now(store, self._decision))
+        return json.loads(outcome) if outcome else None
+
+    def missing(self) -> list[int]:
+        votes = self._team.call(self._read_votes)
+        return [rank for rank in self._ranks if rank not in votes]
+
+    def _call_off(self, otherwise: Callable[[list[int]], Json]) -> None:
+        """Whatever the waiting thread reads meanwhile comes first.
+
+        Once it has left, the keys or the store may be gone, and a proposal would win or fail in a
+        ballot that is over.
+        """
+        try:
+            proposal = otherwise(self.missing())
+            standing = self._team.call(lambda store: self._propose(store, proposal))
+        except RuntimeError:
+            if self._outcome is None:
+                raise
+        if self._outcome is None:
+            self._outcome = json.loads(standing)
+
+    def _result(self) -> Json:
+        self._team.outlive(self._counter)
+        return self._outcome or {}
+
+    def _cast(self, store: Store, vote: Json, tally: Tally) -> None:
+        store.append(self._votes, json.dumps([self._team.rank, vote]) + "\n")  # type: ignore[attr-defined]
+        if store.add(self._counter, 1) % _DEPARTURE >= len(self._ranks):
+            votes = self._read_votes(store)
+            if len(votes) == len(self._ranks):  # a repeated arrival counts twice above
+                self._propose(store, tally(votes))
+
+    def _read_votes(self, store: Store) -> dict[int, Json]:
+        lines = _get_now(store, self._votes).splitlines()
+        return dict(sorted((json.loads(line) for line in lines), key=lambda vote: vote[0]))
+
+    def _propose(self, store: Store, outcome: Json) -> bytes:
+        return store.compare_set(self._decision, "", json.dumps(outcome))
+
+    def _read_and_leave(self, store: Store, outcome: bytes) -> None:
+        self._outcome = json.loads(outcome)
+        try:
+            if store.add(self._counter, _DEPARTURE) // _DEPARTURE == len(self._ranks):
+                for key in (self._votes, self._decision, self._counter):
+                    store.delete_key(key)
+        except RuntimeError as error:  # the outcome is known; only the tidying is lost
+            events.info("store.untidy", key=self.key, error=summarize(error))
+
+
+def _get_now(store: Store, key: str) -> bytes:
+    """Empty if there is no such key. ``get`` would block, even straight after a ``check``."""
+    value = store.compare_set(key, "-", "-")
+    return b"" if value == b"-" else value

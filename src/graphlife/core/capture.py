@@ -1,0 +1,140 @@
+"""One graph on its way into the ledger, whether graphlife or other code drives the capture."""
+
+import contextlib
+import ctypes
+import itertools
+import time
+from collections.abc import Callable
+from types import TracebackType
+
+from graphlife.core import collector, events, faults
+from graphlife.core.device import Recording
+from graphlife.core.errors import UsageError, summarize
+from graphlife.core.graph import Graph
+from graphlife.core.interrupts import shielded, shielded_enter
+from graphlife.core.ledger import Entry, Phase, ResourceInfo, Step
+from graphlife.core.manifest import Item, Ranks
+from graphlife.core.owner import Owner
+
+
+def prepare(owner: Owner, what: str) -> None:
+    """Refuse a capture that cannot start, and get the process ready for one that can."""
+    owner.require_idle(f"start {what}")
+    owner.raise_if_doomed()
+    owner.collect_once()
+
+
+def foreign_label(owner: Owner) -> str:
+    """A label that ranks agree on, however many earlier foreign graphs each has dropped."""
+    labels = (f"foreign/{number}" for number in itertools.count(len(owner.graphs)))
+    return next(label for label in labels if label not in owner.graphs)
+
+
+class Capture:
+    """A running capture. Its collectives join the manifest only if it finishes."""
+
+    def __init__(self, owner: Owner, label: str, recording: Recording) -> None:
+        self.graph = Graph(label, owner.name)
+        self._owner = owner
+        self._recording = recording
+        self._items = [Item(f"graph {label!r}", owner.ranks)]
+        self._alarms: list[tuple[ctypes.c_uint32, Callable[[], None]]] = []
+        self._fields = {"session": owner.name, "graph": label}
+        self._running = contextlib.ExitStack()
+        self._began = 0.0
+
+    @property
+    def label(self) -> str:
+        return self.graph.label
+
+    @property
+    def is_running(self) -> bool:
+        return self._owner.capture is self
+
+    def note(self, text: str, ranks: Ranks) -> None:
+        self._items.append(Item(f"{text} in graph {self.label!r}", ranks))
+
+    def guard(self, word: ctypes.c_uint32, check: Callable[[], None]) -> None:
+        """Have each replay call ``check`` first, once ``word`` is set."""
+        if all(word is not known for known, _ in self._alarms):
+            self._alarms.append((word, check))
+
+    def begin(self) -> None:
+        events.info("capture.started", **self._fields)
+        self._began = time.monotonic()
+        faults.reach("capture.begin")
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(collector.paused())
+            self._recording.begin()
+            self._owner.capture = self
+            stack.callback(setattr, self._owner, "capture", None)
+            self._running = stack.pop_all()
+
+    def finish(self) -> Entry:
+        try:
+            faults.reach("capture.end")
+            launch = self._recording.end()
+        except BaseException as error:
+            self.discard(error)
+            raise
+        self._running.close()
+        graph, recording = self.graph, self._recording
+        graph._launch, graph._alarms = launch, tuple(self._alarms)
+        entry = Entry(
+            ResourceInfo("graph", self.label, recording.nbytes, self._owner.name),
+            [Step(Phase.GRAPHS, lambda deadline: recording.reset())],
+            retire=lambda: graph._refuse("it was rolled back or closed"),
+        )
+        self._owner.add(entry)
+        self._owner.graphs[self.label] = (graph, entry)
+        self._owner.manifest += self._items
+        events.info("capture.finished", seconds=time.monotonic() - self._began, **self._fields)
+        return entry
+
+    def discard(self, error: BaseException) -> None:
+        """End a failed capture. Trouble with that becomes a note on ``error``."""
+        events.info("capture.failed", error=summarize(error), **self._fields)
+        self.graph._refuse("its capture failed")
+        with self._running:
+            try:
+                self._recording.abort()
+            except RuntimeError as trouble:
+                error.add_note(f"The capture of {self.label!r} could not be undone: {trouble}")
+                self._owner.doom(trouble)
+
+
+class CaptureBlock:
+    """The context manager behind `CaptureSession.capture`."""
+
+    def __init__(self, owner: Owner, label: str, pool: object) -> None:
+        self._owner = owner
+        self._label = label
+        self._pool = pool
+        self._capture: Capture
+
+    @shielded_enter
+    def __enter__(self) -> Graph:
+        owner, label = self._owner, self._label
+        if label in owner.graphs:
+            raise UsageError(f"{owner.name!r} already has a graph {label!r}. Use another label.")
+        recording = owner.device.recording(owner, self._pool)
+        prepare(owner, f"graph {label!r}")
+        owner.wait_for_device()
+        capture = Capture(owner, label, recording)
+        capture.begin()
+        self._capture = capture
+        return capture.graph
+
+    @shielded
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if not self._capture.is_running:  # its CaptureSession ended first, and discarded it
+            return
+        if error is None:
+            self._capture.finish()
+        else:
+            self._capture.discard(error)

@@ -1,0 +1,79 @@
+"""Waits that end, also around calls that take no timeout of their own."""
+
+import concurrent.futures
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from graphlife.core import interrupts
+from graphlife.core.errors import DeadlineExceeded, UsageError
+
+_T = TypeVar("_T")
+
+DEFAULT_TIMEOUT = 120.0
+GRACE = 1.0
+"""Seconds that a wait still gets after Ctrl-C, or for a rank that has already missed a deadline."""
+
+_LONGEST_TIMEOUT = 7 * 24 * 3600
+_SLICE = 0.1
+
+
+def checked_timeout(timeout: float, whose: str) -> float:
+    is_number = isinstance(timeout, int | float) and not isinstance(timeout, bool)
+    if not is_number or not 0 < timeout <= _LONGEST_TIMEOUT:
+        raise UsageError(
+            f"the timeout of {whose} is {timeout!r}. Pass seconds, above 0 and up to a week."
+        )
+    return float(timeout)
+
+
+def in_background(job: Callable[[], _T]) -> Future[_T]:
+    """Run ``job`` on a daemon thread. An executor would join a stuck one at interpreter exit."""
+    future: Future[_T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(job())
+        except BaseException as error:  # noqa: BLE001 - whoever reads the future gets it
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="graphlife-wait", daemon=True).start()
+    return future
+
+
+class Deadline:
+    """A point in time that several waits share. Ctrl-C brings it forward."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self._start = time.monotonic()
+
+    @property
+    def remaining(self) -> float:
+        end = self._start + self.seconds
+        if (interrupted := interrupts.held_since()) is not None:
+            end = min(end, max(interrupted, self._start) + GRACE)
+        return max(0.0, end - time.monotonic())
+
+    def poll(self, is_ready: Callable[[], bool]) -> bool:
+        """Whether ``is_ready`` came true in time. It is asked less often as the wait grows."""
+        began = time.monotonic()
+        while not is_ready():
+            if not (remaining := self.remaining):
+                return False
+            time.sleep(min((time.monotonic() - began) / 8, _SLICE / 4, remaining))
+        return True
+
+    def wait(self, future: Future[Any], give_up: Callable[[], bool] = lambda: False) -> bool:
+        """Whether ``future`` finished in time. ``give_up`` is asked ten times a second."""
+        while not concurrent.futures.wait([future], min(_SLICE, self.remaining)).done:
+            if not self.remaining or give_up():
+                return False
+        return True
+
+    def result(self, future: Future[_T], waiting_for: str) -> _T:
+        if not self.wait(future):
+            raise DeadlineExceeded(f"waited {self.seconds:g} s in vain for {waiting_for}")
+        return future.result()

@@ -1,0 +1,117 @@
+"""What a transaction needs from a device. ``graphlife.devices`` supplies CUDA and the CPU."""
+
+import ctypes
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Protocol
+
+import torch
+
+from graphlife.core.deadline import Deadline
+from graphlife.core.errors import UsageError
+
+if TYPE_CHECKING:
+    from graphlife.core.owner import Owner
+
+
+class Recording(Protocol):
+    """One graph on a device, from the start of its capture to its release."""
+
+    nbytes: int
+
+    def begin(self) -> None:
+        """Start to capture. If this raises, nothing is left to undo."""
+
+    def end(self) -> Callable[[], None]:
+        """Finish the capture and return what replays it. If this raises, `abort` follows."""
+
+    def abort(self) -> None:
+        """Stop the capture in whatever state it is, and repair what its failure left behind."""
+
+    def reset(self) -> None:
+        """Destroy the finished graph."""
+
+
+class Region(Protocol):
+    """Memory that several processes map. A new one has every bit set."""
+
+    @property
+    def handle(self) -> str:
+        """What another process passes to `Device.attach`."""
+
+    def store(self, offset: int, word: int, deadline: Deadline) -> None:
+        """Write 32 bits, and wait until they have arrived."""
+
+    def close(self) -> None: ...
+
+
+class Mailbox(Protocol):
+    """Two words that both host and kernels reach, without either waiting for the other."""
+
+    error: ctypes.c_uint32
+    cancel: ctypes.c_uint32
+
+    def close(self) -> None: ...
+
+
+class Device(Protocol):
+    name: torch.device
+    granularity: int
+    """What the size of an export must be a multiple of."""
+
+    def recording(self, owner: "Owner", pool: object) -> Recording: ...
+
+    def is_capturing(self) -> bool:
+        """Whether work issued by this thread now would be recorded instead of run."""
+
+    def watching(self) -> AbstractContextManager[object]:
+        """While entered, graphs that other code captures are reported to their owner."""
+
+    def stream(self) -> int:
+        """The queue that work issued now goes to. It identifies no owner."""
+
+    def follow(self, stream: int) -> None:
+        """Make work issued from now on wait for what ``stream`` holds."""
+
+    def synchronize(self, deadline: Deadline) -> None:
+        """Wait for all work. Raises `DeadlineExceeded` or `DeviceLost`."""
+
+    def reclaim(self) -> None:
+        """Hand cached memory, that of dead graphs included, back to the system."""
+
+    def save_random_state(self) -> Callable[[], None]:
+        """Return what puts the default generators back to where they are now."""
+
+    def save_stream(self) -> Callable[[], None]:
+        """Return what makes the current stream current again."""
+
+    def export(self, nbytes: int, deadline: Deadline) -> Region: ...
+
+    def attach(self, handle: str) -> Region: ...
+
+    def mailbox(self) -> Mailbox: ...
+
+
+DeviceLike = torch.device | str | int
+
+factories: dict[str, Callable[[int | None], Device]] = {}
+"""By device type. ``graphlife.devices`` fills it, since imports do not point that way."""
+
+
+def resolve(device: DeviceLike | None, whose: str) -> Device:
+    """The named device; by default the current GPU, else the CPU."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    remedy = "Pass 'cpu', 'cuda' or 'cuda:<index>'."
+    try:
+        name = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise UsageError(f"the device of {whose} is {device!r}. {remedy}") from error
+    if name.type not in factories:
+        raise UsageError(f"the device of {whose} is {name}, which is not supported. {remedy}")
+    if name.type == "cuda" and (name.index or 0) >= (count := torch.cuda.device_count()):
+        raise UsageError(
+            f"the device of {whose} is {name}, but torch sees {count} GPUs. "
+            "Pass one that it sees, or 'cpu'."
+        )
+    return factories[name.type](name.index)

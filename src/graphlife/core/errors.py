@@ -1,0 +1,63 @@
+"""The exceptions that graphlife raises."""
+
+from graphlife.core.identity import global_rank
+
+_SUMMARY_LIMIT = 2000
+
+
+class GraphlifeError(RuntimeError):
+    """Base of every graphlife error. Its text starts with the rank that raised it."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self._raised_on = global_rank()
+
+    def __str__(self) -> str:
+        return f"[rank {self._raised_on}] {self.args[0]}"
+
+
+class UsageError(GraphlifeError):
+    """The call was refused, and changed nothing."""
+
+
+class StaleGraph(GraphlifeError):
+    """The graph was rolled back, closed or dropped, so its addresses mean nothing."""
+
+
+class CaptureAborted(GraphlifeError):
+    """The ranks decided not to commit.
+
+    Attributes:
+        rank: The global rank that failed, or ``None`` where no single rank can be named.
+    """
+
+    def __init__(self, message: str, rank: int | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank
+        self._reason = message  # what an enclosing CaptureSession passes on to its own peers
+
+
+class ChannelBroken(GraphlifeError):
+    """A collective gave up on a peer. The channel takes no more work.
+
+    Attributes:
+        rank: The global rank that it waited for, or ``None`` if that is not known.
+    """
+
+    def __init__(self, message: str, rank: int | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank
+
+
+class DeadlineExceeded(GraphlifeError):
+    """A bounded wait ran out."""
+
+
+class DeviceLost(GraphlifeError):
+    """The device runs nothing more for this process."""
+
+
+def summarize(error: BaseException) -> str:
+    """The error's type and text, short enough to send to every rank."""
+    text = str(error.args[0] if isinstance(error, GraphlifeError) else error).strip()
+    return f"{type(error).__name__}: {text[:_SUMMARY_LIMIT]}" if text else type(error).__name__

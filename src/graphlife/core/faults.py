@@ -1,0 +1,25 @@
+"""The named steps at which ``graphlife.testing.inject`` can strike."""
+
+from collections.abc import Callable
+
+STEPS = (
+    "open",
+    "capture.begin",
+    "capture.end",
+    "channel.export",
+    "channel.import",
+    "vote",
+    "release.wait",
+    "release.graphs",
+    "release.imports",
+    "release.agree",
+    "release.exports",
+    "release.local",
+)
+
+hooks: list[Callable[[str], None]] = []
+
+
+def reach(step: str) -> None:
+    for hook in tuple(hooks):
+        hook(step)

@@ -1,0 +1,50 @@
+"""A captured graph, as its user holds it."""
+
+import ctypes
+from collections.abc import Callable
+from typing import NoReturn
+
+from graphlife.core.errors import StaleGraph
+
+
+class Graph:
+    """A graph that replays for as long as all that it points at is alive.
+
+    It comes from `CaptureSession.capture` or `CaptureSession.graphs`.
+    """
+
+    __slots__ = ("__weakref__", "_alarms", "_label", "_launch", "_owner")
+
+    def __init__(self, label: str, owner: str) -> None:
+        self._label = label
+        self._owner = owner
+        self._alarms: tuple[tuple[ctypes.c_uint32, Callable[[], None]], ...] = ()
+        self._launch: Callable[[], None]
+        self._refuse("its capture has not finished")
+
+    @property
+    def label(self) -> str:
+        return self._label
+
+    def replay(self) -> None:
+        """Run the graph on the current stream.
+
+        Raises:
+            StaleGraph: It was rolled back, closed or dropped.
+            ChannelBroken: An earlier collective on one of its channels gave up.
+        """
+        for word, check in self._alarms:
+            if word.value:
+                check()
+        self._launch()
+
+    def __repr__(self) -> str:
+        return f"<Graph {self._label!r} of {self._owner!r}>"
+
+    def _refuse(self, why: str) -> None:
+        message = f"graph {self._label!r} of {self._owner!r} cannot replay: {why}."
+
+        def refuse() -> NoReturn:
+            raise StaleGraph(f"{message} Capture it in an open CaptureSession, and replay that.")
+
+        self._launch, self._alarms = refuse, ()

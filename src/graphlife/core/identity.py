@@ -1,0 +1,18 @@
+"""Who this process is, for errors and events."""
+
+import os
+
+import torch.distributed as dist
+
+_last_seen: int | None = None
+
+
+def global_rank() -> int:
+    """This process's rank in the default group, also before it is made and after it is gone."""
+    global _last_seen
+    if dist.is_initialized():
+        _last_seen = dist.get_rank()
+    if _last_seen is not None:
+        return _last_seen
+    announced = os.environ.get("RANK", "")
+    return int(announced) if announced.isdecimal() else 0

@@ -1,0 +1,125 @@
+"""Everything that this process has taken and not yet given back."""
+
+import enum
+import itertools
+import threading
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, runtime_checkable
+
+import attrs
+
+from graphlife.core import events
+from graphlife.core.deadline import Deadline
+from graphlife.core.manifest import Ranks
+
+
+@runtime_checkable
+class Resource(Protocol):
+    """Something that must live as long as the graphs of a ``CaptureSession``."""
+
+    @property
+    def kind(self) -> str: ...
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def release(self) -> object:
+        """Called once the graphs are gone. If it raises, the next ``close()`` calls it again."""
+
+
+@attrs.frozen
+class ResourceInfo:
+    """One line of the ledger. ``owner`` is a path of names, such as ``boot/target``."""
+
+    kind: str
+    name: str
+    nbytes: int
+    owner: str
+
+
+class Phase(enum.Enum):
+    """Release runs one phase for all entries before it starts the next."""
+
+    GRAPHS = "release.graphs"
+    IMPORTS = "release.imports"
+    AGREE = "release.agree"
+    EXPORTS = "release.exports"
+    LOCAL = "release.local"
+
+
+class Step(NamedTuple):
+    phase: Phase
+    run: Callable[[Deadline], object]
+
+
+def _nothing() -> None:
+    pass
+
+
+_serials = itertools.count()
+_live: dict[int, "Entry"] = {}
+
+
+def next_serial() -> int:
+    return next(_serials)
+
+
+@attrs.define(eq=False)
+class Entry:
+    """A resource, and how far its release has got.
+
+    Attributes:
+        steps: In phase order. Each needs those before it, and once done is never run again.
+        ranks: The ranks that release it together; empty for a local resource.
+        subject: The recorded object, by which a second recording is noticed.
+        retire: Stops new use. Called when release begins, whether or not any step can run.
+        cancel: Makes work that is waiting on the device give up.
+        check: Raises if the resource has failed or was cancelled.
+        releasing: Held while a step runs, against a second ``close()`` from within it or beside it.
+    """
+
+    info: ResourceInfo
+    steps: list[Step]
+    ranks: Ranks = ()
+    subject: object = None
+    retire: Callable[[], None] = _nothing
+    cancel: Callable[[], None] = _nothing
+    check: Callable[[], None] = _nothing
+    serial: int = attrs.field(factory=next_serial, init=False)
+    releasing: threading.Lock = attrs.field(factory=threading.Lock, init=False)
+
+    @property
+    def is_live(self) -> bool:
+        return self.serial in _live
+
+    def open(self) -> None:
+        _live[self.serial] = self
+        events.info("resource.recorded", **self.fields())
+
+    def close(self) -> None:
+        """Safe in a finaliser: it touches neither a device nor a peer."""
+        if _live.pop(self.serial, None) is not None:
+            self.steps, self.subject = [], None
+            events.info("resource.released", **self.fields())
+
+    def fields(self) -> dict[str, object]:
+        info = self.info
+        return {
+            "session": info.owner,
+            "serial": self.serial,
+            "kind": info.kind,
+            "name": info.name,
+            "nbytes": info.nbytes,
+        }
+
+
+def live_entries() -> list[Entry]:
+    return list(_live.copy().values())  # a finaliser may close an entry at any time
+
+
+def live_resources() -> list[ResourceInfo]:
+    """Every ledger entry in this process that is not yet released, oldest first."""
+    return [entry.info for entry in live_entries()]

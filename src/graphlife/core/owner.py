@@ -1,0 +1,218 @@
+"""What one ``CaptureSession`` owns, and its voice among the ranks.
+
+This is the side that devices and communicators talk to. `graphlife.core.transaction` ends it.
+"""
+
+import contextlib
+import contextvars
+import enum
+import gc
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Self
+
+import attrs
+
+from graphlife.core.deadline import GRACE, Deadline
+from graphlife.core.device import Device
+from graphlife.core.errors import (
+    CaptureAborted,
+    ChannelBroken,
+    DeadlineExceeded,
+    UsageError,
+    summarize,
+)
+from graphlife.core.graph import Graph
+from graphlife.core.ledger import Entry, next_serial
+from graphlife.core.manifest import Item, Ranks
+from graphlife.core.rounds import Abort, Agreed, Path, Rounds
+from graphlife.core.team import Team
+
+if TYPE_CHECKING:
+    from graphlife.core.capture import Capture
+
+
+class State(enum.StrEnum):
+    """Where a ``CaptureSession`` is in its life."""
+
+    OPEN = "open"
+    COMMITTED = "committed"
+    ROLLED_BACK = "rolled_back"
+    CLOSED = "closed"
+    BROKEN = "broken"
+
+
+innermost: contextvars.ContextVar["Owner | None"] = contextvars.ContextVar(
+    "graphlife_owner", default=None
+)
+
+
+def current_owner() -> "Owner | None":
+    """The innermost open owner. A copied context can outlive the one that it names."""
+    owner = innermost.get()
+    while owner is not None and owner.state is not State.OPEN:
+        owner = owner.parent
+    return owner
+
+
+class Owner:
+    """A node in the tree of nested transactions.
+
+    Attributes:
+        abort: Why it can no longer commit, if so.
+        is_announced: Whether the peers' rounds already hold that abort.
+        while_open: Undoes what is in force only until it commits or rolls back.
+    """
+
+    def __init__(
+        self, name: str, rounds: Rounds, device: Device, timeout: float, parent: Self | None = None
+    ) -> None:
+        self.path: Path = (*parent.path, name) if parent else (name,)
+        self.name = "/".join(self.path)
+        self.serial = next_serial()
+        self.rounds = rounds
+        self.device = device
+        self.timeout = timeout
+        self.parent = parent
+        self.state = State.OPEN
+        self.children: list[Owner] = []
+        self.entries: list[Entry] = []
+        self.graphs: dict[str, tuple[Graph, Entry]] = {}
+        self.manifest: list[Item] = []
+        self.capture: Capture | None = None
+        self.abort: Abort | None = None
+        self.is_announced = False
+        self.while_open = contextlib.ExitStack()
+        self.restore: list[Callable[[], None]] = []
+        self._shared: list[Entry] = []
+        self._has_collected = False
+
+    @classmethod
+    def outermost(cls, name: str, team: Team, device: Device, timeout: float) -> Self:
+        rounds = Rounds(team, tuple(sorted(team.ranks)), team.next_key(name))
+        return cls(name, rounds, device, timeout)
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.rounds.ranks
+
+    def lineage(self) -> Iterator["Owner"]:
+        """This owner, then those around it."""
+        yield self
+        if self.parent is not None:
+            yield from self.parent.lineage()
+
+    def tree(self) -> Iterator["Owner"]:
+        """This owner, then those inside it."""
+        yield self
+        for child in self.children:
+            yield from child.tree()
+
+    def live_entries(self) -> list[Entry]:
+        entries = (entry for owner in self.tree() for entry in owner.entries if entry.is_live)
+        return sorted(entries, key=lambda entry: entry.serial)
+
+    def add(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        if entry.ranks:
+            self._shared.append(entry)
+        entry.open()
+
+    def require_open(self, action: str) -> None:
+        if self.state is not State.OPEN:
+            raise UsageError(
+                f"cannot {action}: {self.name!r} is {self.state}. Use an open CaptureSession."
+            )
+
+    def require_no_capture(self, action: str) -> None:
+        running = (o.capture for o in (self, current_owner()) if o and o.capture)
+        if (capture := next(running, None)) or self.device.is_capturing():
+            which = f"graph {capture.label!r}" if capture else "a graph"
+            raise UsageError(
+                f"cannot {action} in {self.name!r} while {which} is being captured. "
+                "Do it before or after that capture."
+            )
+
+    def require_idle(self, action: str) -> None:
+        """Refuse ``action`` unless this is the caller's innermost owner, between captures."""
+        self.require_open(action)
+        if current_owner() is not self or any(c.state is State.OPEN for c in self.children):
+            raise UsageError(
+                f"cannot {action}: {self.name!r} is not the innermost open CaptureSession here. "
+                "Use the innermost one, from the thread or task that opened it."
+            )
+        self.require_no_capture(action)
+
+    def collect_once(self) -> None:
+        """Free dead cycles before a transaction's first graph. A full pass is too slow for each."""
+        *_, root = self.lineage()
+        if not root._has_collected:
+            root._has_collected = True
+            gc.collect()
+
+    def wait_for_device(self) -> None:
+        """Wait for the work issued so far, and raise if a collective in it gave up."""
+        shared = [entry for owner in self.tree() for entry in owner._shared if entry.is_live]
+        try:
+            self.device.synchronize(Deadline(self.timeout))
+        except DeadlineExceeded:
+            # If a kernel of ours is the cause, stopping it tells which peer it waited for.
+            for entry in shared:
+                entry.cancel()
+            self.device.synchronize(Deadline(GRACE))
+        for entry in shared:
+            entry.check()
+
+    def agree(
+        self,
+        purpose: str,
+        payload: object = None,
+        *,
+        ranks: Ranks | None = None,
+        compare: bool = True,
+    ) -> Agreed:
+        """Meet ``ranks`` (by default all), or raise `CaptureAborted` and never commit."""
+        self.raise_if_doomed()
+        rounds = self.rounds.among(ranks or self.ranks)
+        items = self.manifest if compare else []
+        outcome = rounds.agree(self.path, purpose, payload, items, self.timeout)
+        if isinstance(outcome, Agreed):
+            return outcome
+        self.abort = outcome
+        self._spread(outcome, rounds)
+        raise self.aborted(outcome)
+
+    def doom(self, error: BaseException) -> Abort:
+        """Rule out a commit, even if the caller goes on to catch ``error``."""
+        if self.abort is None:
+            rank = self.rounds.team.rank
+            if isinstance(error, CaptureAborted):
+                self.abort = Abort(self.path, error.rank, error._reason)
+            elif isinstance(error, ChannelBroken) and error.rank is not None:
+                reason = f"on rank {rank}, {str(error.args[0]).rstrip('.')}"
+                self.abort = Abort(self.path, error.rank, reason, (error.rank,))
+            else:
+                self.abort = Abort(self.path, rank, f"rank {rank} failed with {summarize(error)}")
+        return self.abort
+
+    def announce(self, error: BaseException) -> Abort:
+        """Tell the peers of ``error``. Returns the first failure, which may be another rank's."""
+        abort = self.doom(error)
+        if not self.is_announced:
+            abort = self.rounds.veto(attrs.evolve(abort, scope=self.path))
+            self._spread(abort, self.rounds)
+        return abort
+
+    def raise_if_doomed(self) -> None:
+        if self.abort is not None:
+            raise self.aborted(self.abort)
+
+    def aborted(self, abort: Abort) -> CaptureAborted:
+        error = CaptureAborted(f"{self.name!r} is rolled back: {abort.reason}", abort.rank)
+        error._reason = abort.reason
+        return error
+
+    def _spread(self, abort: Abort, rounds: Rounds) -> None:
+        """A peer that failed further out has left those scopes, and votes in none of them."""
+        for owner in self.lineage():
+            if owner.rounds is rounds and abort.covers(owner.path):
+                owner.abort, owner.is_announced = abort, True

@@ -1,0 +1,224 @@
+"""The ballots of one transaction, in lockstep.
+
+Opening a channel, committing and failing each take the next round, so every rank's n-th round is
+the same ballot. A rank that fails therefore answers its peers wherever they wait, and ranks that
+have drifted apart meet and find out, instead of each waiting on a key of its own.
+"""
+
+import collections
+import itertools
+from collections.abc import Hashable, Iterator
+from typing import Any, Self
+
+import attrs
+
+from graphlife.core import events, interrupts, manifest
+from graphlife.core.ballot import Ballot, Json
+from graphlife.core.deadline import Deadline
+from graphlife.core.errors import summarize
+from graphlife.core.manifest import Item, Ranks
+from graphlife.core.team import STORE_PATIENCE, Team
+
+Path = tuple[str, ...]
+
+
+@attrs.frozen
+class Abort:
+    """The decision to roll back the ``CaptureSession`` at ``scope``, and all inside it."""
+
+    scope: Path = attrs.field(converter=tuple[str, ...])
+    rank: int | None
+    reason: str
+    absent: Ranks = attrs.field(default=(), converter=tuple[int, ...])
+
+    def covers(self, path: Path) -> bool:
+        return path[: len(self.scope)] == self.scope
+
+    def as_outcome(self) -> Json:
+        return {"abort": attrs.asdict(self)}
+
+
+@attrs.frozen
+class Agreed:
+    """Every rank's payload, and a store key that only these ranks and this round have."""
+
+    payloads: dict[int, Any]
+    key: str
+
+
+class StoreLost(Abort):
+    """This rank could not learn the outcome, so its peers may have read another."""
+
+
+class Rounds:
+    def __init__(self, team: Team, ranks: Ranks, key: str, wider: Self | None = None) -> None:
+        self.team = team
+        self.ranks = ranks
+        self._key = key
+        self._wider = wider
+        self._taken = 0
+        self._narrower: dict[Ranks, Rounds] = {}
+
+    def among(self, ranks: Ranks) -> "Rounds":
+        """The rounds of a subgroup. They start afresh after each of ours, so they cannot drift."""
+        if ranks == self.ranks:
+            return self
+        key = f"{self._key}/{self._taken}/{ranks}"
+        return self._narrower.setdefault(ranks, Rounds(self.team, ranks, key, self))
+
+    def agree(
+        self, path: Path, purpose: str, payload: object, items: list[Item], timeout: float
+    ) -> Agreed | Abort:
+        """Wait until all ranks are at the same ``purpose``, with the same manifest."""
+        ballot = self._next()
+        if len(self.ranks) == 1:
+            return Agreed({self.team.rank: payload}, ballot.key)
+        vote = {
+            "path": path,
+            "purpose": purpose,
+            "payload": payload,
+            "digest": manifest.digest(manifest.view(items, self.ranks)),
+            "subgroups": [
+                (ranks, manifest.digest(manifest.view(items, ranks)))
+                for ranks in manifest.subgroups(items, self.ranks)
+            ],
+        }
+        where = {"session": "/".join(path), "purpose": purpose, "ballot": ballot.key}
+        events.info("vote.cast", digest=vote["digest"], **where)
+
+        def otherwise(missing: list[int]) -> Json:
+            abort = self._wider_abort(path) or self._impatience(path, purpose, missing, timeout)
+            return abort.as_outcome()
+
+        try:
+            outcome = ballot.vote(
+                vote, _tally, Deadline(timeout), otherwise, lambda: bool(self._wider_abort(path))
+            )
+            if "abort" not in outcome:
+                self.team.absent -= set(self.ranks)
+                events.info("vote.decided", agreed=True, **where)
+                return Agreed(dict(outcome.get("payloads", ())), ballot.key)
+            abort = self._heard(outcome)
+            if "compare" in outcome:
+                abort = self._explain(abort, ballot.key, items, **outcome["compare"])
+        except RuntimeError as error:
+            abort = self._store_lost(path, error)
+        events.info("vote.decided", agreed=False, culprit=abort.rank, reason=abort.reason, **where)
+        return abort
+
+    def veto(self, abort: Abort) -> Abort:
+        """Tell the peers, without waiting for them. Returns the first abort for that scope."""
+        self.team.absent |= set(abort.absent) - {self.team.rank}
+        if len(self.ranks) == 1:
+            return abort
+        try:
+            # A peer may have used rounds to fail nested scopes that this rank never entered.
+            while not (first := self._heard(self._next().veto(abort.as_outcome()))).covers(
+                abort.scope
+            ):
+                events.info("vote.skipped", session="/".join(first.scope), reason=first.reason)
+        except RuntimeError as error:
+            return self._store_lost(abort.scope, error)
+        return first
+
+    def _next(self) -> Ballot:
+        self._narrower.clear()
+        self._taken += 1
+        return self._ballot(self._taken)
+
+    def _ballot(self, number: int) -> Ballot:
+        return Ballot(self.team, self.ranks, f"{self._key}/{number}")
+
+    def _heard(self, outcome: Json) -> Abort:
+        abort = Abort(**outcome["abort"])
+        self.team.absent |= set(abort.absent) - {self.team.rank}
+        return abort
+
+    def _wider_abort(self, path: Path) -> Abort | None:
+        """A peer that fails before it gets to a subgroup's round says so in the wider group."""
+        if self._wider is None:
+            return None
+        ahead = (abort for abort in self._wider._aborts_ahead() if abort.covers(path))
+        return next(ahead, None) or self._wider._wider_abort(path)
+
+    def _aborts_ahead(self) -> Iterator[Abort]:
+        for number in itertools.count(self._taken + 1):
+            if (outcome := self._ballot(number).peek()) is None:
+                return
+            yield Abort(**outcome["abort"])  # nothing else is decided without this rank
+
+    def _impatience(self, path: Path, purpose: str, missing: list[int], timeout: float) -> Abort:
+        if interrupts.held_since() is not None:
+            return Abort(path, self.team.rank, f"rank {self.team.rank} was interrupted")
+        reason = (
+            f"{name_ranks(missing) or 'the last rank'} did not reach {purpose} in {timeout:g} s. "
+            "See in its log whether it died, hangs or uses another name; if it is only slow, "
+            "raise the timeout"
+        )
+        return Abort(path, missing[0] if missing else None, reason, missing)
+
+    def _store_lost(self, path: Path, error: BaseException) -> Abort:
+        self.team.absent |= set(self.ranks) - {self.team.rank}
+        reason = (
+            f"the group's store does not answer ({summarize(error).splitlines()[0]}). "
+            "See why its host, usually rank 0, stopped, and restart all ranks"
+        )
+        return StoreLost(path, None, reason)
+
+    def _explain(
+        self, abort: Abort, key: str, items: list[Item], pair: list[int], ranks: list[int]
+    ) -> Abort:
+        """Digests only say that manifests differ, so two ranks now send theirs in full."""
+        mine = manifest.view(items, tuple(ranks)) if self.team.rank in pair else []
+        outcome = Ballot(self.team, self.ranks, f"{key}/difference").vote(
+            {"view": mine},
+            lambda votes: {"found": manifest.first_difference({r: votes[r]["view"] for r in pair})},
+            Deadline(STORE_PATIENCE),
+            lambda missing: {"found": None},
+        )
+        found = f": {outcome['found']}" if outcome["found"] else ""
+        remedy = "Make every rank run the same graphs and collectives in the same order"
+        return attrs.evolve(abort, reason=f"{abort.reason}{found}. {remedy}")
+
+
+def name_ranks(ranks: list[int]) -> str:
+    return ", ".join(f"rank {rank}" for rank in ranks)
+
+
+def _tally(votes: dict[int, Json]) -> Json:
+    places = {rank: (tuple(vote["path"]), vote["purpose"]) for rank, vote in votes.items()}
+    paths = [path for path, _ in places.values()]
+    columns = zip(*paths, strict=False)
+    scope = tuple(names[0] for names in itertools.takewhile(lambda n: len(set(n)) == 1, columns))
+
+    def mismatch(pair: tuple[int, int], culprit: int | None, ranks: Ranks, reason: str) -> Json:
+        compare = {"pair": pair, "ranks": ranks}
+        return {**Abort(scope, culprit, reason).as_outcome(), "compare": compare}
+
+    if split := _odd_one_out(places):
+        at = (f"rank {r} is at {places[r][1]} in {'/'.join(places[r][0])!r}" for r in split[0])
+        return mismatch(*split, tuple(votes), " while ".join(at))
+
+    digests: dict[Ranks, dict[int, str]] = collections.defaultdict(dict)
+    everyone = digests[tuple(votes)]
+    for rank, vote in votes.items():
+        everyone[rank] = vote["digest"]
+        for ranks, digest in vote["subgroups"]:
+            digests[tuple(ranks)][rank] = digest
+    for ranks, reported in digests.items():
+        if split := _odd_one_out({rank: reported.get(rank) for rank in ranks}):
+            return mismatch(*split, ranks, "the ranks recorded different work")
+
+    payloads = [(rank, vote["payload"]) for rank, vote in votes.items()]
+    return {"payloads": [pair for pair in payloads if pair[1] is not None]}
+
+
+def _odd_one_out(values: dict[int, Any]) -> tuple[tuple[int, int], int | None] | None:
+    """A usual and an unusual rank, and the culprit if most ranks are of one mind."""
+    counts: collections.Counter[Hashable] = collections.Counter(values.values())
+    common, count = counts.most_common(1)[0]
+    if count == len(values):
+        return None
+    usual = next(rank for rank, value in values.items() if value == common)
+    odd = next(rank for rank, value in values.items() if value != common)
+    return (usual, odd), odd if 2 * count > len(values) else None

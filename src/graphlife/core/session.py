@@ -1,0 +1,282 @@
+"""``CaptureSession``: the public face of an owner."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from types import MappingProxyType, TracebackType
+from typing import Self, TypeVar
+
+import torch.distributed as dist
+
+from graphlife.core import events, faults, interrupts, ledger, transaction
+from graphlife.core.capture import CaptureBlock
+from graphlife.core.deadline import DEFAULT_TIMEOUT, checked_timeout
+from graphlife.core.device import DeviceLike, resolve
+from graphlife.core.errors import UsageError
+from graphlife.core.graph import Graph
+from graphlife.core.interrupts import shielded, shielded_enter
+from graphlife.core.ledger import Entry, Phase, Resource, ResourceInfo, Step
+from graphlife.core.owner import Owner, State, current_owner, innermost
+from graphlife.core.release import as_error
+from graphlife.core.team import solo, team_of
+from graphlife.core.transaction import Checkpoint
+
+_ResourceT = TypeVar("_ResourceT", bound=Resource)
+
+_open_sessions: dict[Owner, "CaptureSession"] = {}
+
+
+class CaptureSession:
+    """A transaction around graph capture: all ranks keep everything, or all keep nothing.
+
+    A clean exit from the ``with`` block votes and commits. An exception on any rank rolls back
+    on all: that rank re-raises its own error, and its peers raise `CaptureAborted`.
+
+    Args:
+        name: The same on every rank.
+        group: The ranks that decide together. A nested session inherits it, or names a group
+            within it. An outermost session without one decides alone.
+        device: Inherited; else the current GPU; else the CPU.
+        disposable: Roll back even after a clean exit, as a memory-profiling capture wants.
+        timeout: Seconds for each wait for peers or the device. Inherited; else 120.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        group: dist.ProcessGroup | None = None,
+        device: DeviceLike | None = None,
+        disposable: bool = False,
+        timeout: float | None = None,
+    ) -> None:
+        self._name = _checked_name(name, "the name of a CaptureSession")
+        whose = f"CaptureSession {name!r}"
+        self._team = None if group is None else team_of(group, whose)
+        self._device = None if device is None else resolve(device, whose)
+        self._timeout = None if timeout is None else checked_timeout(timeout, whose)
+        self._disposable = disposable
+        self._entered: Owner | None = None
+        self._outer: CaptureSession | None = None
+        self._checkpoints: list[Checkpoint] = []
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def state(self) -> State:
+        """``closed`` before the ``with`` block, when it also holds nothing and takes nothing."""
+        return self._entered.state if self._entered else State.CLOSED
+
+    @property
+    def graphs(self) -> Mapping[str, Graph]:
+        """Its own live graphs by label. Those of other code are ``foreign/<position>``."""
+        pairs = self._entered.graphs.items() if self._entered else ()
+        return MappingProxyType({label: graph for label, (graph, entry) in pairs if entry.is_live})
+
+    @property
+    def resources(self) -> list[ResourceInfo]:
+        """What it has not yet released, nested sessions included, oldest first."""
+        return [entry.info for entry in self._entered.live_entries()] if self._entered else []
+
+    @shielded_enter
+    def __enter__(self) -> Self:
+        if self._entered is not None:
+            raise UsageError(
+                f"CaptureSession {self._name!r} was entered before. Make a new one for each use."
+            )
+        self._outer = current_session()
+        owner = self._entered = self._new_owner(current_owner())
+        try:
+            self._open(owner)
+        except BaseException as error:
+            transaction.finish(owner, error, disposable=False)
+            raise
+        return self
+
+    @shielded
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        owner = self._owner
+        try:
+            if (
+                owner.state is State.OPEN
+            ):  # else an enclosing session ended first, and took it along
+                transaction.finish(owner, error, disposable=self._disposable)
+        finally:
+            innermost.set(current_owner())
+            self._checkpoints.clear()
+
+    def capture(self, label: str, *, pool: object = None) -> AbstractContextManager[Graph]:
+        """Capture the ``with`` block's work as a graph, instead of running it.
+
+        Args:
+            label: Unique in this session, and the same on every rank.
+            pool: A ``torch.cuda.graph_pool_handle()`` or ``MemPool`` to share with other graphs.
+                By default the graph has a pool of its own. The CPU device ignores it.
+        """
+        return CaptureBlock(self._owner, _checked_name(label, "the label of a graph"), pool)
+
+    @shielded
+    def record(self, resource: _ResourceT) -> _ResourceT:
+        """Keep ``resource`` until rollback or close, then call its ``release()``. Returns it."""
+        if not (
+            isinstance(resource, Resource)
+            and callable(resource.release)
+            and isinstance(resource.nbytes, int)
+        ):
+            raise UsageError(
+                f"cannot record {resource!r} in {self._name!r}. Give it kind, name, nbytes (an "
+                "int) and release(), or pass a callable to defer()."
+            )
+        for entry in ledger.live_entries():
+            if entry.subject is resource:
+                raise UsageError(
+                    f"{resource.kind} {resource.name!r} is already in {entry.info.owner!r}, and "
+                    "would be released twice. Record it once."
+                )
+        self._add(resource.kind, resource.name, resource.nbytes, resource.release, resource)
+        return resource
+
+    @shielded
+    def defer(self, name: str, undo: Callable[[], object]) -> None:
+        """Call ``undo()`` on rollback or close, once the graphs are gone, newest first."""
+        if not callable(undo):
+            raise UsageError(f"the undo of {name!r} is {undo!r}. Pass a callable, not its result.")
+        self._add("deferred", _checked_name(name, "the name of an undo"), 0, undo, None)
+
+    @shielded
+    def checkpoint(self) -> Checkpoint:
+        """A savepoint for `rollback`."""
+        owner = self._owner
+        owner.require_idle("make a checkpoint")
+        serial = ledger.next_serial()
+        checkpoint = Checkpoint(serial, len(owner.manifest), owner.device.save_random_state())
+        self._checkpoints.append(checkpoint)
+        events.info("checkpoint.made", session=owner.name, serial=serial)
+        return checkpoint
+
+    @shielded
+    def rollback(self, checkpoint: Checkpoint) -> None:
+        """Release all that was taken since ``checkpoint``, and stay open.
+
+        It is collective if a channel was opened since. ``checkpoint`` stays good; later ones end.
+        """
+        owner = self._owner
+        owner.require_idle("roll back to a checkpoint")
+        if checkpoint not in self._checkpoints:
+            raise UsageError(
+                f"that checkpoint is not one of {owner.name!r}, or was itself rolled back. "
+                "Pass one from this CaptureSession's checkpoint()."
+            )
+        del self._checkpoints[self._checkpoints.index(checkpoint) + 1 :]
+        transaction.roll_back_to(owner, checkpoint)
+
+    @shielded
+    def close(self) -> None:
+        """Release everything, nested sessions included. Collective and repeatable.
+
+        Raises:
+            GraphlifeError: A step failed. The state is ``broken``, and the next call retries it.
+        """
+        if self.state in (State.CLOSED, State.ROLLED_BACK):
+            return
+        owner = self._owner
+        owner.require_no_capture("close()")
+        if owner.state is State.OPEN:
+            raise UsageError(
+                f"cannot close {owner.name!r} while it is open. Leave its with block first; "
+                "to keep nothing, raise there or pass disposable=True."
+            )
+        if problems := transaction.close(owner):
+            raise as_error(owner.name, problems)
+
+    def __repr__(self) -> str:
+        return f"<CaptureSession {self._name!r} {self.state}, {len(self.resources)} resources>"
+
+    @property
+    def _owner(self) -> Owner:
+        if self._entered is None:
+            raise UsageError(f"CaptureSession {self._name!r} is not open. Use it in a with block.")
+        return self._entered
+
+    def _new_owner(self, parent: Owner | None) -> Owner:
+        name = self._name
+        if parent is None:
+            device = self._device or resolve(None, f"CaptureSession {name!r}")
+            if device.is_capturing():
+                raise UsageError(
+                    f"cannot open {name!r} while a graph is being captured. "
+                    "Open it around that capture."
+                )
+            timeout = self._timeout or DEFAULT_TIMEOUT
+            owner = Owner.outermost(name, self._team or solo(), device, timeout)
+            weakref.finalize(self, _warn_if_unclosed, owner)
+            return owner
+
+        parent.require_idle(f"open {name!r}")
+        ranks = tuple(sorted(self._team.ranks)) if self._team else parent.ranks
+        if not set(ranks) <= set(parent.ranks):
+            raise UsageError(
+                f"the group of {name!r} has ranks {list(ranks)}, but {parent.name!r} around it has "
+                f"only {list(parent.ranks)}, so they could not roll back together. Give the outer "
+                "CaptureSession a group that holds them all."
+            )
+        parent.raise_if_doomed()
+        device, timeout = self._device or parent.device, self._timeout or parent.timeout
+        owner = Owner(name, parent.rounds.among(ranks), device, timeout, parent)
+        parent.children.append(owner)
+        return owner
+
+    def _open(self, owner: Owner) -> None:
+        events.info(
+            "session.opened",
+            session=owner.name,
+            ranks=owner.ranks,
+            device=str(owner.device.name),
+            disposable=self._disposable,
+            timeout=owner.timeout,
+        )
+        faults.reach("open")
+        owner.restore = [owner.device.save_stream(), owner.device.save_random_state()]
+        owner.while_open.enter_context(interrupts.relaying())
+        owner.while_open.enter_context(owner.device.watching())
+        _open_sessions[owner] = self
+        owner.while_open.callback(_open_sessions.pop, owner)
+        innermost.set(owner)
+
+    def _add(
+        self, kind: str, name: str, nbytes: int, undo: Callable[[], object], subject: object
+    ) -> None:
+        owner = self._owner
+        owner.require_open(f"record {kind} {name!r}")
+        info = ResourceInfo(str(kind), str(name), nbytes, owner.name)
+        owner.add(Entry(info, [Step(Phase.LOCAL, lambda deadline: undo())], subject=subject))
+
+
+def current_session() -> CaptureSession | None:
+    """The innermost open ``CaptureSession`` of this thread or task."""
+    owner = current_owner()
+    return _open_sessions.get(owner) if owner else None
+
+
+def _checked_name(name: str, what: str) -> str:
+    if not isinstance(name, str) or not name:
+        raise UsageError(f"{what} is {name!r}. Pass a string that is not empty.")
+    return name
+
+
+def _warn_if_unclosed(owner: Owner) -> None:
+    if count := len(owner.live_entries()):
+        warnings.warn(
+            f"CaptureSession {owner.name!r} was dropped on rank {owner.rounds.team.rank} with "
+            f"{count} resources, which stay allocated. Call close() on every rank.",
+            ResourceWarning,
+            stacklevel=1,
+        )

@@ -1,0 +1,114 @@
+"""A process group as agreement sees it: its ranks, and connections to its ``Store``."""
+
+import collections
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import Store
+
+from graphlife.core.deadline import Deadline, in_background
+from graphlife.core.errors import GraphlifeError, UsageError
+from graphlife.core.identity import global_rank
+
+_T = TypeVar("_T")
+
+STORE_PATIENCE = 5.0
+"""Seconds for a store operation that waits for no other rank."""
+
+_PROTOCOL_VERSION = 1
+
+
+class Team:
+    """The ranks of one group.
+
+    Attributes:
+        ranks: Global ranks, in the group's order.
+        absent: Ranks that missed a deadline and have not been heard from since.
+    """
+
+    def __init__(self, ranks: tuple[int, ...], rank: int, store: Store | None) -> None:
+        self.ranks = ranks
+        self.rank = rank
+        self.absent: set[int] = set()
+        self._store = store
+        self._idle: list[Store] = []
+        self._uses: collections.Counter[str] = collections.Counter()
+        self._unread: collections.deque[str] = collections.deque(maxlen=16)
+
+    def next_key(self, name: str) -> str:
+        """A key that is new, and the same on every rank that uses ``name`` for the n-th time."""
+        self._uses[name] += 1
+        return f"graphlife/{_PROTOCOL_VERSION}/{self.ranks[0]}/{name!r}#{self._uses[name]}"
+
+    def start(self, job: Callable[[Store], _T]) -> Future[_T]:
+        """Run ``job`` on a thread and a connection of its own.
+
+        A store client blocks without limit on a stopped server, ignores Ctrl-C, and while it waits
+        locks out every other user of its connection.
+        """
+
+        def run() -> _T:
+            store = self._connect()
+            result = job(store)
+            self._idle.append(store)  # not after an error, which may leave a reply half read
+            return result
+
+        return in_background(run)
+
+    def call(self, job: Callable[[Store], _T]) -> _T:
+        return Deadline(STORE_PATIENCE).result(self.start(job), "the group's store")
+
+    def _connect(self) -> Store:
+        if self._store is None:
+            raise GraphlifeError("a process without a group has no store")
+        try:
+            return self._idle.pop()
+        except IndexError:
+            clone: Store = self._store.clone()  # type: ignore[attr-defined]
+            return clone
+
+    def outlive(self, key: str) -> None:
+        """Have `linger` wait until the other ranks are done with ``key`` and delete it."""
+        if self.rank == 0:
+            self._unread.append(key)
+
+    def linger(self, deadline: Deadline) -> bool:
+        """Hold rank 0 until its peers have read the latest outcomes; false if they have not.
+
+        Rank 0 usually hosts the store, and may exit as soon as it has its own answer.
+        """
+        keys = list(self._unread)
+        self._unread.clear()
+
+        def wait(store: Store) -> bool:
+            return deadline.poll(lambda: not any(store.check([key]) for key in reversed(keys)))
+
+        if not keys:
+            return True
+        waiting = self.start(wait)
+        return deadline.wait(waiting) and waiting.exception() is None and waiting.result()
+
+
+_teams: weakref.WeakKeyDictionary[dist.ProcessGroup, Team] = weakref.WeakKeyDictionary()
+
+
+def solo() -> Team:
+    return Team((global_rank(),), global_rank(), None)
+
+
+def team_of(group: dist.ProcessGroup, whose: str) -> Team:
+    if not isinstance(group, dist.ProcessGroup):
+        raise UsageError(
+            f"the group of {whose} is {group!r}. Pass a torch.distributed group that this rank "
+            "belongs to, such as torch.distributed.group.WORLD after init_process_group()."
+        )
+    if group not in _teams:
+        try:
+            ranks = tuple(dist.get_process_group_ranks(group))
+        except KeyError:  # made without init_process_group, so it has only its own numbering
+            ranks = tuple(range(group.size()))
+        _teams[group] = Team(ranks, ranks[group.rank()], group.get_group_store())
+    return _teams[group]
