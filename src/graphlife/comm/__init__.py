@@ -1,0 +1,1 @@
+"""Communicators and their kernels. Private."""

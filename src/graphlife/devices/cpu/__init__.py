@@ -1,0 +1,1 @@
+"""The same lifecycle across real processes, without a GPU."""

@@ -1,0 +1,55 @@
+"""The CPU as a `graphlife.core.device.Device`. Work is done once issued, so nothing is queued."""
+
+import contextlib
+import functools
+import mmap
+from collections.abc import Callable
+
+import torch
+
+from graphlife.core.deadline import Deadline
+from graphlife.core.owner import Owner
+from graphlife.devices.cpu.memory import SharedRegion
+from graphlife.devices.cpu.recording import CpuRecording, running_recording
+from graphlife.devices.mailbox import HostMailbox
+
+
+class CpuDevice:
+    name = torch.device("cpu")
+    granularity = mmap.PAGESIZE
+
+    def recording(self, owner: Owner, pool: object) -> CpuRecording:
+        return CpuRecording(owner.timeout)
+
+    def is_capturing(self) -> bool:
+        return running_recording() is not None
+
+    def watching(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def stream(self) -> int:
+        return 0
+
+    def follow(self, stream: int) -> None:
+        pass
+
+    def synchronize(self, deadline: Deadline) -> None:
+        pass
+
+    def reclaim(self) -> None:
+        pass
+
+    def save_random_state(self) -> Callable[[], None]:
+        return functools.partial(torch.set_rng_state, torch.get_rng_state())
+
+    def save_stream(self) -> Callable[[], None]:
+        return lambda: None
+
+    def export(self, nbytes: int, deadline: Deadline) -> SharedRegion:
+        return SharedRegion.create(nbytes)
+
+    def attach(self, handle: str) -> SharedRegion:
+        return SharedRegion.open(handle)
+
+    def mailbox(self) -> HostMailbox:
+        return HostMailbox()

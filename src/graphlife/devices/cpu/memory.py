@@ -1,0 +1,53 @@
+"""Memory shared between processes on one host."""
+
+import mmap
+import os
+from typing import Self
+
+from graphlife.core.deadline import Deadline
+
+NAME = "graphlife-channel"
+
+
+class SharedRegion:
+    """An anonymous file, which peers open through ``/proc``. A killed rank leaves none behind."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.memory = mmap.mmap(descriptor, 0)
+        self._descriptor = descriptor
+
+    @classmethod
+    def create(cls, nbytes: int) -> Self:
+        region = cls._adopt(os.memfd_create(NAME), nbytes)
+        region.memory.write(b"\xff" * nbytes)
+        return region
+
+    @classmethod
+    def open(cls, handle: str) -> Self:
+        return cls._adopt(os.open(handle, os.O_RDWR), None)
+
+    @classmethod
+    def _adopt(cls, descriptor: int, nbytes: int | None) -> Self:
+        try:
+            if nbytes is not None:
+                os.ftruncate(descriptor, nbytes)
+            return cls(descriptor)
+        except BaseException:
+            os.close(descriptor)
+            raise
+
+    @property
+    def handle(self) -> str:
+        return f"/proc/{os.getpid()}/fd/{self._descriptor}"
+
+    def load(self, offset: int) -> int:
+        with memoryview(self.memory) as raw, raw.cast("I") as words:
+            return words[offset // 4]
+
+    def store(self, offset: int, word: int, deadline: Deadline | None = None) -> None:
+        with memoryview(self.memory) as raw, raw.cast("I") as words:
+            words[offset // 4] = word
+
+    def close(self) -> None:
+        self.memory.close()
+        os.close(self._descriptor)

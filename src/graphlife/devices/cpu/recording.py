@@ -1,0 +1,181 @@
+"""A graph on the CPU: a list of operators that keeps CUDA's rules.
+
+Operators run while they are recorded, which gives every later one real shapes. At the end their
+effects are undone and their results are made NaN, because a CUDA capture computes nothing.
+"""
+
+import contextlib
+import datetime
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._C._distributed_c10d import Work, _create_work_from_future
+from torch._ops import OpOverload
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+_thread = threading.local()
+
+
+def running_recording() -> "CpuRecording | None":
+    return getattr(_thread, "recording", None)
+
+
+def enqueue(job: Callable[[], None]) -> None:
+    """Run ``job`` now; or during a capture, at this point of each replay."""
+    if (recording := running_recording()) is None:
+        job()
+    else:
+        recording.steps.append(job)
+
+
+class CpuRecording:
+    def __init__(self, timeout: float) -> None:
+        self.nbytes = 0
+        self.steps: list[Callable[[], object]] = []
+        self._timeout = datetime.timedelta(seconds=timeout)
+        self._capturing = contextlib.ExitStack()
+        self._undo = contextlib.ExitStack()
+        self._invalidated: RuntimeError | None = None
+
+    def begin(self) -> None:
+        self._undo.callback(torch.set_rng_state, torch.get_rng_state())
+        self._capturing.enter_context(_HostReads(self))
+        self._capturing.enter_context(_Operators(self))
+        self._capturing.callback(setattr, _thread, "recording", None)
+        _thread.recording = self
+
+    def end(self) -> Callable[[], None]:
+        self._stop()
+        if self._invalidated is not None:
+            raise RuntimeError("the capture was invalidated earlier") from self._invalidated
+        return self._replay
+
+    def abort(self) -> None:
+        self._stop()
+        self.reset()
+
+    def reset(self) -> None:
+        self.steps.clear()
+
+    def refuse(self, operation: object) -> RuntimeError:
+        self._invalidated = RuntimeError(
+            f"{operation} needs a tensor's values on the host, which is not permitted when "
+            "capturing. Move it out of the capture."
+        )
+        return self._invalidated
+
+    def record(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch.Tag.inplace_view in op.tags:  # changes a tensor's shape, not its memory
+            return op(*args, **kwargs)
+        if _reads_values(op, args):
+            raise self.refuse(op)
+        if op.namespace == "c10d":
+            return self._record_collective(op, *_frozen((args, kwargs)))
+
+        written = list(_written(op, args, kwargs))
+        for tensor in written:
+            self._undo.callback(_frozen(tensor).copy_, tensor.clone())
+        result = op(*args, **kwargs)
+        known = {_storage(tensor) for tensor in _tensors((args, kwargs))}
+        fresh = {i: _frozen(t) for i, t in enumerate(_tensors(result)) if _storage(t) not in known}
+        for tensor in fresh.values():
+            self.nbytes += tensor.nbytes
+            if tensor.is_floating_point():
+                self._undo.callback(tensor.fill_, torch.nan)
+        if written or fresh:
+            self.steps.append(functools.partial(_rerun, op, _frozen(args), _frozen(kwargs), fresh))
+        return result
+
+    def _record_collective(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """A ``torch.distributed`` call returns its work handle, after its first argument if any."""
+
+        def run() -> None:
+            handle = tree_leaves(op(*args, **kwargs))[-1]
+            Work.unbox(handle).wait(self._timeout)
+
+        self.steps.append(run)
+        finished: torch.futures.Future[None] = torch.futures.Future()
+        finished.set_result(None)
+        work = _create_work_from_future(finished).boxed()
+        return (args[0], work) if len(op._schema.returns) == 2 else work
+
+    def _stop(self) -> None:
+        self._capturing.close()
+        with torch.inference_mode():
+            self._undo.close()
+
+    def _replay(self) -> None:
+        if running_recording() is not None:
+            raise self.refuse("replay()")
+        with torch.inference_mode(), torch.autocast("cpu", enabled=False):
+            for step in self.steps:
+                step()
+
+
+class _Operators(TorchDispatchMode):
+    def __init__(self, recording: CpuRecording) -> None:
+        TorchDispatchMode.__init__(self)
+        self._recording = recording
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch would import its compiler to do so, which takes seconds
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with self:  # inference mode hands composite operators over whole, hiding what they do
+            result = func.decompose(*args, **kwargs)
+        return self._recording.record(func, args, kwargs) if result is NotImplemented else result
+
+
+class _HostReads(TorchFunctionMode):
+    """Catches the reads that go around the dispatcher."""
+
+    def __init__(self, recording: CpuRecording) -> None:
+        super().__init__()
+        self._recording = recording
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__):
+            raise self._recording.refuse(f"{func.__name__}()")
+        return func(*args, **(kwargs or {}))
+
+
+def _reads_values(op: OpOverload, args: tuple[Any, ...]) -> bool:
+    if op is torch.ops.aten.index.Tensor:
+        return any(index.dtype in (torch.bool, torch.uint8) for index in _tensors(args[1]))
+    return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags))
+
+
+def _written(op: OpOverload, args: Any, kwargs: Any) -> Iterator[torch.Tensor]:
+    for position, argument in enumerate(op._schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            yield from _tensors(
+                args[position] if position < len(args) else kwargs.get(argument.name)
+            )
+
+
+def _rerun(op: OpOverload, args: Any, kwargs: Any, fresh: dict[int, torch.Tensor]) -> None:
+    results = _tensors(op(*args, **kwargs))
+    for position, tensor in fresh.items():
+        tensor.copy_(results[position])
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _frozen(tree: Any) -> Any:
+    """The same memory and layout, whatever is done to the tensor objects later."""
+    return tree_map_only(torch.Tensor, torch.Tensor.detach, tree)

@@ -1,0 +1,1 @@
+"""Capture, repair and shared memory on NVIDIA GPUs."""

@@ -1,0 +1,76 @@
+"""Compiles CUDA C++ with NVRTC for one GPU architecture, and keeps the result on disk."""
+
+import hashlib
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+from cuda.bindings import nvrtc
+
+from graphlife.core import events
+from graphlife.core.errors import GraphlifeError
+
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def compile_cubin(name: str, source: str, architecture: str, options: Sequence[str]) -> bytes:
+    """Needs no GPU. A missing, damaged or unwritable cache only costs time."""
+    flags = [f"--gpu-architecture={architecture}", "--std=c++17", *options]
+    identity = repr((source, flags, _call(nvrtc.nvrtcVersion))).encode()
+    folder = platformdirs.user_cache_path("graphlife") / "kernels"
+    path = folder / f"{name}-{architecture}-{hashlib.sha256(identity).hexdigest()[:32]}.v1"
+    if (cubin := _read(path)) is None:
+        cubin = _compile(name, source, flags)
+        events.info("kernel.compiled", name=name, architecture=architecture)
+        _write(path, cubin)
+    return cubin
+
+
+def _call(function: Callable[..., tuple[Any, ...]], *args: object) -> list[Any]:
+    status, *results = function(*args)
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise GraphlifeError(f"{function.__name__} failed with {status.name}")
+    return results
+
+
+def _compile(name: str, source: str, flags: list[str]) -> bytes:
+    (program,) = _call(nvrtc.nvrtcCreateProgram, source.encode(), name.encode(), 0, [], [])
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [f.encode() for f in flags])
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+            details = log.rstrip(b"\0").decode(errors="replace")
+            raise GraphlifeError(f"NVRTC cannot compile {name} with {' '.join(flags)}: {details}")
+        return _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+    finally:
+        _call(nvrtc.nvrtcDestroyProgram, program)
+
+
+def _fetch(program: object, size_of: Callable[..., Any], fill: Callable[..., Any]) -> bytes:
+    buffer = bytearray(*_call(size_of, program))
+    _call(fill, program, buffer)
+    return bytes(buffer)
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    checksum, cubin = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+    return cubin if hashlib.sha256(cubin).digest() == checksum else None
+
+
+def _write(path: Path, cubin: bytes) -> None:
+    """By rename, so that ranks which compile at once need no lock."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.write_bytes(hashlib.sha256(cubin).digest() + cubin)
+            draft.replace(path)
+    except OSError as error:
+        message = f"kernels are not cached ({error}). Point XDG_CACHE_HOME at a writable folder."
+        events.warning("kernel.uncached", message)

@@ -1,0 +1,173 @@
+"""Puts the graphs that other code captures with ``torch.cuda.CUDAGraph`` in the ledger.
+
+torch is patched only while a CUDA ``CaptureSession`` is open, and calls from a thread that has
+none pass straight through.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from graphlife.core import interrupts
+from graphlife.core.capture import Capture, foreign_label, prepare
+from graphlife.core.errors import UsageError
+from graphlife.core.interrupts import shielded
+from graphlife.core.ledger import Entry
+from graphlife.core.owner import Owner, current_owner
+from graphlife.devices.cuda import repair
+from graphlife.devices.cuda.patches import Method, Patches
+from graphlife.devices.cuda.recording import OwnGraph, as_pool, reserved_bytes
+
+_Graph = torch.cuda.CUDAGraph
+
+
+class _ForeignRecording:
+    """Holds its graph strongly during the capture, and weakly after it."""
+
+    def __init__(self, graph: _Graph, begin: Callable[[Any], None], pool: object) -> None:
+        self.nbytes = 0
+        self.capturing: _Graph | None = graph
+        self._begin: Callable[[Any], None] | None = begin
+        self._pool = as_pool(pool)
+        self._stream = torch.cuda.current_stream()
+        self._reserved_before = reserved_bytes(self._stream.device_index)
+        self._graph = weakref.ref(graph)
+        self._torch_end = _patches.original(_Graph, "capture_end")
+
+    def begin(self) -> None:
+        begin, self._begin = self._begin, None
+        if begin is not None:
+            repair.begin_capture(begin, self._pool)
+
+    def end(self) -> Callable[[], None]:
+        self._torch_end(self.capturing)
+        self.capturing = None
+        self.nbytes = max(0, reserved_bytes(self._stream.device_index) - self._reserved_before)
+        return self._replay
+
+    def abort(self) -> None:
+        graph, self.capturing = self.capturing, None
+        if graph is not None:
+            repair.abandon_capture(graph, functools.partial(self._torch_end, graph), self._stream)
+
+    def reset(self) -> None:
+        if (graph := self._let_go()) is not None:
+            graph.reset()
+
+    def follow(self, graph: _Graph, entry: Entry) -> None:
+        """End the entry if the graph's maker drops it, or resets it, perhaps to capture anew."""
+
+        def ended(_: object = None) -> None:
+            entry.retire()
+            entry.close()
+
+        def reset() -> None:
+            self.reset()
+            ended()
+
+        self._graph = weakref.ref(graph, ended)
+        vars(graph)["reset"] = reset
+
+    def _let_go(self) -> _Graph | None:
+        if (graph := self._graph()) is not None:
+            vars(graph).pop("reset", None)
+            self._graph = weakref.ref(graph)
+        return graph
+
+    def _replay(self) -> None:
+        if (graph := self._graph()) is not None:
+            graph.replay()
+
+
+_captures: weakref.WeakKeyDictionary[_Graph, tuple[Capture, _ForeignRecording]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def _cuda_owner() -> Owner | None:
+    owner = current_owner()
+    return owner if owner is not None and owner.device.name.type == "cuda" else None
+
+
+def _take_running(graph: _Graph) -> tuple[Capture, _ForeignRecording] | None:
+    found = _captures.pop(graph, None)
+    return found if found is not None and found[0].is_running else None
+
+
+@shielded
+def _capture_begin(
+    original: Method, graph: _Graph, pool: object = None, *args: Any, **kwargs: Any
+) -> None:
+    owner = _cuda_owner()
+    if owner is None or isinstance(graph, OwnGraph):
+        original(graph, pool, *args, **kwargs)
+        return
+    if (index := torch.cuda.current_device()) != owner.device.name.index:
+        raise UsageError(
+            f"a graph is being captured on cuda:{index}, but {owner.name!r} is on "
+            f"{owner.device.name}. Capture it in a nested CaptureSession with that device."
+        )
+    prepare(owner, "a foreign graph")
+    recording = _ForeignRecording(graph, lambda p: original(graph, p, *args, **kwargs), pool)
+    capture = Capture(owner, foreign_label(owner), recording)
+    capture.begin()
+    _captures[graph] = (capture, recording)
+
+
+@shielded
+def _capture_end(original: Method, graph: _Graph) -> None:
+    if (running := _take_running(graph)) is None:
+        original(graph)
+    else:
+        capture, recording = running
+        recording.follow(graph, capture.finish())
+
+
+@shielded
+def _block_enter(original: Method, block: torch.cuda.graph) -> Any:
+    if (owner := _cuda_owner()) is None:
+        return original(block)
+    # Before torch waits for the device, which has no deadline and would spoil a running capture.
+    prepare(owner, "a foreign graph")
+    owner.wait_for_device()
+    restore_stream = owner.device.save_stream()
+    try:
+        entered = original(block)
+        if (interrupt := interrupts.take()) is not None:
+            raise interrupt
+    except BaseException as error:
+        if (running := _take_running(block.cuda_graph)) is not None:
+            running[0].discard(error)
+        restore_stream()
+        raise
+    return entered
+
+
+@shielded
+def _block_exit(original: Method, block: torch.cuda.graph, *raised: Any) -> Any:
+    """torch would keep half a graph after an error, or hide that error and stay on its stream."""
+    if block.cuda_graph not in _captures:
+        return original(block, *raised)
+    error = raised[1] if raised else None
+    try:
+        if error is None:
+            return original(block, *raised)
+        if (running := _take_running(block.cuda_graph)) is not None:
+            running[0].discard(error)
+        return None
+    finally:
+        block.stream_ctx.__exit__(None, None, None)
+
+
+_patches = Patches(
+    {
+        (_Graph, "capture_begin"): _capture_begin,
+        (_Graph, "capture_end"): _capture_end,
+        (torch.cuda.graph, "__enter__"): _block_enter,
+        (torch.cuda.graph, "__exit__"): _block_exit,
+    }
+)
+watching = _patches.applied

@@ -1,0 +1,85 @@
+"""A CUDA graph that graphlife captures and owns."""
+
+import contextlib
+from collections.abc import Callable, Hashable
+
+import torch
+
+from graphlife.core.errors import UsageError
+from graphlife.devices.cuda import repair
+from graphlife.devices.cuda.streams import CaptureStreams
+
+
+class OwnGraph(torch.cuda.CUDAGraph):
+    """Tells the watch on foreign graphs that this one is already in the ledger."""
+
+
+def reserved_bytes(index: int) -> int:
+    stats = torch.cuda.memory_stats_as_nested_dict(index)
+    return int(stats["reserved_bytes"]["all"]["current"]) if stats else 0
+
+
+def empty_caches() -> None:
+    torch.cuda.empty_cache()
+    torch._C._host_emptyCache()
+
+
+def as_pool(pool: object) -> repair.Pool | None:
+    match pool.id if isinstance(pool, torch.cuda.MemPool) else pool:
+        case None:
+            return None
+        case (int(first), int(second)):
+            return first, second
+    raise UsageError(
+        f"the pool of a graph is {pool!r}. Pass torch.cuda.graph_pool_handle() or a MemPool."
+    )
+
+
+class OwnRecording:
+    def __init__(self, index: int, streams: CaptureStreams, owner: Hashable, pool: object) -> None:
+        self.nbytes = 0
+        self._index = index
+        self._streams = streams
+        self._pool = as_pool(pool)
+        self._key = self._pool or owner
+        self._on_stream = contextlib.ExitStack()
+        self._reserved_before = 0
+        self._stream: torch.cuda.Stream
+        self._graph: OwnGraph
+
+    def begin(self) -> None:
+        empty_caches()  # once a capture runs, the allocator cannot free them to make room
+        self._reserved_before = reserved_bytes(self._index)
+        self._stream = self._streams.borrow(self._key)
+        try:
+            self._on_stream.enter_context(torch.cuda.stream(self._stream))
+            graph = self._graph = OwnGraph()
+            # Thread-local, so that CUDA calls of other threads neither fail nor spoil the capture.
+            repair.begin_capture(
+                lambda pool: graph.capture_begin(pool=pool, capture_error_mode="thread_local"),
+                self._pool,
+            )
+        except BaseException:
+            self._on_stream.close()
+            self._streams.give_back(self._key)
+            raise
+
+    def end(self) -> Callable[[], None]:
+        torch.cuda.set_stream(self._stream)
+        self._graph.capture_end()
+        self._on_stream.close()
+        self.nbytes = max(0, reserved_bytes(self._index) - self._reserved_before)
+        return self._graph.replay
+
+    def abort(self) -> None:
+        with self._on_stream:
+            repair.abandon_capture(self._graph, self._graph.capture_end, self._stream)
+        self._forget()
+
+    def reset(self) -> None:
+        self._graph.reset()
+        self._forget()
+
+    def _forget(self) -> None:
+        del self._graph  # the generator keeps device memory until its last graph object is gone
+        self._streams.give_back(self._key)

@@ -1,0 +1,40 @@
+"""Capture streams, lent to one pool or owner at a time.
+
+torch keys two things by stream. One is cuBLAS's scratch, which graphs that may run at once must
+not share. The other is a pool's free blocks, which graphs in one pool are meant to share. Streams
+are reused and never destroyed, because torch may keep the scratch of each for good.
+"""
+
+import threading
+from collections.abc import Hashable
+
+import torch
+
+from graphlife.devices.cuda.driver import new_stream
+
+
+class CaptureStreams:
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self._lock = threading.Lock()
+        self._free: list[torch.cuda.Stream] = []
+        self._lent: dict[Hashable, tuple[torch.cuda.Stream, int]] = {}
+
+    def borrow(self, key: Hashable) -> torch.cuda.Stream:
+        with self._lock:
+            stream, users = self._lent.get(key) or (self._spare(), 0)
+            self._lent[key] = (stream, users + 1)
+            return stream
+
+    def give_back(self, key: Hashable) -> None:
+        with self._lock:
+            stream, users = self._lent.pop(key)
+            if users > 1:
+                self._lent[key] = (stream, users - 1)
+            else:
+                self._free.append(stream)
+
+    def _spare(self) -> torch.cuda.Stream:
+        if self._free:
+            return self._free.pop()
+        return torch.cuda.ExternalStream(new_stream(self._index), device=self._index)
