@@ -1,0 +1,34 @@
+"""CUDA graph capture as a transaction: all ranks keep everything, or all ranks keep nothing."""
+
+from graphlife import devices as _devices
+from graphlife import testing
+from graphlife.comm.all_reduce import OneShotAllReduce
+from graphlife.core.errors import (
+    CaptureAborted,
+    ChannelBroken,
+    GraphlifeError,
+    StaleGraph,
+    UsageError,
+)
+from graphlife.core.events import configure_logging
+from graphlife.core.graph import Graph
+from graphlife.core.ledger import Resource, live_resources
+from graphlife.core.session import CaptureSession, current_session
+
+__all__ = [
+    "CaptureAborted",
+    "CaptureSession",
+    "ChannelBroken",
+    "Graph",
+    "GraphlifeError",
+    "OneShotAllReduce",
+    "Resource",
+    "StaleGraph",
+    "UsageError",
+    "configure_logging",
+    "current_session",
+    "live_resources",
+    "testing",
+]
+
+_devices.register()

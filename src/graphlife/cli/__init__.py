@@ -1,0 +1,50 @@
+"""The ``graphlife`` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+import torch
+
+from graphlife.cli import demo
+from graphlife.core.errors import GraphlifeError
+from graphlife.resources.channel import MAX_RANKS
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        "graphlife", description="CUDA graph capture as a transaction."
+    )
+    parser.add_argument("--version", action="version", version=_version())
+    commands = parser.add_subparsers(dest="command", required=True)
+    summary = "discard, fail and commit captures of a small tensor-parallel decoder, then decode"
+    options = commands.add_parser("demo", help=summary, description=summary)
+    options.add_argument(
+        "--ranks",
+        type=int,
+        default=2,
+        choices=range(1, MAX_RANKS + 1),
+        metavar="N",
+        help=f"processes, 1 to {MAX_RANKS} (default: 2)",
+    )
+    options.add_argument(
+        "--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU, else cpu"
+    )
+    chosen = parser.parse_args(arguments)
+    try:
+        return demo.run(
+            chosen.ranks, chosen.device or ("cuda" if torch.cuda.device_count() else "cpu")
+        )
+    except GraphlifeError as error:
+        print(f"graphlife: {error.args[0]}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _version() -> str:
+    try:
+        return f"graphlife {metadata.version('graphlife')}"
+    except metadata.PackageNotFoundError:
+        return "graphlife, not installed"

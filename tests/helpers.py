@@ -1,0 +1,56 @@
+import json
+import time
+from pathlib import Path
+
+import torch
+
+from graphlife import CaptureSession, OneShotAllReduce
+
+ROOT = Path(__file__).parent.parent
+
+SHORT = 3.0
+"""A timeout that a test means to run out."""
+
+SLACK = 2.5
+"""What a rollback may take on top of its deadline. Less than SHORT, so no wait can run twice."""
+
+
+def session(me, name="boot", **options):
+    return CaptureSession(name, group=me.group, device=me.device, **{"timeout": 60, **options})
+
+
+def communicator(me, **options):
+    return OneShotAllReduce(me.group, device=me.device, **{"timeout": 60, **options})
+
+
+def part(me, size=64, seed=0, dtype=torch.float32, rank=None):
+    """What one rank adds. Every rank can make every rank's."""
+    generator = torch.Generator().manual_seed(seed * 64 + (me.rank if rank is None else rank))
+    return torch.randn(size, generator=generator).to(me.device, dtype)
+
+
+def total(me, size=64, seed=0, dtype=torch.float32, ranks=None):
+    """The exact bits that the kernel promises: fp32 sums in rank order."""
+    first, *rest = (part(me, size, seed, dtype, r).float() for r in ranks or range(me.world_size))
+    return sum(rest, first).to(dtype)
+
+
+def synchronize(me):
+    if me.device.type == "cuda":
+        torch.cuda.synchronize()
+
+
+def wait_for(path):
+    """Orders ranks through a file, without touching the group under test."""
+    deadline = time.monotonic() + 60
+    while not path.exists():
+        assert time.monotonic() < deadline, f"{path} never appeared"
+        time.sleep(0.02)
+
+
+def read_events(folder, rank):
+    return [json.loads(line) for line in (folder / f"rank-{rank}.jsonl").read_text().splitlines()]
+
+
+def names(resources):
+    return [resource.name for resource in resources]

@@ -1,0 +1,42 @@
+"""NVRTC needs no GPU, so the kernels are compiled everywhere."""
+
+import pytest
+
+from graphlife import GraphlifeError
+from graphlife.comm.one_shot_cuda import build
+from graphlife.devices.cuda.compiler import compile_cubin
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("architecture", "world_size"), [("sm_80", 2), ("sm_89", 3), ("sm_90", 8), ("sm_120", 5)]
+)
+def test_the_kernel_compiles(architecture, world_size):
+    cubin = build(architecture, world_size, world_size - 1)
+    assert cubin.startswith(b"\x7fELF") and b"graphlife_one_shot_bfloat16" in cubin
+
+
+def test_the_cache_is_used_and_survives_damage(cache):
+    cubin = build("sm_90", 2, 0)
+    (stored,) = (cache / "graphlife" / "kernels").iterdir()
+    inode = stored.stat().st_ino
+    assert build("sm_90", 2, 0) == cubin and stored.stat().st_ino == inode
+    stored.write_bytes(stored.read_bytes()[:1000])
+    assert build("sm_90", 2, 0) == cubin
+    assert build("sm_90", 2, 1) != cubin
+
+
+def test_an_unwritable_cache_only_warns(cache, caplog):
+    (cache / "graphlife").touch()
+    assert build("sm_90", 2, 0).startswith(b"\x7fELF")
+    assert "not cached" in caplog.text
+
+
+def test_a_compile_error_carries_the_compilers_words():
+    with pytest.raises(GraphlifeError, match='identifier "nonsense" is undefined'):
+        compile_cubin("bad", "__global__ void f() { nonsense; }", "sm_90", [])
