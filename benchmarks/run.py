@@ -1,0 +1,36 @@
+"""Measures graphlife beside bare torch, in the same run, against its speed targets."""
+
+import argparse
+import sys
+
+import all_reduce
+import lifecycle
+import torch
+
+BENCHMARKS = {
+    "replay": lifecycle.replay,
+    "capture": lifecycle.capture,
+    "commit": lifecycle.commit,
+    "all-reduce": all_reduce.latency,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"some of {', '.join(BENCHMARKS)}; default: all")
+    names = parser.parse_args().names or list(BENCHMARKS)
+    if unknown := set(names) - set(BENCHMARKS):
+        parser.error(f"there is no benchmark {', '.join(unknown)}")
+    if not (count := torch.cuda.device_count()):
+        parser.error("the benchmarks need a GPU")
+    print(f"{count} x {torch.cuda.get_device_name()}, torch {torch.__version__}")
+    is_met = True
+    for name in names:
+        for figure, meets_target in BENCHMARKS[name]():
+            print(f"{'ok    ' if meets_target else 'MISSED'} {figure}", flush=True)
+            is_met &= meets_target
+    return 0 if is_met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
