@@ -5,6 +5,7 @@ import functools
 import gc
 import statistics
 import time
+import types
 
 import torch
 import torch.distributed as dist
@@ -27,7 +28,7 @@ def paired(contenders, rounds):
 
 
 def _time_replays(me):
-    """One CUDA graph with a channel, replayed through torch and through its ``Graph``."""
+    """Host time to launch a graph that has a channel: by torch alone, and with our checks."""
     x = torch.zeros(8, device=me.device)
     reduce = graphlife.OneShotAllReduce(me.group)
     bare = torch.cuda.CUDAGraph()
@@ -39,17 +40,21 @@ def _time_replays(me):
             x.add_(1)
             reduce.all_reduce(x, x)
 
-    def host_time(graph, calls=50):
+    def host_time(replay, calls=50):
         torch.cuda.synchronize()
         dist.barrier()
         began = time.perf_counter()
         for _ in range(calls):
-            graph.replay()
+            replay()
         return (time.perf_counter() - began) / calls
 
-    graphs = {"torch": bare, "own": own, "foreign": boot.graphs["foreign/0"]}
+    ways = {
+        "torch": types.MethodType(torch.cuda.CUDAGraph.replay, bare),
+        "own": own.replay,
+        "foreign": bare.replay,
+    }
     with contextlib.closing(reduce), contextlib.closing(boot):
-        return paired({name: functools.partial(host_time, g) for name, g in graphs.items()}, 200)
+        return paired({name: functools.partial(host_time, way) for name, way in ways.items()}, 200)
 
 
 def replay():
@@ -58,7 +63,7 @@ def replay():
     for name in ("own", "foreign"):
         added = (seconds[name] - seconds["torch"]) * 1e6
         yield (
-            f"replay, {name} graph: torch {seconds['torch'] * 1e6:.2f} us, Graph.replay() "
+            f"replay, {name} graph: torch {seconds['torch'] * 1e6:.2f} us, graphlife "
             f"{seconds[name] * 1e6:.2f} us, adds {added:.2f} us (target: at most 0.5)",
             added <= 0.5,
         )

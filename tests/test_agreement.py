@@ -129,17 +129,21 @@ def test_a_fault_at_any_step_rolls_every_rank_back(run, culprit):
             assert torch.equal(reduce.all_reduce(x), total(me))
 
 
-def test_peers_inside_the_kernel_learn_of_a_failure_without_waiting_for_their_deadline(run):
+@pytest.mark.parametrize("max_bytes", [1024, 0], ids=["kernel", "fallback"])
+def test_peers_in_a_warm_up_learn_of_a_failure_before_their_deadline(run, max_bytes):
     @run(3, timeout=60)
     def errors(me):
-        reduce, x = communicator(me, timeout=600), part(me)
+        reduce, x = communicator(me, timeout=600, max_bytes=max_bytes), part(me)
         with pytest.raises((CaptureAborted, KeyError)) as raised, session(me, timeout=600) as boot:
             reduce.all_reduce(x)
             if me.rank == 1:
                 synchronize(me)
                 raise KeyError("in the warm-up")
+            time.sleep(me.rank)  # a peer that is merely slow is waited for
             reduce.all_reduce(x)
         assert boot.state == "rolled_back"
+        assert reduce.all_reduce(torch.full_like(x, me.rank)).eq(3).all()
+        reduce.close()
         return raised.value
 
     for error in errors[::2]:
@@ -265,11 +269,12 @@ def test_subgroups_do_their_own_work_and_fail_with_the_whole_group(run):
         assert torch.equal(y, total(me, size, ranks=members[me.rank // 2]))
         boot.close()
 
-        with pytest.raises((CaptureAborted, KeyError), match="early"), session(me, timeout=600):
-            if me.rank == 3:
-                raise KeyError("early")
-            with CaptureSession("dcp", group=pair):
-                reduce.all_reduce(x)
+        for culprit in (1, 3):
+            with pytest.raises((CaptureAborted, KeyError), match="early"), session(me, timeout=600):
+                if me.rank == culprit:
+                    raise KeyError("early")
+                with CaptureSession("dcp", group=pair):
+                    reduce.all_reduce(x)
 
         with (
             pytest.raises(CaptureAborted, match=r"rank 2 has .* rank 3 has"),
@@ -277,6 +282,16 @@ def test_subgroups_do_their_own_work_and_fail_with_the_whole_group(run):
             boot.capture("shared"),
         ):
             reduce.all_reduce(x[: 4 if me.rank == 3 else size])
+
+
+def test_a_provisional_session_closed_on_one_rank_stops_the_commit(run):
+    @run(2)
+    def _(me):
+        with pytest.raises(CaptureAborted, match="rank 1 has the closing of"), session(me):
+            with CaptureSession("target") as target:
+                pass
+            if me.rank == 1:
+                target.close()
 
 
 def test_checkpoints_across_ranks(run):

@@ -321,3 +321,14 @@ def test_a_peer_that_never_opens_the_eager_channel_is_named(run):
             with pytest.raises(ChannelBroken, match="rank 1 did not reach the opening"):
                 reduce.all_reduce(part(me))
         reduce.close()
+
+
+@pytest.mark.cpu
+def test_eager_calls_of_different_sizes_break_a_cpu_channel(run):
+    @run(2)
+    def _(me):
+        with (
+            contextlib.closing(communicator(me)) as reduce,
+            pytest.raises(ChannelBroken, match=f"rank {1 - me.rank} sent a tensor of another size"),
+        ):
+            reduce.all_reduce(part(me, 2 << me.rank))

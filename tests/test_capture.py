@@ -65,6 +65,40 @@ def test_reading_values_invalidates_a_capture_even_if_caught(run):
         assert (boot.state, boot.resources) == ("committed", [])
 
 
+def test_a_graph_may_sample_from_one_that_has_not_run_yet(run):
+    @run()
+    def _(me):
+        logits = torch.tensor([[0.0, 99, 0]], device=me.device)
+        with session(me) as boot:
+            with boot.capture("model"):
+                weights = logits.softmax(-1)
+            with boot.capture("sampler"):
+                chosen = torch.nn.functional.one_hot(torch.multinomial(weights, 1), 3)
+        for graph in boot.graphs.values():
+            graph.replay()
+        assert chosen.tolist() == [[[0, 1, 0]]]
+        boot.close()
+
+
+@pytest.mark.cpu
+def test_a_transformers_model_is_captured_on_the_cpu(run):
+    @run()
+    def _(me):
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4}
+        model = LlamaForCausalLM(LlamaConfig(vocab_size=50, num_hidden_layers=2, **sizes)).eval()
+        tokens, ask = torch.zeros(1, 5, dtype=torch.long), torch.cuda.is_current_stream_capturing
+        inputs = {"input_ids": tokens, "attention_mask": torch.ones(1, 5), "use_cache": False}
+        with torch.no_grad(), session(me) as boot, boot.capture("prefill") as graph:
+            logits = model(**inputs).logits
+        assert torch.cuda.is_current_stream_capturing is ask
+        tokens.copy_(torch.arange(5))
+        graph.replay()
+        torch.testing.assert_close(logits, model(**inputs).logits)
+        boot.close()
+
+
 @pytest.mark.cpu
 def test_a_torch_distributed_call_is_recorded_on_the_cpu(run):
     @run(2)

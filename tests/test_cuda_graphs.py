@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import communicator, names, part, session, total
 
-from graphlife import CaptureSession, GraphlifeError, StaleGraph, UsageError
+from graphlife import CaptureSession, ChannelBroken, GraphlifeError, StaleGraph, UsageError
 from graphlife.testing import assert_no_leaks, usage
 
 pytestmark = pytest.mark.cuda
@@ -34,8 +34,10 @@ def test_foreign_graphs_are_listed_replayable_and_reset_with_their_owner(run):
         assert list(handles) == ["foreign/0", "foreign/1"]
         first.replay()
         handles["foreign/1"].replay()
+        assert isinstance(first, torch.cuda.CUDAGraph)
         assert x.tolist() == [11] * 4
         boot.close()
+        assert type(first) is torch.cuda.CUDAGraph
         with pytest.raises(RuntimeError, match="without a preceding successful capture"):
             first.replay()
         with pytest.raises(StaleGraph):
@@ -50,7 +52,11 @@ def test_foreign_graphs_stay_their_makers_to_drop_or_reuse(run):
             dropped, _ = capture_foreign(lambda: x.add_(1))
             reused, _ = capture_foreign(lambda: x.add_(1))
         handles = list(boot.graphs.values())
+        replay = dropped.replay
         del dropped
+        replay()
+        x.zero_()
+        del replay
         assert names(boot.resources) == ["foreign/1"]
         reused.reset()
         with torch.cuda.graph(reused):
@@ -117,6 +123,20 @@ def test_refused_captures_leave_stream_and_generator_alone(run):
             assert torch.randn(4, device="cuda").isfinite().all()
             graph.replay()
             assert x.tolist() == [1] * 4
+
+
+def test_a_foreign_graphs_own_replay_reports_a_broken_channel(run):
+    @run(2)
+    def _(me):
+        reduce, x = communicator(me, timeout=1), part(me)
+        with session(me) as boot:
+            graph, y = capture_foreign(lambda: reduce.all_reduce(x))
+        if me.rank == 0:
+            graph.replay()
+            assert y.isnan().all()
+            with pytest.raises(ChannelBroken, match="rank 1"):
+                graph.replay()
+        boot.close()
 
 
 def test_a_collective_captured_with_no_owner_is_refused(run):

@@ -144,20 +144,44 @@ def test_ctrl_c_at_any_step_leaves_one_decision_and_a_true_ledger(run):
 
 
 @pytest.mark.cpu
-def test_ctrl_c_ends_the_wait_for_a_peer(run, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGALRM])
+def test_interrupts_end_the_wait_for_a_peer_and_call_the_vote_off(run, number, tmp_path):
+    def interrupt_twice():
+        for delay in (0.3, 0.5):
+            threading.Timer(delay, os.kill, (os.getpid(), number)).start()
+
     @run(2, timeout=60)
     def _(me):
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(number, signal.default_int_handler)
         if me.rank == 0:
             with pytest.raises(CaptureAborted, match="rank 1 was interrupted"), session(me):
                 wait_for(tmp_path / "interrupted")
             return
-        timer = threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT))
         boot = session(me, timeout=600)
-        with pytest.raises(KeyboardInterrupt), inject("vote", timer.start), boot:
+        with pytest.raises(KeyboardInterrupt), inject("vote", interrupt_twice), boot:
             pass
         (tmp_path / "interrupted").touch()
         assert boot.state == "rolled_back"
+
+
+@pytest.mark.cpu
+def test_a_second_ctrl_c_ends_an_undo_but_not_the_others(run):
+    @run()
+    def _(me):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        presses, undone = [ctrl_c, ctrl_c], []
+
+        def stuck():
+            while presses:
+                presses.pop()()
+
+        with session(me) as boot:
+            boot.defer("other", lambda: undone.append(1))
+            boot.defer("stuck", stuck)
+        with pytest.raises(KeyboardInterrupt):
+            boot.close()
+        assert (boot.state, names(boot.resources), undone) == ("broken", ["stuck"], [1])
+        boot.close()
 
 
 @pytest.mark.cpu

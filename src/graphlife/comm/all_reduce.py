@@ -18,6 +18,7 @@ from graphlife.core.capture import Capture
 from graphlife.core.deadline import DEFAULT_TIMEOUT, checked_timeout
 from graphlife.core.device import DeviceLike, resolve
 from graphlife.core.errors import UsageError, summarize
+from graphlife.core.identity import global_rank
 from graphlife.core.interrupts import shielded
 from graphlife.core.manifest import Item
 from graphlife.core.owner import Owner, current_owner
@@ -105,6 +106,7 @@ class OneShotAllReduce:
         if out is not None:
             self._check_out(x, out)
         owner, capture = self._place()
+        call = f"{self._name} of {dtype_name(x.dtype)}{list(x.shape)} by {route.backend}"
         if route.backend == "fallback":
             self._admit_fallback(route, capture)
         x = x.detach()
@@ -112,7 +114,7 @@ class OneShotAllReduce:
         result = out.detach() if out is not None and is_direct else x.new_empty(x.shape)
 
         if route.backend == "fallback":
-            self._fall_back(result.copy_(x), capture)
+            self._fall_back(result.copy_(x), call, owner, capture)
         elif x.numel():
             channel = self._channels.for_call(owner)
             source = x.contiguous()
@@ -122,7 +124,6 @@ class OneShotAllReduce:
             self._kernel.launch(channel, source, result)
 
         if owner is not None:
-            call = f"{self._name} of {dtype_name(x.dtype)}{list(x.shape)} by {route.backend}"
             if capture is not None:
                 capture.note(call, self._ranks)
             else:
@@ -134,14 +135,14 @@ class OneShotAllReduce:
     def warmup(self) -> None:
         """Do now what a first call would: open the current owner's channel, and connect NCCL."""
         self._require_open()
-        _, capture = self._place()
+        owner, capture = self._place()
         probe = torch.zeros(1, dtype=torch.float16, device=self._device.name)
         if (route := self.route(probe)).backend == "kernel":
             self.all_reduce(probe)
         else:
             self._log_once(route)
         if capture is None and self._backend() == "nccl":
-            self._fall_back(probe, capture)
+            self._fall_back(probe, f"the warm-up of {self._name}", owner, capture)
 
     @shielded
     def close(self) -> None:
@@ -253,15 +254,25 @@ class OneShotAllReduce:
             self._logged_reasons.add(route.reason)
             events.info("route.fallback", name=self._name, reason=route.reason)
 
-    def _fall_back(self, tensor: torch.Tensor, capture: Capture | None) -> None:
+    def _fall_back(
+        self, tensor: torch.Tensor, call: str, owner: Owner | None, capture: Capture | None
+    ) -> None:
         if len(self._ranks) == 1:
             return
+        if owner is not None and capture is None:
+            # Nothing can call a rank back out of the group's collective, so none enters alone.
+            owner.agree(call, ranks=self._ranks, compare=False)
         options = dist.AllreduceOptions()
         options.asyncOp = False
         if capture is None:
             options.timeout = datetime.timedelta(seconds=self._timeout)
-        if (work := self._require_open().allreduce([tensor], options)) is not None:
-            work.wait()
+        group = self._require_open()
+        try:
+            if (work := group.allreduce([tensor], options)) is not None:
+                work.wait()
+        except RuntimeError as error:
+            error.add_note(f"It was raised by {call}, on rank {global_rank()}.")
+            raise
 
 
 def _warn_if_unclosed(name: str, channels: Channels) -> None:

@@ -1,6 +1,7 @@
 """The one-shot all-reduce on the CPU: the CUDA kernel's sums and failures, in shared memory.
 
-The header holds, per sender, the number of the latest call whose data is complete.
+The header holds, per sender, the number of the latest call whose data is complete, and a size for
+each of its two slots.
 """
 
 import ctypes
@@ -34,9 +35,10 @@ class CpuKernel:
         for rank, region in enumerate(regions):
             if rank != me:
                 region.memory[self._slot(call, me, rank, len(data))] = data
+            region.store(_size(me, call), len(data))
             region.store(_counter(me), call)
 
-        if error := self._await_peers(own, call):
+        if error := self._await_peers(own, call, len(data)):
             channel.mailbox.error.value = error
             for region in regions:
                 region.store(4 * me, 0)
@@ -49,7 +51,7 @@ class CpuKernel:
         tensors = (torch.frombuffer(bytearray(part), dtype=x.dtype).float() for part in parts)
         out.copy_(functools.reduce(torch.add, tensors).view(out.shape))
 
-    def _await_peers(self, own: SharedRegion, call: int) -> int:
+    def _await_peers(self, own: SharedRegion, call: int, nbytes: int) -> int:
         """The channel's error word, which is zero if every peer's data has come."""
 
         def has_sent(rank: int) -> bool:
@@ -62,6 +64,7 @@ class CpuKernel:
         Deadline(self._timeout).poll(lambda: all(map(has_sent, ranks)) or any(map(has_left, ranks)))
         errors = [Failure.PEER_LEFT << 8 | rank for rank in ranks if has_left(rank)]
         errors += [Failure.TIMEOUT << 8 | rank for rank in ranks if not has_sent(rank)]
+        errors += [Failure.OTHER_SIZE << 8 | r for r in ranks if own.load(_size(r, call)) != nbytes]
         return errors[0] if errors else 0
 
     def _slot(self, call: int, sender: int, receiver: int, nbytes: int) -> slice:
@@ -72,4 +75,8 @@ class CpuKernel:
 
 
 def _counter(rank: int) -> int:
-    return PROTOCOL_OFFSET + 4 * rank
+    return PROTOCOL_OFFSET + 12 * rank
+
+
+def _size(rank: int, call: int) -> int:
+    return _counter(rank) + 4 + 4 * (call % 2)

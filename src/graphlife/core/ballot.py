@@ -25,8 +25,13 @@ _DEPARTURE = 1 << 24
 
 
 class Ballot:
-    def __init__(self, team: Team, ranks: tuple[int, ...], key: str) -> None:
+    """``is_read_by_all`` is false where a rank that fails may never come to this ballot."""
+
+    def __init__(
+        self, team: Team, ranks: tuple[int, ...], key: str, *, is_read_by_all: bool = True
+    ) -> None:
         self.key = key
+        self._is_read_by_all = is_read_by_all
         self._team = team
         self._ranks = ranks
         self._votes = f"{key}/votes"
@@ -105,7 +110,8 @@ class Ballot:
             self._outcome = json.loads(standing)
 
     def _result(self) -> Json:
-        self._team.outlive(self._counter)
+        if self._is_read_by_all:
+            self._team.outlive(self._counter)
         return self._outcome or {}
 
     def _cast(self, store: Store, vote: Json, tally: Tally) -> None:

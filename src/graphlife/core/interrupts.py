@@ -1,7 +1,8 @@
 """Keeps Ctrl-C from landing between taking a resource and writing it down.
 
-The host's SIGINT and SIGTERM handlers still run at once. Only an exception that they raise inside
-a shielded call is held, until that call ends. A second signal gets through.
+The host's signal handlers still run at once. Only an exception that they raise inside a shielded
+call is held, until that call ends; meanwhile `Deadline` cuts every wait short. A second one gets
+through only in the user's own code, since a vote that is dropped halfway splits the decision.
 
 Whether a call is shielded is read from the stack, not from a flag: setting a flag takes a few
 instructions, and an interrupt there would skip a whole ``__exit__``.
@@ -21,7 +22,10 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 # SIGINT is relayed first and restored last, so it cannot split the bookkeeping here.
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SIGNALS = tuple(
+    signal.Signals[name]
+    for name in ("SIGINT", "SIGTERM", "SIGALRM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+)
 
 _shield_code: set[CodeType] = set()
 _users = 0
@@ -37,16 +41,23 @@ class _Relay:
         try:
             self.handler(number, frame)
         except BaseException as interrupt:
-            if _held is not None or not _is_shielded(frame):
+            if not _is_shielded(frame, None if _held is None else run_users.__code__):
                 _held = None
                 raise
-            _held = (interrupt, time.monotonic())
+            _held = _held or (interrupt, time.monotonic())
 
 
-def _is_shielded(frame: FrameType | None) -> bool:
-    while frame is not None and frame.f_code not in _shield_code:
+def run_users(function: Callable[[], object]) -> None:
+    """Call code that has no deadline, so a second interrupt must be able to end it."""
+    function()
+
+
+def _is_shielded(frame: FrameType | None, unless_within: CodeType | None = None) -> bool:
+    while frame is not None and frame.f_code is not unless_within:
+        if frame.f_code in _shield_code:
+            return True
         frame = frame.f_back
-    return frame is not None
+    return False
 
 
 def _on_main_thread() -> bool:

@@ -22,6 +22,7 @@ from graphlife.core.errors import (
     summarize,
 )
 from graphlife.core.graph import Graph
+from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import Entry, next_serial
 from graphlife.core.manifest import Item, Ranks
 from graphlife.core.rounds import Abort, Agreed, Path, Rounds
@@ -162,6 +163,7 @@ class Owner:
         for entry in shared:
             entry.check()
 
+    @shielded
     def agree(
         self,
         purpose: str,
@@ -189,7 +191,8 @@ class Owner:
                 self.abort = Abort(self.path, error.rank, error._reason)
             elif isinstance(error, ChannelBroken) and error.rank is not None:
                 reason = f"on rank {rank}, {str(error.args[0]).rstrip('.')}"
-                self.abort = Abort(self.path, error.rank, reason, (error.rank,))
+                absent = (error.rank,) if error._is_overdue else ()
+                self.abort = Abort(self.path, error.rank, reason, absent)
             else:
                 self.abort = Abort(self.path, rank, f"rank {rank} failed with {summarize(error)}")
         return self.abort

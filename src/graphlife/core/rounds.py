@@ -127,7 +127,8 @@ class Rounds:
         return self._ballot(self._taken)
 
     def _ballot(self, number: int) -> Ballot:
-        return Ballot(self.team, self.ranks, f"{self._key}/{number}")
+        key = f"{self._key}/{number}"
+        return Ballot(self.team, self.ranks, key, is_read_by_all=self._wider is None)
 
     def _heard(self, outcome: Json) -> Abort:
         abort = Abort(**outcome["abort"])

@@ -257,7 +257,8 @@ class CaptureSession:
         owner = self._owner
         owner.require_open(f"record {kind} {name!r}")
         info = ResourceInfo(str(kind), str(name), nbytes, owner.name)
-        owner.add(Entry(info, [Step(Phase.LOCAL, lambda deadline: undo())], subject=subject))
+        step = Step(Phase.LOCAL, lambda deadline: interrupts.run_users(undo))
+        owner.add(Entry(info, [step], subject=subject))
 
 
 def current_session() -> CaptureSession | None:

@@ -1,6 +1,7 @@
 """A process group as agreement sees it: its ranks, and connections to its ``Store``."""
 
 import collections
+import os
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -41,7 +42,8 @@ class Team:
     def next_key(self, name: str) -> str:
         """A key that is new, and the same on every rank that uses ``name`` for the n-th time."""
         self._uses[name] += 1
-        return f"graphlife/{_PROTOCOL_VERSION}/{self.ranks[0]}/{name!r}#{self._uses[name]}"
+        prefix = f"graphlife/{_PROTOCOL_VERSION}/{_attempt()}/{self.ranks[0]}"
+        return f"{prefix}/{name!r}#{self._uses[name]}"
 
     def start(self, job: Callable[[Store], _T]) -> Future[_T]:
         """Run ``job`` on a thread and a connection of its own.
@@ -93,6 +95,12 @@ class Team:
 
 
 _teams: weakref.WeakKeyDictionary[dist.ProcessGroup, Team] = weakref.WeakKeyDictionary()
+
+
+def _attempt() -> str:
+    """torchrun's store outlives a restart. Only on a single node do all ranks count those alike."""
+    is_single_node = os.environ.get("GROUP_WORLD_SIZE") == "1"
+    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") if is_single_node else "0"
 
 
 def solo() -> Team:

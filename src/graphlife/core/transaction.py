@@ -103,6 +103,9 @@ def roll_back_to(owner: Owner, checkpoint: Checkpoint) -> None:
 
 def close(*owners: Owner) -> list[Problem]:
     """Release the owners as one, so that no rank waits on one before it has let go of the rest."""
+    for owner in owners:
+        if outer := next((o for o in owner.lineage() if o.state is State.OPEN), None):
+            outer.manifest.append(Item(f"the closing of {owner.name!r}", owner.ranks))
     return _release(owners, State.CLOSED, owners[0].timeout)
 
 

@@ -28,6 +28,16 @@ class Failure(enum.IntEnum):
     TIMEOUT = 1
     PEER_LEFT = 2
     CANCELLED = 3
+    OTHER_SIZE = 4
+
+
+_CAUSES = {
+    0: "the wait for this rank's device ran out",
+    Failure.TIMEOUT: "rank {} did not send its part in time",
+    Failure.PEER_LEFT: "rank {} left it before sending its part",
+    Failure.CANCELLED: "rank {} did not send its part in time",
+    Failure.OTHER_SIZE: "rank {} sent a tensor of another size",
+}
 
 
 class Channel:
@@ -98,24 +108,8 @@ class Channel:
 
     def check(self) -> None:
         """Raise `ChannelBroken` if a collective has given up. It does not wait for the device."""
-        if not self._is_usable or not (self.mailbox.error.value or self.mailbox.cancel.value):
-            return
-        failure, index = divmod(self.mailbox.error.value, 1 << 8)
-        peer = self._group[index] if failure else None
-        if peer is None:
-            why = "the wait for its device ran out"
-        elif failure == Failure.PEER_LEFT:
-            why = f"rank {peer} left it before sending its part"
-        else:
-            why = f"rank {peer} did not send its part in time"
-        message = (
-            f"{self} is broken: {why}, and results since then are NaN. See that rank's log; then "
-            "close the channel's owner on every rank, and make a new one."
-        )
-        if not self._is_reported:
-            self._is_reported = True
-            events.error("channel.broken", message, peer=peer, **self._entry.fields())
-        raise ChannelBroken(message, peer)
+        if self._is_usable and (self.mailbox.error.value or self.mailbox.cancel.value):
+            raise self._report()
 
     def __str__(self) -> str:
         return f"channel {self.name!r} of {self.owner.name!r}"
@@ -145,7 +139,23 @@ class Channel:
         owner.agree(f"the mapping of channel {self.name!r}", ranks=self._ranks)
         self.regions = [self._imports.get(index, own) for index in range(len(self._group))]
 
+    def _report(self) -> ChannelBroken:
+        failure, index = divmod(self.mailbox.error.value, 1 << 8)
+        peer = self._group[index] if failure else None
+        error = ChannelBroken(
+            f"{self} is broken: {_CAUSES[failure].format(peer)}, and results since then are NaN. "
+            "See that rank's log; then close the channel's owner on all ranks, and make a new one.",
+            peer,
+        )
+        error._is_overdue = failure in (Failure.TIMEOUT, Failure.CANCELLED)
+        if not self._is_reported:
+            self._is_reported = True
+            events.error("channel.broken", error.args[0], peer=peer, **self._entry.fields())
+        return error
+
     def _retire(self) -> None:
+        if self._is_usable and self.mailbox.error.value and not self.mailbox.cancel.value:
+            self._report()  # no later call will
         self._is_usable, self._last_use = False, None
         self._on_retire()
 

@@ -18,11 +18,19 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from graphlife.devices.patches import Patches
+
 _thread = threading.local()
 
 
 def running_recording() -> "CpuRecording | None":
     return getattr(_thread, "recording", None)
+
+
+# Libraries such as transformers ask this before they read values.
+_says_capturing = Patches(
+    {(torch.cuda, "is_current_stream_capturing"): lambda ask: bool(running_recording()) or ask()}
+)
 
 
 def enqueue(job: Callable[[], None]) -> None:
@@ -44,6 +52,7 @@ class CpuRecording:
 
     def begin(self) -> None:
         self._undo.callback(torch.set_rng_state, torch.get_rng_state())
+        self._capturing.enter_context(_says_capturing.applied())
         self._capturing.enter_context(_HostReads(self))
         self._capturing.enter_context(_Operators(self))
         self._capturing.callback(setattr, _thread, "recording", None)
@@ -72,7 +81,7 @@ class CpuRecording:
     def record(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.Tag.inplace_view in op.tags:  # changes a tensor's shape, not its memory
             return op(*args, **kwargs)
-        if _reads_values(op, args):
+        if _reads_values(op, args, kwargs):
             raise self.refuse(op)
         if op.namespace == "c10d":
             return self._record_collective(op, *_frozen((args, kwargs)))
@@ -80,9 +89,13 @@ class CpuRecording:
         written = list(_written(op, args, kwargs))
         for tensor in written:
             self._undo.callback(_frozen(tensor).copy_, tensor.clone())
-        result = op(*args, **kwargs)
+        result = _rehearse(op, args, kwargs, written)
         known = {_storage(tensor) for tensor in _tensors((args, kwargs))}
-        fresh = {i: _frozen(t) for i, t in enumerate(_tensors(result)) if _storage(t) not in known}
+        fresh = {
+            position: _frozen(leaf)
+            for position, leaf in enumerate(tree_leaves(result))
+            if isinstance(leaf, torch.Tensor) and _storage(leaf) not in known
+        }
         for tensor in fresh.values():
             self.nbytes += tensor.nbytes
             if tensor.is_floating_point():
@@ -130,6 +143,8 @@ class _Operators(TorchDispatchMode):
         self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if any(kind is not torch.Tensor for kind in types):
+            return NotImplemented  # the subclass unwraps itself, and we see what it then does
         with self:  # inference mode hands composite operators over whole, hiding what they do
             result = func.decompose(*args, **kwargs)
         return self._recording.record(func, args, kwargs) if result is NotImplemented else result
@@ -145,10 +160,34 @@ class _HostReads(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__):
             raise self._recording.refuse(f"{func.__name__}()")
+        if func is torch.nn.functional.one_hot:
+            func = _one_hot
         return func(*args, **(kwargs or {}))
 
 
-def _reads_values(op: OpOverload, args: tuple[Any, ...]) -> bool:
+def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    """On the CPU, but not on CUDA, torch's own reads the indices to check them."""
+    count = num_classes if num_classes >= 0 else int(input.max()) + 1
+    return (input.unsqueeze(-1) == torch.arange(count)).long()
+
+
+def _rehearse(op: OpOverload, args: Any, kwargs: Any, written: list[torch.Tensor]) -> Any:
+    """Run ``op`` for its shapes. Its inputs may hold nothing yet, which only a replay may mind."""
+
+    def harmless(tensor: torch.Tensor) -> torch.Tensor:
+        is_output = any(tensor is output for output in written)
+        return tensor if is_output else torch.full_like(tensor, int(tensor.is_floating_point()))
+
+    try:
+        return op(*args, **kwargs)
+    except (RuntimeError, IndexError):
+        args, kwargs = tree_map_only(torch.Tensor, harmless, (args, kwargs))
+    return op(*args, **kwargs)
+
+
+def _reads_values(op: OpOverload, args: Any, kwargs: Any) -> bool:
+    if op is torch.ops.aten.repeat_interleave.Tensor:
+        return kwargs.get("output_size") is None
     if op is torch.ops.aten.index.Tensor:
         return any(index.dtype in (torch.bool, torch.uint8) for index in _tensors(args[1]))
     return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags))
@@ -163,9 +202,10 @@ def _written(op: OpOverload, args: Any, kwargs: Any) -> Iterator[torch.Tensor]:
 
 
 def _rerun(op: OpOverload, args: Any, kwargs: Any, fresh: dict[int, torch.Tensor]) -> None:
-    results = _tensors(op(*args, **kwargs))
+    results = tree_leaves(op(*args, **kwargs))
     for position, tensor in fresh.items():
-        tensor.copy_(results[position])
+        if results[position] is not None:  # an output that only a backward pass would need
+            tensor.copy_(results[position])
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:

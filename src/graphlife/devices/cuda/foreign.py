@@ -7,19 +7,20 @@ none pass straight through.
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from graphlife.core import interrupts
 from graphlife.core.capture import Capture, foreign_label, prepare
 from graphlife.core.errors import UsageError
+from graphlife.core.graph import Graph
 from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import Entry
 from graphlife.core.owner import Owner, current_owner
 from graphlife.devices.cuda import repair
-from graphlife.devices.cuda.patches import Method, Patches
 from graphlife.devices.cuda.recording import OwnGraph, as_pool, reserved_bytes
+from graphlife.devices.patches import Method, Patches
 
 _Graph = torch.cuda.CUDAGraph
 
@@ -35,6 +36,7 @@ class _ForeignRecording:
         self._stream = torch.cuda.current_stream()
         self._reserved_before = reserved_bytes(self._stream.device_index)
         self._graph = weakref.ref(graph)
+        self._class: Any = type(graph)
         self._torch_end = _patches.original(_Graph, "capture_end")
 
     def begin(self) -> None:
@@ -54,11 +56,14 @@ class _ForeignRecording:
             repair.abandon_capture(graph, functools.partial(self._torch_end, graph), self._stream)
 
     def reset(self) -> None:
-        if (graph := self._let_go()) is not None:
+        if (graph := self._graph()) is not None:
+            self._graph = weakref.ref(graph)  # without the callback
+            graph.__class__ = self._class
+            vars(graph).pop(_FOLLOWER, None)
             graph.reset()
 
-    def follow(self, graph: _Graph, entry: Entry) -> None:
-        """End the entry if the graph's maker drops it, or resets it, perhaps to capture anew."""
+    def follow(self, graph: _Graph, handle: Graph, entry: Entry) -> None:
+        """End the entry if the graph's maker drops or resets it, and check the maker's replays."""
 
         def ended(_: object = None) -> None:
             entry.retire()
@@ -69,17 +74,35 @@ class _ForeignRecording:
             ended()
 
         self._graph = weakref.ref(graph, ended)
-        vars(graph)["reset"] = reset
-
-    def _let_go(self) -> _Graph | None:
-        if (graph := self._graph()) is not None:
-            vars(graph).pop("reset", None)
-            self._graph = weakref.ref(graph)
-        return graph
+        vars(graph)[_FOLLOWER] = _Follower(handle.replay, reset)
+        graph.__class__ = _followed(self._class)
 
     def _replay(self) -> None:
         if (graph := self._graph()) is not None:
-            graph.replay()
+            self._class.replay(graph)
+
+
+_FOLLOWER = "_graphlife"
+
+
+class _Follower(NamedTuple):
+    replay: Callable[[], None]
+    reset: Callable[[], None]
+
+
+@functools.cache
+def _followed(base: type[_Graph]) -> type[_Graph]:
+    """A subclass, not instance attributes, so that a kept bound method keeps its graph alive."""
+
+    def replay(graph: _Graph) -> None:
+        follower = graph.__dict__.get(_FOLLOWER)
+        base.replay(graph) if follower is None else follower.replay()
+
+    def reset(graph: _Graph) -> None:
+        follower = graph.__dict__.get(_FOLLOWER)
+        base.reset(graph) if follower is None else follower.reset()
+
+    return type(base.__name__, (base,), {"__slots__": (), "replay": replay, "reset": reset})
 
 
 _captures: weakref.WeakKeyDictionary[_Graph, tuple[Capture, _ForeignRecording]] = (
@@ -123,7 +146,7 @@ def _capture_end(original: Method, graph: _Graph) -> None:
         original(graph)
     else:
         capture, recording = running
-        recording.follow(graph, capture.finish())
+        recording.follow(graph, capture.graph, capture.finish())
 
 
 @shielded

@@ -21,6 +21,8 @@ def begin_capture(begin: Callable[[Any], None], pool: Pool | None) -> None:
     If a tensor outlives a pool's last graph (an output, or cuBLAS's scratch), torch neither frees
     the pool nor lets anyone capture into it again. A fresh pool then stands in for it from now on.
     """
+    if pool is not None:
+        torch._C._host_emptyCache()  # else the pool's dead twin for pinned memory refuses it too
     try:
         try:
             begin(_successors.get(pool, pool) if pool else None)

@@ -1,0 +1,49 @@
+"""Temporary wrappers around another library's methods."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+Method = Callable[..., Any]
+
+
+class Patches:
+    """Wraps methods while anybody needs them, and leaves in place what was wrapped on top."""
+
+    def __init__(self, wrappers: dict[tuple[object, str], Method]) -> None:
+        self._wrappers = wrappers
+        self._installed: dict[tuple[object, str], tuple[Method, Method]] = {}
+        self._users = 0
+        self._lock = threading.Lock()
+
+    def original(self, host: object, name: str) -> Method:
+        return self._installed[host, name][0]
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        with self._lock:
+            self._users += 1
+            for (host, name), wrapper in self._wrappers.items():
+                if (host, name) not in self._installed:
+                    self._install(host, name, wrapper)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                for (host, name), (original, patched) in list(self._installed.items()):
+                    if not self._users and getattr(host, name) is patched:
+                        setattr(host, name, original)
+                        del self._installed[host, name]
+
+    def _install(self, host: object, name: str, wrapper: Method) -> None:
+        original = getattr(host, name)
+
+        @functools.wraps(original)
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        setattr(host, name, patched)
+        self._installed[host, name] = (original, patched)
