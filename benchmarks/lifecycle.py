@@ -121,8 +121,8 @@ def capture():
         yield (
             f"capture, {GRAPHS} {name} graphs of {nodes} nodes: torch "
             f"{seconds['torch'] * 1e3:.0f} ms, in a CaptureSession {seconds[name] * 1e3:.0f} ms, "
-            f"adds {added:.1%} (target: at most 5%); "
-            f"a full garbage collection takes {seconds['collection'] * 1e3:.0f} ms",
+            f"adds {added:.1%} (target: at most 5%); where older foreign graphs exist, "
+            f"a full garbage collection adds {seconds['collection'] * 1e3:.0f} ms more",
             added <= 0.05,
         )
 

@@ -76,6 +76,9 @@ class Device(Protocol):
     def synchronize(self, deadline: Deadline) -> None:
         """Wait for all work. Raises `DeadlineExceeded` or `DeviceLost`."""
 
+    def collect_garbage(self) -> None:
+        """Run the collector, so that no dead graph is left to be destroyed during a capture."""
+
     def reclaim(self) -> None:
         """Hand cached memory, that of dead graphs included, back to the system."""
 

@@ -6,7 +6,6 @@ This is the side that devices and communicators talk to. `graphlife.core.transac
 import contextlib
 import contextvars
 import enum
-import gc
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Self
 
@@ -144,11 +143,11 @@ class Owner:
         self.require_no_capture(action)
 
     def collect_once(self) -> None:
-        """Free dead cycles before a transaction's first graph. A full pass is too slow for each."""
+        """Free dead cycles before a transaction's first graph. It is too slow to do for each."""
         *_, root = self.lineage()
         if not root._has_collected:
             root._has_collected = True
-            gc.collect()
+            self.device.collect_garbage()
 
     def wait_for_device(self) -> None:
         """Wait for the work issued so far, and raise if a collective in it gave up."""

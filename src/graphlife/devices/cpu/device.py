@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import mmap
 from collections.abc import Callable
 
@@ -35,6 +36,9 @@ class CpuDevice:
 
     def synchronize(self, deadline: Deadline) -> None:
         pass
+
+    def collect_garbage(self) -> None:
+        gc.collect()
 
     def reclaim(self) -> None:
         pass

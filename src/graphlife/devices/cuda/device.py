@@ -1,6 +1,7 @@
 """One GPU as a `graphlife.core.device.Device`."""
 
 import contextlib
+import gc
 from collections.abc import Callable
 
 import torch
@@ -67,6 +68,10 @@ class CudaDevice:
             )
         if status != cu.CUresult.CUDA_SUCCESS:
             raise repair.lost(self._index, status.name)
+
+    def collect_garbage(self) -> None:
+        """A full pass takes five times as long as looking for a graph that it could find dead."""
+        gc.collect(2 if foreign.any_exists() else 1)
 
     def reclaim(self) -> None:
         empty_caches()

@@ -5,6 +5,7 @@ none pass straight through.
 """
 
 import functools
+import gc
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -108,6 +109,14 @@ def _followed(base: type[_Graph]) -> type[_Graph]:
 _captures: weakref.WeakKeyDictionary[_Graph, tuple[Capture, _ForeignRecording]] = (
     weakref.WeakKeyDictionary()
 )
+
+
+def any_exists() -> bool:
+    """Whether this process has a graph object of other code's, in use or garbage."""
+    classes = [_Graph]
+    for known in classes:
+        classes += (cls for cls in known.__subclasses__() if cls is not OwnGraph)
+    return any(type(referrer) in classes for referrer in gc.get_referrers(*classes))
 
 
 def _cuda_owner() -> Owner | None:
