@@ -5,6 +5,7 @@ import contextvars
 import gc
 import threading
 import types
+import weakref
 
 import pytest
 import torch
@@ -35,6 +36,19 @@ def test_a_committed_graph_replays_until_close(run):
         assert (boot.state, boot.resources, dict(boot.graphs)) == ("closed", [], {})
         with pytest.raises(StaleGraph, match=r"rank 0.*'double' of 'boot'"):
             graph.replay()
+
+
+def test_a_session_keeps_none_of_its_callers_locals_alive(run):
+    @run()
+    def _(me):
+        def boot():
+            local = torch.ones(4, device=me.device)
+            with session(me, disposable=True) as probe:
+                probe.checkpoint()
+            return weakref.ref(local)
+
+        gc.disable()
+        assert boot()() is None
 
 
 def test_an_exception_rolls_back_and_comes_out_unchanged(run):

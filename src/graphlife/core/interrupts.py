@@ -10,8 +10,8 @@ instructions, and an interrupt there would skip a whole ``__exit__``.
 
 import contextlib
 import functools
-import inspect
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -102,9 +102,7 @@ def take() -> BaseException | None:
 
 
 def _take_if_outermost() -> BaseException | None:
-    here = inspect.currentframe()
-    shield = here.f_back if here else None
-    return None if _held is None or (shield and _is_shielded(shield.f_back)) else take()
+    return None if _held is None or _is_shielded(sys._getframe(1).f_back) else take()
 
 
 def shielded(function: Callable[_P, _R]) -> Callable[_P, _R]:
