@@ -50,8 +50,9 @@ def _time_replays(me):
 
     ways = {
         "torch": types.MethodType(torch.cuda.CUDAGraph.replay, bare),
-        "own": own.replay,
-        "foreign": bare.replay,
+        "own graph": own.replay,
+        "foreign graph, by its maker": bare.replay,
+        "foreign graph, from .graphs": boot.graphs["foreign/0"].replay,
     }
     with contextlib.closing(reduce), contextlib.closing(boot):
         return paired({name: functools.partial(host_time, way) for name, way in ways.items()}, 200)
@@ -60,10 +61,10 @@ def _time_replays(me):
 def replay():
     with shared_gpu(2) as env:
         seconds = run_ranks(_time_replays, 2, device="cuda", env=env)[0]
-    for name in ("own", "foreign"):
+    for name in list(seconds)[1:]:
         added = (seconds[name] - seconds["torch"]) * 1e6
         yield (
-            f"replay, {name} graph: torch {seconds['torch'] * 1e6:.2f} us, graphlife "
+            f"replay, {name}: torch {seconds['torch'] * 1e6:.2f} us, graphlife "
             f"{seconds[name] * 1e6:.2f} us, adds {added:.2f} us (target: at most 0.5)",
             added <= 0.5,
         )

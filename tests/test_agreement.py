@@ -33,7 +33,6 @@ from graphlife.testing import InjectedFault, inject
 
 @pytest.mark.parametrize("fault", ["raises", "exits", "stalls"])
 def test_one_rank_fails_while_its_peers_wait_to_open_a_channel(run, fault, tmp_path):
-    """Scenario 2a."""
 
     @run(3, may_die=[1])
     def outcomes(me):
@@ -81,7 +80,6 @@ def test_one_rank_fails_while_its_peers_wait_to_open_a_channel(run, fault, tmp_p
     ids=["extra", "reordered"],
 )
 def test_ranks_that_record_different_collectives_do_not_commit(run, calls, difference):
-    """Scenario 2b."""
 
     @run(3)
     def _(me):

@@ -159,7 +159,7 @@ def test_sums_follow_the_order_of_the_group(run):
 
 
 def test_a_communicator_and_its_channel_can_be_made_inside_a_capture(run, tmp_path):
-    """Scenario 7b, with a cold kernel cache."""
+    """With a cold kernel cache."""
 
     @run(3, env={"XDG_CACHE_HOME": str(tmp_path)})
     def _(me):
@@ -176,7 +176,7 @@ def test_a_communicator_and_its_channel_can_be_made_inside_a_capture(run, tmp_pa
 
 
 def test_target_and_draft_replay_at_once_in_opposite_orders(run, device):
-    """Scenario 4a. On the CPU, threads stand where streams do."""
+    """On the CPU, threads stand where streams do."""
     from concurrent.futures import ThreadPoolExecutor
 
     @run(2)
@@ -216,7 +216,7 @@ def test_target_and_draft_replay_at_once_in_opposite_orders(run, device):
 
 
 def test_an_odd_graph_between_eager_calls_with_a_slow_rank(run):
-    """Scenario 4b. Inside the session, the eager calls share the graph's channel."""
+    """Inside the session, the eager calls share the graph's channel."""
 
     @run(3, timeout=300)
     def _(me):

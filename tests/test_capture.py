@@ -123,7 +123,7 @@ def synchronize_with_host(x):
 
 
 def leave_a_stream_unjoined(x):
-    side = torch.cuda.Stream()
+    side = torch.cuda.Stream(priority=-1)  # at priority 0, it is sometimes the capture's own
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         x.add_(1)
@@ -145,7 +145,6 @@ def process_state(me):
     "fault", [raise_error, synchronize_with_host, leave_a_stream_unjoined, run_out_of_memory]
 )
 def test_fifty_failed_captures_leave_the_process_as_it_was(run, device, fault, style):
-    """Scenario 8."""
     if device == "cpu" and (style == "foreign" or fault is leave_a_stream_unjoined):
         pytest.skip("only CUDA has streams and foreign graphs")
     expected = {raise_error: KeyError}.get(fault, RuntimeError)
@@ -185,7 +184,6 @@ def test_fifty_failed_captures_leave_the_process_as_it_was(run, device, fault, s
 
 @pytest.mark.parametrize("style", ["own", "foreign"])
 def test_the_collector_runs_once_and_never_inside_a_capture(run, device, style):
-    """Scenario 11."""
     if device == "cpu" and style == "foreign":
         pytest.skip("only CUDA has foreign graphs")
 

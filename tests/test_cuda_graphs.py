@@ -7,6 +7,7 @@ import torch
 from helpers import communicator, names, part, session, total
 
 from graphlife import CaptureSession, ChannelBroken, GraphlifeError, StaleGraph, UsageError
+from graphlife.core.device import resolve
 from graphlife.testing import assert_no_leaks, usage
 
 pytestmark = pytest.mark.cuda
@@ -163,7 +164,6 @@ def test_each_owner_captures_on_a_stream_that_torch_hands_to_nobody(run):
 @pytest.mark.parametrize("style", ["own", "foreign"])
 @pytest.mark.parametrize("kind", ["handle", "MemPool"])
 def test_a_pool_whose_only_graphs_were_discarded_takes_the_real_capture(run, style, kind):
-    """Scenario 3c."""
 
     @run()
     def _(me):
@@ -224,7 +224,6 @@ def test_a_rollback_spares_the_matmul_scratch_of_earlier_graphs(run):
 
 
 def test_expandable_segments(run):
-    """Scenario 7a."""
 
     @run(2, env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
     def _(me):
@@ -253,13 +252,17 @@ def test_a_lost_context_is_called_that_and_the_peer_is_told(run):
     assert "rank 1 failed" in errors[0]
 
 
-def test_a_busy_device_holds_everything_back_until_the_next_close(run):
+@pytest.mark.parametrize("is_driver_old", [False, True])
+def test_a_busy_device_holds_everything_back_until_the_next_close(run, is_driver_old):
     @run()
     def _(me):
         x = torch.zeros(4, device="cuda")
+        if is_driver_old:
+            resolve(me.device, "the test")._can_poll = False
         with session(me, timeout=1) as boot, boot.capture("step"):
             x.add_(1)
-        torch.cuda._sleep(int(6e9))
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(int(6e9))
         with pytest.raises(GraphlifeError, match="still busy after 1 s"):
             boot.close()
         assert (boot.state, names(boot.resources)) == ("broken", ["step"])

@@ -221,7 +221,6 @@ def throw_away(me, reduce, x, weight):
 
 
 def test_throw_away_captures_give_everything_back(run):
-    """Scenario 3a."""
 
     @run(2)
     def _(me):

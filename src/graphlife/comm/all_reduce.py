@@ -76,6 +76,7 @@ class OneShotAllReduce:
         self._timeout = checked_timeout(timeout, whose)
         self._layout = Layout(len(team.ranks), max_bytes)
         self._logged_reasons: set[str] = set()
+        self._is_connected = False
 
         self._kernel: Kernel
         trouble = self._load_kernel(team.ranks.index(team.rank))
@@ -259,7 +260,7 @@ class OneShotAllReduce:
     ) -> None:
         if len(self._ranks) == 1:
             return
-        if owner is not None and capture is None:
+        if owner is not None and (capture is None or not self._is_connected):
             # Nothing can call a rank back out of the group's collective, so none enters alone.
             owner.agree(call, ranks=self._ranks, compare=False)
         options = dist.AllreduceOptions()
@@ -268,11 +269,14 @@ class OneShotAllReduce:
             options.timeout = datetime.timedelta(seconds=self._timeout)
         group = self._require_open()
         try:
-            if (work := group.allreduce([tensor], options)) is not None:
+            with self._device.setting_up():  # NCCL connects at its first call, even a captured one
+                work = group.allreduce([tensor], options)
+            if work is not None:
                 work.wait()
         except RuntimeError as error:
             error.add_note(f"It was raised by {call}, on rank {global_rank()}.")
             raise
+        self._is_connected = True
 
 
 def _warn_if_unclosed(name: str, channels: Channels) -> None:

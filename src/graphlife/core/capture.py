@@ -10,7 +10,7 @@ from types import TracebackType
 from graphlife.core import collector, events, faults
 from graphlife.core.device import Recording
 from graphlife.core.errors import UsageError, summarize
-from graphlife.core.graph import Graph
+from graphlife.core.graph import Alarm, Graph
 from graphlife.core.interrupts import shielded, shielded_enter
 from graphlife.core.ledger import Entry, Phase, ResourceInfo, Step
 from graphlife.core.manifest import Item, Ranks
@@ -38,7 +38,7 @@ class Capture:
         self._owner = owner
         self._recording = recording
         self._items = [Item(f"graph {label!r}", owner.ranks)]
-        self._alarms: list[tuple[ctypes.c_uint32, Callable[[], None]]] = []
+        self._alarms: list[Alarm] = []
         self._fields = {"session": owner.name, "graph": label}
         self._running = contextlib.ExitStack()
         self._began = 0.0
@@ -79,7 +79,7 @@ class Capture:
             raise
         self._running.close()
         graph, recording = self.graph, self._recording
-        graph._launch, graph._alarms = launch, tuple(self._alarms)
+        graph._launch, graph._alarms[:] = launch, self._alarms
         entry = Entry(
             ResourceInfo("graph", self.label, recording.nbytes, self._owner.name),
             [Step(Phase.GRAPHS, lambda deadline: recording.reset())],

@@ -67,6 +67,9 @@ class Device(Protocol):
     def watching(self) -> AbstractContextManager[object]:
         """While entered, graphs that other code captures are reported to their owner."""
 
+    def setting_up(self) -> AbstractContextManager[object]:
+        """While entered, calls that a running capture forbids, such as allocations, are let by."""
+
     def stream(self) -> int:
         """The queue that work issued now goes to. It identifies no owner."""
 

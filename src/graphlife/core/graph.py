@@ -6,6 +6,11 @@ from typing import NoReturn
 
 from graphlife.core.errors import StaleGraph
 
+Alarm = tuple[ctypes.c_uint32, Callable[[], None]]
+"""A word, and what each replay calls first while that word is set."""
+
+ALWAYS = ctypes.c_uint32(1)
+
 
 class Graph:
     """A graph that replays for as long as all that it points at is alive.
@@ -18,7 +23,7 @@ class Graph:
     def __init__(self, label: str, owner: str) -> None:
         self._label = label
         self._owner = owner
-        self._alarms: tuple[tuple[ctypes.c_uint32, Callable[[], None]], ...] = ()
+        self._alarms: list[Alarm] = []  # changed only in place, since a foreign graph shares it
         self._launch: Callable[[], None]
         self._refuse("its capture has not finished")
 
@@ -47,4 +52,4 @@ class Graph:
         def refuse() -> NoReturn:
             raise StaleGraph(f"{message} Capture it in an open CaptureSession, and replay that.")
 
-        self._launch, self._alarms = refuse, ()
+        self._launch, self._alarms[:] = refuse, [(ALWAYS, refuse)]

@@ -28,6 +28,9 @@ class CpuDevice:
     def watching(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 
+    def setting_up(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
     def stream(self) -> int:
         return 0
 

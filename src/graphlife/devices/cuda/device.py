@@ -10,10 +10,13 @@ from graphlife.core.deadline import Deadline, in_background
 from graphlife.core.errors import DeadlineExceeded, GraphlifeError
 from graphlife.core.owner import Owner
 from graphlife.devices.cuda import foreign, repair
-from graphlife.devices.cuda.driver import context, cu
+from graphlife.devices.cuda.allocator import empty_caches
+from graphlife.devices.cuda.driver import call, context, cu, outside_capture
 from graphlife.devices.cuda.memory import IpcRegion, MappedMailbox
-from graphlife.devices.cuda.recording import OwnRecording, empty_caches
+from graphlife.devices.cuda.recording import OwnRecording
 from graphlife.devices.cuda.streams import CaptureStreams
+
+_BUSY = cu.CUresult.CUDA_ERROR_NOT_READY
 
 
 class CudaDevice:
@@ -25,6 +28,7 @@ class CudaDevice:
         self.name = torch.device("cuda", index)
         self._index = index
         self._streams = CaptureStreams(index)
+        self._can_poll = call(cu.cuDriverGetVersion) >= 12050  # has cuCtxRecordEvent
 
     def recording(self, owner: Owner, pool: object) -> OwnRecording:
         return OwnRecording(self._index, self._streams, owner.serial, pool)
@@ -39,6 +43,9 @@ class CudaDevice:
     def watching(self) -> contextlib.AbstractContextManager[object]:
         return foreign.watching()
 
+    def setting_up(self) -> contextlib.AbstractContextManager[object]:
+        return outside_capture(self._index)
+
     def stream(self) -> int:
         return torch._C._cuda_getCurrentRawStream(self._index)
 
@@ -51,16 +58,12 @@ class CudaDevice:
         torch.cuda.current_stream(self._index).wait_stream(earlier)
 
     def synchronize(self, deadline: Deadline) -> None:
-        def wait() -> cu.CUresult:
-            with context(self._index):
-                return cu.cuCtxSynchronize()[0]
-
-        if not deadline.wait(waiting := in_background(wait)):
+        status = self._poll(deadline) if self._can_poll else self._block(deadline)
+        if status == _BUSY:
             raise DeadlineExceeded(
                 f"{self.name} is still busy after {deadline.seconds:g} s. Look for a collective "
                 "that a peer never joined; if the work is only slow, raise the timeout."
             )
-        status = waiting.result()
         if "STREAM_CAPTURE" in status.name:
             raise GraphlifeError(
                 f"cannot wait for {self.name} while another thread captures a graph on it. "
@@ -70,8 +73,8 @@ class CudaDevice:
             raise repair.lost(self._index, status.name)
 
     def collect_garbage(self) -> None:
-        """A full pass takes five times as long as looking for a graph that it could find dead."""
-        gc.collect(2 if foreign.any_exists() else 1)
+        """A full pass costs as much as several captures, so only a graph's memory is worth one."""
+        gc.collect(2 if foreign.may_hold_memory() else 1)
 
     def reclaim(self) -> None:
         empty_caches()
@@ -103,3 +106,25 @@ class CudaDevice:
 
     def mailbox(self) -> MappedMailbox:
         return MappedMailbox(self._index)
+
+    def _poll(self, deadline: Deadline) -> cu.CUresult:
+        """Needs no thread, whose start and wake-up would be most of a session's cost per graph."""
+        with outside_capture(self._index):
+            status, event = cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+            if status != cu.CUresult.CUDA_SUCCESS:
+                return status
+            try:
+                (status,) = cu.cuCtxRecordEvent(call(cu.cuCtxGetCurrent), event)
+                if status != cu.CUresult.CUDA_SUCCESS:
+                    return status
+                deadline.poll(lambda: cu.cuEventQuery(event)[0] != _BUSY)
+                return cu.cuEventQuery(event)[0]
+            finally:
+                cu.cuEventDestroy(event)  # fails only on a lost context, which is being reported
+
+    def _block(self, deadline: Deadline) -> cu.CUresult:
+        def wait() -> cu.CUresult:
+            with context(self._index):
+                return cu.cuCtxSynchronize()[0]
+
+        return waiting.result() if deadline.wait(waiting := in_background(wait)) else _BUSY

@@ -8,7 +8,7 @@ import functools
 import gc
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import torch
 
@@ -19,8 +19,9 @@ from graphlife.core.graph import Graph
 from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import Entry
 from graphlife.core.owner import Owner, current_owner
-from graphlife.devices.cuda import repair
-from graphlife.devices.cuda.recording import OwnGraph, as_pool, reserved_bytes
+from graphlife.devices.cuda import allocator, repair
+from graphlife.devices.cuda.allocator import reserved_bytes
+from graphlife.devices.cuda.recording import OwnGraph, as_pool, launcher
 from graphlife.devices.patches import Method, Patches
 
 _Graph = torch.cuda.CUDAGraph
@@ -38,6 +39,7 @@ class _ForeignRecording:
         self._reserved_before = reserved_bytes(self._stream.device_index)
         self._graph = weakref.ref(graph)
         self._class: Any = type(graph)
+        self._launch: Callable[[_Graph], None]
         self._torch_end = _patches.original(_Graph, "capture_end")
 
     def begin(self) -> None:
@@ -47,7 +49,7 @@ class _ForeignRecording:
 
     def end(self) -> Callable[[], None]:
         self._torch_end(self.capturing)
-        self.capturing = None
+        self._launch, self.capturing = launcher(cast(_Graph, self.capturing)), None
         self.nbytes = max(0, reserved_bytes(self._stream.device_index) - self._reserved_before)
         return self._replay
 
@@ -60,7 +62,8 @@ class _ForeignRecording:
         if (graph := self._graph()) is not None:
             self._graph = weakref.ref(graph)  # without the callback
             graph.__class__ = self._class
-            vars(graph).pop(_FOLLOWER, None)
+            for name in ("_graphlife_alarms", "_graphlife_reset"):
+                vars(graph).pop(name, None)
             graph.reset()
 
     def follow(self, graph: _Graph, handle: Graph, entry: Entry) -> None:
@@ -75,33 +78,31 @@ class _ForeignRecording:
             ended()
 
         self._graph = weakref.ref(graph, ended)
-        vars(graph)[_FOLLOWER] = _Follower(handle.replay, reset)
-        graph.__class__ = _followed(self._class)
+        vars(graph).update(_graphlife_alarms=handle._alarms, _graphlife_reset=reset)
+        graph.__class__ = _followed(self._class, self._launch)
 
     def _replay(self) -> None:
         if (graph := self._graph()) is not None:
-            self._class.replay(graph)
-
-
-_FOLLOWER = "_graphlife"
-
-
-class _Follower(NamedTuple):
-    replay: Callable[[], None]
-    reset: Callable[[], None]
+            self._launch(graph)
 
 
 @functools.cache
-def _followed(base: type[_Graph]) -> type[_Graph]:
+def _followed(base: type[_Graph], launch: Callable[[_Graph], None]) -> type[_Graph]:
     """A subclass, not instance attributes, so that a kept bound method keeps its graph alive."""
 
-    def replay(graph: _Graph) -> None:
-        follower = graph.__dict__.get(_FOLLOWER)
-        base.replay(graph) if follower is None else follower.replay()
+    def replay(graph: Any) -> None:
+        """`Graph.replay`, spelt out: each further call would cost a tenth of a microsecond."""
+        try:
+            alarms = graph._graphlife_alarms
+        except AttributeError:  # a method that was bound before the graph left the ledger
+            alarms = ()
+        for word, check in alarms:
+            if word.value:
+                check()
+        launch(graph)
 
     def reset(graph: _Graph) -> None:
-        follower = graph.__dict__.get(_FOLLOWER)
-        base.reset(graph) if follower is None else follower.reset()
+        vars(graph).get("_graphlife_reset", functools.partial(base.reset, graph))()
 
     return type(base.__name__, (base,), {"__slots__": (), "replay": replay, "reset": reset})
 
@@ -109,14 +110,22 @@ def _followed(base: type[_Graph]) -> type[_Graph]:
 _captures: weakref.WeakKeyDictionary[_Graph, tuple[Capture, _ForeignRecording]] = (
     weakref.WeakKeyDictionary()
 )
+_pools_without_graphs: set[allocator.Pool] = set()
 
 
-def any_exists() -> bool:
-    """Whether this process has a graph object of other code's, in use or garbage."""
+def may_hold_memory() -> bool:
+    """Whether a graph of other code's, in use or garbage, could be keeping a pool alive."""
+    pools = allocator.private_pools()
+    if allocator.is_readable() and pools <= _pools_without_graphs:
+        return False
     classes = [_Graph]
     for known in classes:
         classes += (cls for cls in known.__subclasses__() if cls is not OwnGraph)
-    return any(type(referrer) in classes for referrer in gc.get_referrers(*classes))
+    graphs = (found for found in gc.get_referrers(*classes) if type(found) in classes)
+    if any(map(repair.has_ended, graphs)):
+        return True
+    _pools_without_graphs.update(pools)
+    return False
 
 
 def _cuda_owner() -> Owner | None:

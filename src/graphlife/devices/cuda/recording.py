@@ -1,12 +1,14 @@
 """A CUDA graph that graphlife captures and owns."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable
 
 import torch
 
 from graphlife.core.errors import UsageError
 from graphlife.devices.cuda import repair
+from graphlife.devices.cuda.allocator import Pool, empty_caches, reserved_bytes
 from graphlife.devices.cuda.streams import CaptureStreams
 
 
@@ -14,17 +16,15 @@ class OwnGraph(torch.cuda.CUDAGraph):
     """Tells the watch on foreign graphs that this one is already in the ledger."""
 
 
-def reserved_bytes(index: int) -> int:
-    stats = torch.cuda.memory_stats_as_nested_dict(index)
-    return int(stats["reserved_bytes"]["all"]["current"]) if stats else 0
+def launcher(graph: torch.cuda.CUDAGraph) -> Callable[[torch.cuda.CUDAGraph], None]:
+    """What replays ``graph``. Skipping a wrapper that is known to do nothing pays for our check."""
+    method = type(graph).replay
+    is_torchs = method.__module__ == "torch.cuda.graphs" and not hasattr(method, "__wrapped__")
+    is_bare = torch.__version__ < "2.14.0.dev0" and getattr(graph, "_tracker", None) is None
+    return torch._C._CUDAGraph.replay if is_torchs and is_bare else method
 
 
-def empty_caches() -> None:
-    torch.cuda.empty_cache()
-    torch._C._host_emptyCache()
-
-
-def as_pool(pool: object) -> repair.Pool | None:
+def as_pool(pool: object) -> Pool | None:
     match pool.id if isinstance(pool, torch.cuda.MemPool) else pool:
         case None:
             return None
@@ -69,7 +69,7 @@ class OwnRecording:
         self._graph.capture_end()
         self._on_stream.close()
         self.nbytes = max(0, reserved_bytes(self._index) - self._reserved_before)
-        return self._graph.replay
+        return functools.partial(launcher(self._graph), self._graph)
 
     def abort(self) -> None:
         with self._on_stream:

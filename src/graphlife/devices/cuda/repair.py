@@ -8,9 +8,8 @@ import torch
 
 from graphlife.core import events
 from graphlife.core.errors import DeviceLost, summarize
+from graphlife.devices.cuda.allocator import Pool
 from graphlife.devices.cuda.driver import DriverError, call, context, cu
-
-Pool = tuple[int, int]
 
 _successors: dict[Pool, Any] = {}
 
@@ -51,7 +50,7 @@ def abandon_capture(
     try:
         with torch.cuda.stream(stream), context(index):
             _drop_capture(handle)
-            if not _has_ended(graph):
+            if not has_ended(graph):
                 relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
                 call(cu.cuStreamBeginCapture, handle, relaxed)
                 try:
@@ -79,8 +78,8 @@ def _drop_capture(stream: int) -> None:
             call(cu.cuGraphDestroy, graph)
 
 
-def _has_ended(graph: torch.cuda.CUDAGraph) -> bool:
-    """True if the capture did end, and only instantiating it failed."""
+def has_ended(graph: torch.cuda.CUDAGraph) -> bool:
+    """Whether ``graph`` holds a finished capture, even one that failed to instantiate."""
     try:
         graph.pool()
     except RuntimeError:
