@@ -5,8 +5,8 @@ import functools
 
 import torch
 import torch.distributed as dist
-from lifecycle import paired
 from mps import shared_gpu
+from timing import paired
 from torch.distributed import _symmetric_memory as symmetric_memory
 
 import graphlife

@@ -1,30 +1,17 @@
-"""What a transaction costs: per replay, per capture and per commit."""
+"""What a transaction costs: per replay and per commit."""
 
 import contextlib
 import functools
-import gc
-import statistics
 import time
 import types
 
 import torch
 import torch.distributed as dist
 from mps import shared_gpu
+from timing import paired
 
 import graphlife
 from graphlife.testing import run_ranks
-
-GRAPHS = 30
-BLOCKS = 125  # of 8 kernels each
-
-
-def paired(contenders, rounds):
-    """Median seconds of each contender. They take turns, so that drift hits all alike."""
-    seconds = {name: [] for name in contenders}
-    for number in range(rounds + 1):
-        for name in list(contenders)[:: 1 if number % 2 else -1]:
-            seconds[name].append(contenders[name]())
-    return {name: statistics.median(values[1:]) for name, values in seconds.items()}
 
 
 def _time_replays(me):
@@ -67,64 +54,6 @@ def replay():
             f"replay, {name}: torch {seconds['torch'] * 1e6:.2f} us, graphlife "
             f"{seconds[name] * 1e6:.2f} us, adds {added:.2f} us (target: at most 0.5)",
             added <= 0.5,
-        )
-
-
-def _time_captures(me):
-    weight = torch.randn(256, 256, device=me.device, dtype=torch.bfloat16) / 16
-    inputs = torch.randn(GRAPHS, 256, device=me.device, dtype=torch.bfloat16)
-
-    def step(x):
-        for _ in range(BLOCKS):
-            hidden = x * (x * x).mean(-1, keepdim=True).add(1e-5).rsqrt()
-            x = x + torch.tanh(hidden @ weight)
-        return x
-
-    def boot(style):
-        """Seconds to warm up and capture every batch size."""
-        kept = []
-        session = graphlife.CaptureSession("boot")
-        gc.collect()
-        torch.cuda.synchronize()
-        began = time.perf_counter()
-        with contextlib.nullcontext() if style == "torch" else session:
-            for size in range(GRAPHS, 0, -1):
-                step(inputs[:size])
-                graph = None if style == "own" else torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph) if graph else session.capture(str(size)):
-                    kept.append((graph, step(inputs[:size])))
-        seconds = time.perf_counter() - began
-        session.close()
-        return seconds
-
-    def collection():
-        began = time.perf_counter()
-        gc.collect()
-        return time.perf_counter() - began
-
-    styles = {style: functools.partial(boot, style) for style in ("torch", "own", "foreign")}
-    return paired({**styles, "collection": collection}, 7), _count_nodes(lambda: step(inputs))
-
-
-def _count_nodes(work):
-    from cuda.bindings import driver
-
-    graph = torch.cuda.CUDAGraph(keep_graph=True)
-    with torch.cuda.graph(graph):
-        work()
-    return driver.cuGraphGetNodes(graph.raw_cuda_graph())[-1]
-
-
-def capture():
-    seconds, nodes = run_ranks(_time_captures, 1, device="cuda", timeout=600)[0]
-    for name in ("own", "foreign"):
-        added = seconds[name] / seconds["torch"] - 1
-        yield (
-            f"capture, {GRAPHS} {name} graphs of {nodes} nodes: torch "
-            f"{seconds['torch'] * 1e3:.0f} ms, in a CaptureSession {seconds[name] * 1e3:.0f} ms, "
-            f"adds {added:.1%} (target: at most 5%); where older foreign graphs exist, "
-            f"a full garbage collection adds {seconds['collection'] * 1e3:.0f} ms more",
-            added <= 0.05,
         )
 
 

@@ -4,12 +4,14 @@ import argparse
 import sys
 
 import all_reduce
+import capture
 import lifecycle
 import torch
 
 BENCHMARKS = {
     "replay": lifecycle.replay,
-    "capture": lifecycle.capture,
+    "capture": capture.transaction,
+    "audit": capture.audit,
     "commit": lifecycle.commit,
     "all-reduce": all_reduce.latency,
 }

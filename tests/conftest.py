@@ -1,5 +1,7 @@
 """Tests that take ``device`` or ``run`` have one body for the CPU and for CUDA."""
 
+import logging
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -26,17 +28,35 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("device", devices)
 
 
+@pytest.fixture(params=["own", "foreign"])
+def style(request, device):
+    """Who drives a capture: ``CaptureSession.capture``, or ``torch.cuda.graph``."""
+    if (device, request.param) == ("cpu", "foreign"):
+        pytest.skip("only CUDA has foreign graphs")
+    return request.param
+
+
 @pytest.fixture
 def run(device):
     """``@run(n)`` runs the function below it on ``n`` ranks at once, and yields their results."""
 
     def on_ranks(world_size=1, *, leaks=False, **options):
         def start(body):
+            failures = []
+
+            def note_audit_failure(record):
+                """The audit only logs its own errors, which must not let a test pass."""
+                if "the audit failed" in record.getMessage():
+                    failures.append(record.getMessage())
+                return True
+
             def main(me):
                 torch.ones(1, device=me.device).add(1).item()
                 if me.world_size > 1:  # start-up skew must not count against a test's deadline
                     dist.all_reduce(torch.zeros(1, device=me.device))
+                logging.getLogger("graphlife").addFilter(note_audit_failure)
                 result = body(me)
+                assert not failures
                 if not leaks:
                     testing.assert_no_leaks()
                 return result

@@ -35,6 +35,34 @@ def total(me, size=64, seed=0, dtype=torch.float32, ranks=None):
     return sum(rest, first).to(dtype)
 
 
+def capture_foreign(work, **options):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, **options):
+        result = work()
+    return graph, result
+
+
+def capture_in(owner, style, label, work, **options):
+    """Capture by ``owner.capture`` or, in the foreign style, as other code would."""
+    if style == "foreign":
+        return capture_foreign(work, **options)
+    with owner.capture(label, **options) as graph:
+        return graph, work()
+
+
+def canaries(like, count=16):
+    """Sevens in freshly allocated memory, which is where freed memory goes."""
+    return [torch.full_like(like, 7) for _ in range(count)]
+
+
+def are_intact(canaries):
+    return all(canary.eq(7).all() for canary in canaries)
+
+
+def kinds(findings):
+    return [finding.kind for finding in findings]
+
+
 def synchronize(me):
     if me.device.type == "cuda":
         torch.cuda.synchronize()
@@ -52,5 +80,14 @@ def read_events(folder, rank):
     return [json.loads(line) for line in (folder / f"rank-{rank}.jsonl").read_text().splitlines()]
 
 
+def logged(folder, name):
+    return [event for event in read_events(folder, 0) if event["event"] == name]
+
+
+def declared(resources):
+    """Without the tensors that the audit pins."""
+    return [resource for resource in resources if resource.kind != "pinned"]
+
+
 def names(resources):
-    return [resource.name for resource in resources]
+    return [resource.name for resource in declared(resources)]

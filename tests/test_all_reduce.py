@@ -170,7 +170,7 @@ def test_a_communicator_and_its_channel_can_be_made_inside_a_capture(run, tmp_pa
             y = reduce.all_reduce(doubled)
         graph.replay()
         assert torch.equal(y, 2 * total(me))
-        assert [resource.kind for resource in boot.resources] == ["channel", "graph"]
+        assert [resource.kind for resource in boot.resources] == ["channel", "pinned", "graph"]
         boot.close()
         reduce.close()
 

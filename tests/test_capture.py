@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import communicator, part, session, total
+from helpers import communicator, declared, part, session, total
 
 from graphlife import CaptureSession, StaleGraph
 from graphlife.testing import assert_no_leaks, usage
@@ -140,13 +140,12 @@ def process_state(me):
     return state
 
 
-@pytest.mark.parametrize("style", ["own", "foreign"])
 @pytest.mark.parametrize(
     "fault", [raise_error, synchronize_with_host, leave_a_stream_unjoined, run_out_of_memory]
 )
 def test_fifty_failed_captures_leave_the_process_as_it_was(run, device, fault, style):
-    if device == "cpu" and (style == "foreign" or fault is leave_a_stream_unjoined):
-        pytest.skip("only CUDA has streams and foreign graphs")
+    if device == "cpu" and fault is leave_a_stream_unjoined:
+        pytest.skip("only CUDA has streams")
     expected = {raise_error: KeyError}.get(fault, RuntimeError)
 
     @run(timeout=300)
@@ -182,11 +181,7 @@ def test_fifty_failed_captures_leave_the_process_as_it_was(run, device, fault, s
         assert_no_leaks(empty)
 
 
-@pytest.mark.parametrize("style", ["own", "foreign"])
 def test_the_collector_runs_once_and_never_inside_a_capture(run, device, style):
-    if device == "cpu" and style == "foreign":
-        pytest.skip("only CUDA has foreign graphs")
-
     @run()
     def _(me):
         x = torch.zeros(4, device=me.device)
@@ -221,7 +216,7 @@ def test_the_collector_runs_once_and_never_inside_a_capture(run, device, style):
                     inside[0] = False
         assert passes.count((2, False)) == 2  # the start and the end of one full pass
         assert not any(was_inside for _, was_inside in passes)
-        assert (gc.isenabled(), len(boot.resources)) == (True, 3)
+        assert (gc.isenabled(), len(declared(boot.resources))) == (True, 3)
         boot.close()
 
 
@@ -249,7 +244,7 @@ def test_work_of_another_thread_runs_at_once_and_is_not_ours(run):
             thread.start()
             thread.join(60)
         assert torch.equal(results[0], total(me, seed=1).cpu())
-        assert [resource.kind for resource in boot.resources] == ["graph"]
+        assert [resource.kind for resource in boot.resources] == ["pinned", "graph"]
         boot.close()
         reduce.close()
         with pytest.raises(StaleGraph):

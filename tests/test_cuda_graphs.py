@@ -4,20 +4,13 @@ import threading
 
 import pytest
 import torch
-from helpers import communicator, names, part, session, total
+from helpers import capture_foreign, communicator, declared, names, part, session, total
 
 from graphlife import CaptureSession, ChannelBroken, GraphlifeError, StaleGraph, UsageError
 from graphlife.core.device import resolve
 from graphlife.testing import assert_no_leaks, usage
 
 pytestmark = pytest.mark.cuda
-
-
-def capture_foreign(work, **options):
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, **options):
-        result = work()
-    return graph, result
 
 
 def test_foreign_graphs_are_listed_replayable_and_reset_with_their_owner(run):
@@ -161,7 +154,6 @@ def test_each_owner_captures_on_a_stream_that_torch_hands_to_nobody(run):
         assert len(streams) == 2 and not streams & dealt
 
 
-@pytest.mark.parametrize("style", ["own", "foreign"])
 @pytest.mark.parametrize("kind", ["handle", "MemPool"])
 def test_a_pool_whose_only_graphs_were_discarded_takes_the_real_capture(run, style, kind):
 
@@ -198,7 +190,10 @@ def test_graphs_in_one_pool_share_memory_across_owners(run):
             for name in ("target", "draft"):
                 with CaptureSession(name) as owner, owner.capture("step", pool=pool):
                     x.copy_(x * 2)
-        assert [resource.nbytes >= x.nbytes for resource in boot.resources] == [True, False]
+        assert [resource.nbytes >= x.nbytes for resource in declared(boot.resources)] == [
+            True,
+            False,
+        ]
         boot.close()
         assert_no_leaks(baseline)
 

@@ -33,11 +33,13 @@ def test_each_rank_logs_every_step_to_its_own_file(run, tmp_path):
             *2 * ["vote.cast", "vote.decided"],
             "channel.opened",
             "resource.recorded",
+            "audit.finished",
+            "resource.recorded",
             "capture.finished",
             "vote.cast",
             "vote.decided",
             "session.committed",
-            *2 * ["resource.released"],
+            *3 * ["resource.released"],
             "session.closed",
         ]
 

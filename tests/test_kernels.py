@@ -1,9 +1,11 @@
 """NVRTC needs no GPU, so the kernels are compiled everywhere."""
 
+import launches
 import pytest
 
 from graphlife import GraphlifeError
 from graphlife.comm.one_shot_cuda import build
+from graphlife.devices.cuda import symbols
 from graphlife.devices.cuda.compiler import compile_cubin
 
 
@@ -40,3 +42,28 @@ def test_an_unwritable_cache_only_warns(cache, caplog):
 def test_a_compile_error_carries_the_compilers_words():
     with pytest.raises(GraphlifeError, match='identifier "nonsense" is undefined'):
         compile_cubin("bad", "__global__ void f() { nonsense; }", "sm_90", [])
+
+
+def test_the_launches_of_the_audits_tests_compile():
+    cubin = compile_cubin("launches", launches.SOURCE, "sm_90", [])
+    assert all(symbol.encode() in cubin for symbol in launches.SYMBOLS.values())
+
+
+@pytest.mark.parametrize(
+    ("symbol", "sizes", "pointers"),
+    [
+        ("triton_poi_fused_0", (8, 4, 128), [0]),
+        ("_Z5typedPKfPfl", (8, 8, 8), [0, 1]),
+        ("_Z9in_struct3Job", (24,), []),
+        ("_Z3boxI3BoxIPfEEvT_", (8,), []),
+        (
+            "_ZN2at6native29vectorized_elementwise_kernelILi2ENS0_11FillFunctorIlEE"
+            "St5arrayIPcLm1EEEEviT0_T1_",
+            (4, 8, 8),
+            [2],
+        ),
+        ("_Znonsense", (8,), []),
+    ],
+)
+def test_a_symbol_tells_which_parameters_are_pointers(symbol, sizes, pointers):
+    assert [n for n in range(len(sizes)) if symbols.is_pointer(symbol, sizes, n)] == pointers

@@ -57,15 +57,18 @@ def test_the_public_names():
         "CaptureAborted",
         "CaptureSession",
         "ChannelBroken",
+        "Finding",
         "Graph",
         "GraphlifeError",
         "OneShotAllReduce",
         "Resource",
         "StaleGraph",
         "UsageError",
+        "Workspace",
         "configure_logging",
         "current_session",
         "live_resources",
         "testing",
+        "watch",
     ]
     assert all(hasattr(graphlife, name) for name in graphlife.__all__)

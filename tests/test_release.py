@@ -42,7 +42,8 @@ def test_graphs_go_first_then_channels_then_local_resources(run, tmp_path):
         fill(me, communicator(me), [])[0].close()
 
     released = [e["name"] for e in read_events(tmp_path, 1) if e["event"] == "resource.released"]
-    assert released == ["decode", "all_reduce#0", "last", "first"]
+    graph, pin, *rest = released
+    assert (graph, pin[:7], rest) == ("decode", "float32", ["all_reduce#0", "last", "first"])
 
 
 def test_a_failed_step_holds_back_only_what_depends_on_it(run):

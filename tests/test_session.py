@@ -24,8 +24,11 @@ def test_a_committed_graph_replays_until_close(run):
                 y = x * 2
         assert (boot.state, current_session()) == ("committed", None)
         assert dict(boot.graphs) == {"double": graph}
-        assert [(r.kind, r.name, r.owner) for r in boot.resources] == [("graph", "double", "boot")]
-        assert boot.resources[0].nbytes >= y.nbytes
+        assert [(r.kind, r.name, r.owner) for r in boot.resources] == [
+            ("pinned", f"float32[4] at {x.data_ptr():#x}", "boot"),
+            ("graph", "double", "boot"),
+        ]
+        assert boot.resources[1].nbytes >= y.nbytes
         assert live_resources() == boot.resources
         x.fill_(21)
         graph.replay()
@@ -87,7 +90,7 @@ def test_a_nested_commit_is_provisional(run):
             with CaptureSession("target") as target, target.capture("a") as graph:
                 x.add_(1)
             assert target.state == "committed"
-            assert [r.owner for r in boot.resources] == ["boot/target"]
+            assert [r.owner for r in boot.resources] == 2 * ["boot/target"]
             raise KeyError
         assert (boot.state, target.state) == ("rolled_back", "rolled_back")
         with pytest.raises(StaleGraph):
@@ -210,7 +213,7 @@ def test_dropping_an_unclosed_session_only_warns(run):
             boot.defer("undo", lambda: undone.append(1))
             with boot.capture("a") as graph:
                 x.add_(1)
-        with pytest.warns(ResourceWarning, match="'boot' was dropped on rank 0 with 2 resources"):
+        with pytest.warns(ResourceWarning, match="'boot' was dropped on rank 0 with 3 resources"):
             del boot
             gc.collect()
         graph.replay()

@@ -7,7 +7,7 @@ from importlib import metadata
 
 import torch
 
-from graphlife.cli import demo
+from graphlife.cli import demo, run
 from graphlife.core.errors import GraphlifeError
 from graphlife.resources.channel import MAX_RANKS
 
@@ -31,16 +31,26 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options.add_argument(
         "--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU, else cpu"
     )
+    summary = "run a Python script, and audit every CUDA graph that it captures"
+    options = commands.add_parser("run", help=summary, description=summary)
+    options.add_argument(
+        "--strict", action="store_true", help="check before every replay, and refuse a bad one"
+    )
+    options.add_argument("script")
+    options.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
     chosen = parser.parse_args(arguments)
     try:
-        return demo.run(
-            chosen.ranks, chosen.device or ("cuda" if torch.cuda.device_count() else "cpu")
-        )
+        if chosen.command == "demo":
+            device = chosen.device or ("cuda" if torch.cuda.device_count() else "cpu")
+            return demo.run(chosen.ranks, device)
+        run.prepare(chosen.script, chosen.arguments, strict=chosen.strict)
     except GraphlifeError as error:
         print(f"graphlife: {error.args[0]}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
+    run.run(chosen.script)
+    return 0
 
 
 def _version() -> str:

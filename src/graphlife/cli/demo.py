@@ -1,5 +1,6 @@
 """``graphlife demo``: three transactions and a decode, told from what the ranks observed."""
 
+import collections
 import contextlib
 import logging
 
@@ -154,7 +155,11 @@ def run(ranks: int, device: str) -> int:
 
 def _ledger(act: _Act) -> Table:
     table = Table("owner", "kind", "name", "size", "outcome", box=None, padding=(0, 0, 0, 2))
+    rows = collections.defaultdict(list)
     for entry in act.taken:
-        outcome = "kept" if entry in act.kept else "returned"
-        table.add_row(entry.owner, entry.kind, entry.name, decimal(entry.nbytes), outcome)
+        name = "" if entry.kind == "pinned" else entry.name  # one row for an owner's tensors
+        rows[entry.owner, entry.kind, name, entry in act.kept].append(entry.nbytes)
+    for (owner, kind, name, is_kept), sizes in rows.items():
+        outcome = "kept" if is_kept else "returned"
+        table.add_row(owner, kind, name or f"{len(sizes)} tensors", decimal(sum(sizes)), outcome)
     return table

@@ -14,14 +14,14 @@ from graphlife.comm.handshake import shake_hands
 from graphlife.comm.one_shot import DTYPES, Kernel, Layout, dtype_name
 from graphlife.comm.one_shot_cpu import CpuKernel
 from graphlife.core import events
-from graphlife.core.capture import Capture
+from graphlife.core.capture import Capture, locate
 from graphlife.core.deadline import DEFAULT_TIMEOUT, checked_timeout
 from graphlife.core.device import DeviceLike, resolve
 from graphlife.core.errors import UsageError, summarize
 from graphlife.core.identity import global_rank
 from graphlife.core.interrupts import shielded
 from graphlife.core.manifest import Item
-from graphlife.core.owner import Owner, current_owner
+from graphlife.core.owner import Owner
 from graphlife.core.team import team_of
 from graphlife.resources.channel import MAX_RANKS
 from graphlife.resources.channels import Channels
@@ -214,14 +214,7 @@ class OneShotAllReduce:
             )
 
     def _place(self) -> tuple[Owner | None, Capture | None]:
-        """Who owns a call made now, and which graph it goes into."""
-        owner = current_owner()
-        is_capturing = self._device.is_capturing()
-        if is_capturing and (owner is None or owner.capture is None):
-            raise UsageError(
-                f"{self._name!r} is being captured outside any CaptureSession of this thread, so "
-                "nothing would keep its channel alive. Open one around the capture."
-            )
+        owner, capture = locate(self._device, repr(self._name), "its channel")
         if owner is None:
             return None, None
         if owner.device is not self._device or not set(self._ranks) <= set(owner.ranks):
@@ -230,7 +223,7 @@ class OneShotAllReduce:
                 f"{owner.name!r} spans {list(owner.ranks)} on {owner.device.name}. Give the "
                 "CaptureSession that device, and a group that holds those ranks."
             )
-        return owner, owner.capture if is_capturing else None
+        return owner, capture
 
     def _backend(self) -> str | None:
         """The name of the group's backend for our device."""

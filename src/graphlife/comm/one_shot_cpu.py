@@ -25,7 +25,7 @@ class CpuKernel:
         self._timeout = timeout
 
     def launch(self, channel: Channel, x: torch.Tensor, out: torch.Tensor) -> None:
-        enqueue(functools.partial(self._run, channel, x.detach(), out.detach()))
+        enqueue("graphlife_one_shot", functools.partial(self._run, channel), x, out)
 
     def _run(self, channel: Channel, x: torch.Tensor, out: torch.Tensor) -> None:
         regions, me = cast(list[SharedRegion], channel.regions), channel.index

@@ -7,14 +7,14 @@ import time
 from collections.abc import Callable
 from types import TracebackType
 
-from graphlife.core import collector, events, faults
-from graphlife.core.device import Recording
+from graphlife.core import auditing, collector, events, faults
+from graphlife.core.device import Device, Recording
 from graphlife.core.errors import UsageError, summarize
 from graphlife.core.graph import Alarm, Graph
 from graphlife.core.interrupts import shielded, shielded_enter
-from graphlife.core.ledger import Entry, Phase, ResourceInfo, Step
+from graphlife.core.ledger import Entry, Phase, ResourceInfo, Step, run_once
 from graphlife.core.manifest import Item, Ranks
-from graphlife.core.owner import Owner
+from graphlife.core.owner import Owner, current_owner
 
 
 def prepare(owner: Owner, what: str) -> None:
@@ -30,13 +30,32 @@ def foreign_label(owner: Owner) -> str:
     return next(label for label in labels if label not in owner.graphs)
 
 
+def locate(device: Device, what: str, needs: str) -> tuple[Owner | None, "Capture | None"]:
+    """Who owns a call that ``what`` makes now, and which graph it goes into."""
+    owner = current_owner()
+    if not device.is_capturing():
+        return owner, None
+    if owner is None or owner.capture is None:
+        raise UsageError(
+            f"{what} is being captured outside any CaptureSession of this thread, so nothing "
+            f"would keep {needs} alive. Open one around the capture."
+        )
+    return owner, owner.capture
+
+
 class Capture:
-    """A running capture. Its collectives join the manifest only if it finishes."""
+    """A running capture. Its collectives join the manifest only if it finishes.
+
+    Attributes:
+        on_end: Run when the capture fails, or else when its graph leaves the ledger.
+    """
 
     def __init__(self, owner: Owner, label: str, recording: Recording) -> None:
         self.graph = Graph(label, owner.name)
-        self._owner = owner
-        self._recording = recording
+        self.owner = owner
+        self.recording = recording
+        self.on_end: list[Callable[[], object]] = []
+        self._audit: auditing.CaptureAudit
         self._items = [Item(f"graph {label!r}", owner.ranks)]
         self._alarms: list[Alarm] = []
         self._fields = {"session": owner.name, "graph": label}
@@ -49,7 +68,7 @@ class Capture:
 
     @property
     def is_running(self) -> bool:
-        return self._owner.capture is self
+        return self.owner.capture is self
 
     def note(self, text: str, ranks: Ranks) -> None:
         self._items.append(Item(f"{text} in graph {self.label!r}", ranks))
@@ -65,29 +84,34 @@ class Capture:
         faults.reach("capture.begin")
         with contextlib.ExitStack() as stack:
             stack.enter_context(collector.paused())
-            self._recording.begin()
-            self._owner.capture = self
-            stack.callback(setattr, self._owner, "capture", None)
+            self.recording.begin()
+            self.owner.capture = self
+            stack.callback(setattr, self.owner, "capture", None)
             self._running = stack.pop_all()
+        self._audit = auditing.auditor.follow(self)
 
     def finish(self) -> Entry:
         try:
             faults.reach("capture.end")
-            launch = self._recording.end()
+            self._audit.read()
+            launch = self.recording.end()
         except BaseException as error:
             self.discard(error)
             raise
-        self._running.close()
-        graph, recording = self.graph, self._recording
+        graph, recording = self.graph, self.recording
         graph._launch, graph._alarms[:] = launch, self._alarms
+        with self._running:
+            self._audit.settle()
         entry = Entry(
-            ResourceInfo("graph", self.label, recording.nbytes, self._owner.name),
+            ResourceInfo("graph", self.label, recording.nbytes, self.owner.name),
             [Step(Phase.GRAPHS, lambda deadline: recording.reset())],
             retire=lambda: graph._refuse("it was rolled back or closed"),
+            subject=graph,
+            on_close=self.on_end,
         )
-        self._owner.add(entry)
-        self._owner.graphs[self.label] = (graph, entry)
-        self._owner.manifest += self._items
+        self.owner.add(entry)
+        self.owner.graphs[self.label] = (graph, entry)
+        self.owner.manifest += self._items
         events.info("capture.finished", seconds=time.monotonic() - self._began, **self._fields)
         return entry
 
@@ -97,10 +121,12 @@ class Capture:
         self.graph._refuse("its capture failed")
         with self._running:
             try:
-                self._recording.abort()
+                self.recording.abort()
             except RuntimeError as trouble:
                 error.add_note(f"The capture of {self.label!r} could not be undone: {trouble}")
-                self._owner.doom(trouble)
+                self.owner.doom(trouble)
+            self._audit.abandon()
+            run_once(self.on_end)
 
 
 class CaptureBlock:

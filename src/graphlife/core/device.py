@@ -58,6 +58,8 @@ class Device(Protocol):
     name: torch.device
     granularity: int
     """What the size of an export must be a multiple of."""
+    capacity: int
+    """All the bytes that it has."""
 
     def recording(self, owner: "Owner", pool: object) -> Recording: ...
 
@@ -81,6 +83,15 @@ class Device(Protocol):
 
     def collect_garbage(self) -> None:
         """Run the collector, so that no dead graph is left to be destroyed during a capture."""
+
+    def allocate(self, nbytes: int) -> torch.UntypedStorage:
+        """Ordinary memory, even during a capture: it belongs to no graph's pool."""
+
+    def note_use(self, tensor: torch.Tensor) -> None:
+        """Once ``tensor`` is freed, reuse it only after the current stream's work is done."""
+
+    def reserved_bytes(self) -> int:
+        """What torch's allocator holds; zero if it keeps no count."""
 
     def reclaim(self) -> None:
         """Hand cached memory, that of dead graphs included, back to the system."""

@@ -21,7 +21,7 @@ class UsageError(GraphlifeError):
 
 
 class StaleGraph(GraphlifeError):
-    """The graph was rolled back, closed or dropped, so its addresses mean nothing."""
+    """The graph was rolled back, closed or dropped, or it points at memory that is gone."""
 
 
 class CaptureAborted(GraphlifeError):
@@ -56,6 +56,12 @@ class DeadlineExceeded(GraphlifeError):
 
 class DeviceLost(GraphlifeError):
     """The device runs nothing more for this process."""
+
+
+def checked_name(name: str, what: str) -> str:
+    if not isinstance(name, str) or not name:
+        raise UsageError(f"{what} is {name!r}. Pass a string that is not empty.")
+    return name
 
 
 def summarize(error: BaseException) -> str:

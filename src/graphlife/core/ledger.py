@@ -74,10 +74,11 @@ class Entry:
     Attributes:
         steps: In phase order. Each needs those before it, and once done is never run again.
         ranks: The ranks that release it together; empty for a local resource.
-        subject: The recorded object, by which a second recording is noticed.
+        subject: The recorded object or graph.
         retire: Stops new use. Called when release begins, whether or not any step can run.
         cancel: Makes work that is waiting on the device give up.
         check: Raises if the resource has failed or was cancelled.
+        on_close: Run once it has left the ledger. Like `close`, they must suit a finaliser.
         releasing: Held while a step runs, against a second ``close()`` from within it or beside it.
     """
 
@@ -88,6 +89,7 @@ class Entry:
     retire: Callable[[], None] = _nothing
     cancel: Callable[[], None] = _nothing
     check: Callable[[], None] = _nothing
+    on_close: list[Callable[[], object]] = attrs.Factory(list)
     serial: int = attrs.field(factory=next_serial, init=False)
     releasing: threading.Lock = attrs.field(factory=threading.Lock, init=False)
 
@@ -104,6 +106,7 @@ class Entry:
         if _live.pop(self.serial, None) is not None:
             self.steps, self.subject = [], None
             events.info("resource.released", **self.fields())
+            run_once(self.on_close)
 
     def fields(self) -> dict[str, object]:
         info = self.info
@@ -114,6 +117,12 @@ class Entry:
             "name": info.name,
             "nbytes": info.nbytes,
         }
+
+
+def run_once(callbacks: list[Callable[[], object]]) -> None:
+    for callback in callbacks:
+        callback()
+    callbacks.clear()
 
 
 def live_entries() -> list[Entry]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Self
 
 import attrs
 
+from graphlife.core.auditing import Mode
 from graphlife.core.deadline import GRACE, Deadline
 from graphlife.core.device import Device
 from graphlife.core.errors import (
@@ -60,6 +61,7 @@ class Owner:
     Attributes:
         abort: Why it can no longer commit, if so.
         is_announced: Whether the peers' rounds already hold that abort.
+        is_watch: Whether it stands in for a ``CaptureSession`` that the program never opened.
         while_open: Undoes what is in force only until it commits or rolls back.
     """
 
@@ -74,6 +76,9 @@ class Owner:
         self.timeout = timeout
         self.parent = parent
         self.state = State.OPEN
+        self.audit = Mode.OFF
+        self.is_disposable = False
+        self.is_watch = False
         self.children: list[Owner] = []
         self.entries: list[Entry] = []
         self.graphs: dict[str, tuple[Graph, Entry]] = {}
@@ -116,6 +121,9 @@ class Owner:
         if entry.ranks:
             self._shared.append(entry)
         entry.open()
+
+    def forget_released(self) -> None:
+        self.entries = [entry for entry in self.entries if entry.is_live]
 
     def require_open(self, action: str) -> None:
         if self.state is not State.OPEN:

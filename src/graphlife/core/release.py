@@ -1,5 +1,7 @@
 """Gives ledger entries back in an order that leaves no dangling pointer, and can be retried."""
 
+from collections.abc import Callable
+
 import attrs
 
 from graphlife.core import events, faults
@@ -19,7 +21,11 @@ class Problem:
 
 
 def release(
-    entries: list[Entry], devices: set[Device], timeout: float, peers: Deadline
+    entries: list[Entry],
+    devices: set[Device],
+    timeout: float,
+    peers: Deadline,
+    after_graphs: Callable[[], None],
 ) -> list[Problem]:
     """Run every step that is safe to run. What fails, or depends on a failure, stays live.
 
@@ -33,6 +39,7 @@ def release(
     if all(isinstance(problem.error, DeviceLost) for problem in problems):
         is_healthy = not problems
         problems += _run(Phase.GRAPHS, newest_first, peers)
+        after_graphs()
         unreachable = _beyond_surviving_graphs(newest_first)
         for phase in list(Phase)[1:]:
             problems += _run(phase, unreachable, peers)

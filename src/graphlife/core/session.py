@@ -9,11 +9,12 @@ from typing import Self, TypeVar
 
 import torch.distributed as dist
 
-from graphlife.core import events, faults, interrupts, ledger, transaction
+from graphlife.core import auditing, events, faults, interrupts, ledger, transaction
+from graphlife.core.auditing import Finding, checked_mode, default_mode
 from graphlife.core.capture import CaptureBlock
 from graphlife.core.deadline import DEFAULT_TIMEOUT, checked_timeout
 from graphlife.core.device import DeviceLike, resolve
-from graphlife.core.errors import UsageError
+from graphlife.core.errors import UsageError, checked_name
 from graphlife.core.graph import Graph
 from graphlife.core.interrupts import shielded, shielded_enter
 from graphlife.core.ledger import Entry, Phase, Resource, ResourceInfo, Step
@@ -40,6 +41,8 @@ class CaptureSession:
         device: Inherited; else the current GPU; else the CPU.
         disposable: Roll back even after a clean exit, as a memory-profiling capture wants.
         timeout: Seconds for each wait for peers or the device. Inherited; else 120.
+        audit: ``"on"``, ``"strict"`` (also check before each replay) or ``"off"``. Inherited; else
+            ``GRAPHLIFE_AUDIT``; else on.
     """
 
     def __init__(
@@ -50,12 +53,14 @@ class CaptureSession:
         device: DeviceLike | None = None,
         disposable: bool = False,
         timeout: float | None = None,
+        audit: str | None = None,
     ) -> None:
-        self._name = _checked_name(name, "the name of a CaptureSession")
+        self._name = checked_name(name, "the name of a CaptureSession")
         whose = f"CaptureSession {name!r}"
         self._team = None if group is None else team_of(group, whose)
         self._device = None if device is None else resolve(device, whose)
         self._timeout = None if timeout is None else checked_timeout(timeout, whose)
+        self._audit = None if audit is None else checked_mode(audit, f"the audit of {whose}")
         self._disposable = disposable
         self._entered: Owner | None = None
         self._outer: CaptureSession | None = None
@@ -88,11 +93,14 @@ class CaptureSession:
                 f"CaptureSession {self._name!r} was entered before. Make a new one for each use."
             )
         self._outer = current_session()
-        owner = self._entered = self._new_owner(current_owner())
+        parent = current_owner()
+        audit = self._audit or (parent.audit if parent else default_mode())
+        owner = self._entered = self._new_owner(parent)
+        owner.audit, owner.is_disposable = audit, self._disposable
         try:
             self._open(owner)
         except BaseException as error:
-            transaction.finish(owner, error, disposable=False)
+            transaction.finish(owner, error)
             raise
         return self
 
@@ -105,10 +113,8 @@ class CaptureSession:
     ) -> None:
         owner = self._owner
         try:
-            if (
-                owner.state is State.OPEN
-            ):  # else an enclosing session ended first, and took it along
-                transaction.finish(owner, error, disposable=self._disposable)
+            if owner.state is State.OPEN:  # else an outer session ended first, and took it along
+                transaction.finish(owner, error)
         finally:
             innermost.set(current_owner())
             self._checkpoints.clear()
@@ -121,7 +127,7 @@ class CaptureSession:
             pool: A ``torch.cuda.graph_pool_handle()`` or ``MemPool`` to share with other graphs.
                 By default the graph has a pool of its own. The CPU device ignores it.
         """
-        return CaptureBlock(self._owner, _checked_name(label, "the label of a graph"), pool)
+        return CaptureBlock(self._owner, checked_name(label, "the label of a graph"), pool)
 
     @shielded
     def record(self, resource: _ResourceT) -> _ResourceT:
@@ -149,7 +155,7 @@ class CaptureSession:
         """Call ``undo()`` on rollback or close, once the graphs are gone, newest first."""
         if not callable(undo):
             raise UsageError(f"the undo of {name!r} is {undo!r}. Pass a callable, not its result.")
-        self._add("deferred", _checked_name(name, "the name of an undo"), 0, undo, None)
+        self._add("deferred", checked_name(name, "the name of an undo"), 0, undo, None)
 
     @shielded
     def checkpoint(self) -> Checkpoint:
@@ -177,6 +183,13 @@ class CaptureSession:
             )
         del self._checkpoints[self._checkpoints.index(checkpoint) + 1 :]
         transaction.roll_back_to(owner, checkpoint)
+
+    def verify(self) -> list[Finding]:
+        """What is wrong with the memory of its graphs, nested sessions included. It is local.
+
+        After a rollback, that is the tensors which have outlived their graphs.
+        """
+        return auditing.auditor.verify(self._entered) if self._entered else []
 
     @shielded
     def close(self) -> None:
@@ -265,12 +278,6 @@ def current_session() -> CaptureSession | None:
     """The innermost open ``CaptureSession`` of this thread or task."""
     owner = current_owner()
     return _open_sessions.get(owner) if owner else None
-
-
-def _checked_name(name: str, what: str) -> str:
-    if not isinstance(name, str) or not name:
-        raise UsageError(f"{what} is {name!r}. Pass a string that is not empty.")
-    return name
 
 
 def _warn_if_unclosed(owner: Owner) -> None:

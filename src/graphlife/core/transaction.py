@@ -4,12 +4,13 @@ from collections.abc import Callable
 
 import attrs
 
-from graphlife.core import events, faults, interrupts
+from graphlife.core import auditing, events, faults, interrupts
 from graphlife.core.deadline import GRACE, Deadline
 from graphlife.core.errors import CaptureAborted, ChannelBroken, UsageError, summarize
 from graphlife.core.manifest import Item
 from graphlife.core.owner import Owner, State
 from graphlife.core.release import Problem, as_error, release
+from graphlife.core.rounds import Abort
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -21,18 +22,18 @@ class Checkpoint:
     _restore_random_state: Callable[[], None]
 
 
-def finish(owner: Owner, error: BaseException | None, *, disposable: bool) -> None:
+def finish(owner: Owner, error: BaseException | None) -> None:
     """Vote, then commit or roll back. Raises only what must take the place of ``error``."""
     failure = error if error is not None else interrupts.take()
     if failure is None:
         try:
-            _vote(owner, "the discard" if disposable else "the commit")
+            _vote(owner)
         except BaseException as refusal:  # noqa: BLE001 - raised below, after the rollback
             failure = refusal
     if failure is not None:
         if (raised := fail(owner, failure)) is not error:
             raise raised
-    elif not disposable:
+    elif not owner.is_disposable:
         commit(owner)
     elif problems := _roll_back(owner):
         raise as_error(owner.name, problems)
@@ -88,7 +89,8 @@ def roll_back_to(owner: Owner, checkpoint: Checkpoint) -> None:
             owner.agree(purpose, ranks=entry.ranks, compare=False)
 
     devices = {inner.device for inner in owner.tree()}
-    problems = release(entries, devices, owner.timeout, Deadline(owner.timeout))
+    with auditing.auditor.releasing([owner], entries, since) as after_graphs:
+        problems = release(entries, devices, owner.timeout, Deadline(owner.timeout), after_graphs)
     for child in children:
         _settle(child, State.ROLLED_BACK)
     owner.graphs = {label: pair for label, pair in owner.graphs.items() if pair[1].serial < since}
@@ -109,15 +111,18 @@ def close(*owners: Owner) -> list[Problem]:
     return _release(owners, State.CLOSED, owners[0].timeout)
 
 
-def _vote(owner: Owner, purpose: str) -> None:
+def _vote(owner: Owner) -> None:
     owner.raise_if_doomed()
     inner = next((child for child in owner.children if child.state is State.OPEN), None)
     if inner is not None or owner.capture is not None:
         what = f"CaptureSession {inner.name!r}" if inner else "a capture"
         raise UsageError(f"{owner.name!r} ended while {what} was still open. End that first.")
     owner.wait_for_device()
+    if (finding := auditing.auditor.veto(owner)) is not None:
+        rank = owner.rounds.team.rank
+        raise owner.aborted(Abort(owner.path, rank, f"on rank {rank}, {finding.message}"))
     faults.reach("vote")
-    owner.agree(purpose)
+    owner.agree("the discard" if owner.is_disposable else "the commit")
 
 
 def _roll_back(owner: Owner) -> list[Problem]:
@@ -142,7 +147,9 @@ def _release(owners: tuple[Owner, ...], goal: State, patience: float) -> list[Pr
             inner.while_open.close()
             if inner.state is State.OPEN:
                 inner.state = State.BROKEN
-    problems = release(entries, devices, owners[0].timeout, peers)
+    since = owners[0].serial if goal is State.ROLLED_BACK else None
+    with auditing.auditor.releasing(owners, entries, since) as after_graphs:
+        problems = release(entries, devices, owners[0].timeout, peers, after_graphs)
     for owner in owners:
         _settle(owner, goal)
     if not any(outer.state is State.OPEN for outer in owners[0].lineage()):
@@ -153,7 +160,7 @@ def _release(owners: tuple[Owner, ...], goal: State, patience: float) -> list[Pr
 def _settle(owner: Owner, goal: State) -> None:
     for child in list(owner.children):
         _settle(child, goal)
-    owner.entries = [entry for entry in owner.entries if entry.is_live]
+    owner.forget_released()
     owner.manifest = []
     owner.state = State.BROKEN if owner.entries or owner.children else goal
     events.info(f"session.{owner.state}", session=owner.name)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import mmap
+import os
 from collections.abc import Callable
 
 import torch
@@ -18,9 +19,10 @@ from graphlife.devices.mailbox import HostMailbox
 class CpuDevice:
     name = torch.device("cpu")
     granularity = mmap.PAGESIZE
+    capacity = mmap.PAGESIZE * os.sysconf("SC_PHYS_PAGES")
 
     def recording(self, owner: Owner, pool: object) -> CpuRecording:
-        return CpuRecording(owner.timeout)
+        return CpuRecording(owner.timeout, pool)
 
     def is_capturing(self) -> bool:
         return running_recording() is not None
@@ -42,6 +44,15 @@ class CpuDevice:
 
     def collect_garbage(self) -> None:
         gc.collect()
+
+    def allocate(self, nbytes: int) -> torch.UntypedStorage:
+        return torch.UntypedStorage(nbytes, device=self.name)
+
+    def note_use(self, tensor: torch.Tensor) -> None:
+        pass
+
+    def reserved_bytes(self) -> int:
+        return 0
 
     def reclaim(self) -> None:
         pass

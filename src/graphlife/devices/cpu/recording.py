@@ -4,10 +4,12 @@ Operators run while they are recorded, which gives every later one real shapes. 
 effects are undone and their results are made NaN, because a CUDA capture computes nothing.
 """
 
+import collections
 import contextlib
 import datetime
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,8 +21,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from graphlife.devices.patches import Patches
+from graphlife.devices.storages import Sighting
 
 _thread = threading.local()
+_aliases: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+_pool_of: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKeyDictionary()
 
 
 def running_recording() -> "CpuRecording | None":
@@ -33,17 +38,38 @@ _says_capturing = Patches(
 )
 
 
-def enqueue(job: Callable[[], None]) -> None:
-    """Run ``job`` now; or during a capture, at this point of each replay."""
+def enqueue(name: str, job: Callable[..., None], *tensors: torch.Tensor) -> None:
+    """Run ``job(*tensors)`` now; or during a capture, at this point of each replay."""
     if (recording := running_recording()) is None:
-        job()
+        job(*tensors)
     else:
-        recording.steps.append(job)
+        recording.note_inputs(name, tensors)
+        recording.steps.append(functools.partial(job, *_frozen(tensors)))
+
+
+def is_alias(tensor: object) -> bool:
+    """Whether it is one of the tensors through which graphs replay."""
+    return id(tensor) in _aliases
+
+
+def count_aliases() -> collections.Counter[int]:
+    """How many of those each storage has."""
+    return collections.Counter(alias.untyped_storage()._cdata for alias in list(_aliases.values()))
 
 
 class CpuRecording:
-    def __init__(self, timeout: float) -> None:
+    """A `graphlife.core.device.Recording`.
+
+    Attributes:
+        inputs: Each storage from outside its pool, as it was when the first operator used it.
+        outputs: The storages that its operators made.
+    """
+
+    def __init__(self, timeout: float, pool: object) -> None:
         self.nbytes = 0
+        self.inputs: dict[tuple[int, int], tuple[Sighting, str]] = {}
+        self.outputs: list[Sighting] = []
+        self._pool = object() if pool is None else pool
         self.steps: list[Callable[[], object]] = []
         self._timeout = datetime.timedelta(seconds=timeout)
         self._capturing = contextlib.ExitStack()
@@ -78,13 +104,25 @@ class CpuRecording:
         )
         return self._invalidated
 
+    def note_inputs(self, operator: str, tree: Any) -> None:
+        for tensor in _tensors(tree):
+            storage = tensor.untyped_storage()
+            if storage.nbytes() and _pool_of.get(storage) != self._pool:
+                whole = tensor if tensor._base is None else tensor._base
+                key = id(storage), storage.data_ptr()
+                self.inputs.setdefault(key, (Sighting.of(storage, whole), operator))
+
     def record(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.Tag.inplace_view in op.tags:  # changes a tensor's shape, not its memory
             return op(*args, **kwargs)
         if _reads_values(op, args, kwargs):
             raise self.refuse(op)
         if op.namespace == "c10d":
+            self.note_inputs(str(op), (args, kwargs))
             return self._record_collective(op, *_frozen((args, kwargs)))
+
+        if op is torch.ops.aten.lift_fresh.default:  # torch.tensor() has just made its argument
+            _pool_of[args[0].untyped_storage()] = self._pool
 
         written = list(_written(op, args, kwargs))
         for tensor in written:
@@ -98,9 +136,12 @@ class CpuRecording:
         }
         for tensor in fresh.values():
             self.nbytes += tensor.nbytes
+            self.outputs.append(Sighting.of(tensor.untyped_storage(), tensor))
+            _pool_of[tensor.untyped_storage()] = self._pool
             if tensor.is_floating_point():
                 self._undo.callback(tensor.fill_, torch.nan)
         if written or fresh:
+            self.note_inputs(str(op), (args, kwargs))
             self.steps.append(functools.partial(_rerun, op, _frozen(args), _frozen(kwargs), fresh))
         return result
 
@@ -218,4 +259,10 @@ def _storage(tensor: torch.Tensor) -> int:
 
 def _frozen(tree: Any) -> Any:
     """The same memory and layout, whatever is done to the tensor objects later."""
-    return tree_map_only(torch.Tensor, torch.Tensor.detach, tree)
+
+    def alias(tensor: torch.Tensor) -> torch.Tensor:
+        made = tensor.detach()
+        _aliases[id(made)] = made
+        return made
+
+    return tree_map_only(torch.Tensor, alias, tree)

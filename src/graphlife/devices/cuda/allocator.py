@@ -1,13 +1,19 @@
-"""What torch's caching allocator holds."""
+"""What torch's caching allocator holds, and two ways to keep memory that has no tensor."""
 
 import bisect
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
+from graphlife.devices.cuda.streams import as_stream
+
 Pool = tuple[int, int]
 
 DEFAULT_POOL = (0, 0)
+
+_ATTEMPTS = 1000
 
 
 class Block(NamedTuple):
@@ -64,6 +70,35 @@ def reserved_bytes(index: int) -> int:
 def empty_caches() -> None:
     torch.cuda.empty_cache()
     torch._C._host_emptyCache()
+
+
+def keep_pool(index: int, pool: Pool) -> Callable[[], None] | None:
+    """Count as a user of ``pool`` until the result is called. ``None`` if its last has gone."""
+    try:
+        torch._C._cuda_beginAllocateCurrentThreadToPool(index, pool)
+    except RuntimeError:
+        return None
+    torch._C._cuda_endAllocateToPool(index, pool)
+    return functools.partial(torch._C._cuda_releasePool, index, pool)
+
+
+def take_back(block: Block) -> list[torch.UntypedStorage]:
+    """Allocate until a block that was just freed is ours. Empty if that does not happen.
+
+    No address can be asked for, but the allocator uses up its free blocks before it grows.
+    """
+    start, end = block.address, block.address + block.requested
+    device, reserved = torch.device("cuda", block.device), reserved_bytes(block.device)
+    missing = block.requested
+    hits: list[torch.UntypedStorage] = []
+    misses: list[torch.UntypedStorage] = []
+    with torch.cuda.stream(as_stream(block.device, block.stream)):
+        while missing > 0 and len(misses) < _ATTEMPTS and reserved_bytes(block.device) == reserved:
+            storage = torch.UntypedStorage(missing, device=device)
+            overlap = min(end, storage.data_ptr() + missing) - max(start, storage.data_ptr())
+            (hits if overlap > 0 else misses).append(storage)
+            missing -= max(0, overlap)
+    return [] if missing > 0 else hits
 
 
 def _segments(pool: Pool | None) -> list[dict[str, Any]]:

@@ -10,11 +10,11 @@ from graphlife.core.deadline import Deadline, in_background
 from graphlife.core.errors import DeadlineExceeded, GraphlifeError
 from graphlife.core.owner import Owner
 from graphlife.devices.cuda import foreign, repair
-from graphlife.devices.cuda.allocator import empty_caches
+from graphlife.devices.cuda.allocator import empty_caches, reserved_bytes
 from graphlife.devices.cuda.driver import call, context, cu, outside_capture
 from graphlife.devices.cuda.memory import IpcRegion, MappedMailbox
 from graphlife.devices.cuda.recording import OwnRecording
-from graphlife.devices.cuda.streams import CaptureStreams
+from graphlife.devices.cuda.streams import CaptureStreams, as_stream, service_stream
 
 _BUSY = cu.CUresult.CUDA_ERROR_NOT_READY
 
@@ -26,6 +26,7 @@ class CudaDevice:
     def __init__(self, index: int) -> None:
         torch.cuda.init()
         self.name = torch.device("cuda", index)
+        self.capacity = torch.cuda.get_device_properties(index).total_memory
         self._index = index
         self._streams = CaptureStreams(index)
         self._can_poll = call(cu.cuDriverGetVersion) >= 12050  # has cuCtxRecordEvent
@@ -50,12 +51,7 @@ class CudaDevice:
         return torch._C._cuda_getCurrentRawStream(self._index)
 
     def follow(self, stream: int) -> None:
-        earlier = (
-            torch.cuda.ExternalStream(stream, device=self._index)
-            if stream
-            else torch.cuda.default_stream(self._index)
-        )
-        torch.cuda.current_stream(self._index).wait_stream(earlier)
+        torch.cuda.current_stream(self._index).wait_stream(as_stream(self._index, stream))
 
     def synchronize(self, deadline: Deadline) -> None:
         status = self._poll(deadline) if self._can_poll else self._block(deadline)
@@ -75,6 +71,18 @@ class CudaDevice:
     def collect_garbage(self) -> None:
         """A full pass costs as much as several captures, so only a graph's memory is worth one."""
         gc.collect(2 if foreign.may_hold_memory() else 1)
+
+    def allocate(self, nbytes: int) -> torch.UntypedStorage:
+        # torch draws on a graph's pool for the streams that are capturing it, and only for those.
+        aside = service_stream(self._index) if self.is_capturing() else None
+        with outside_capture(self._index), torch.cuda.stream(aside):
+            return torch.UntypedStorage(nbytes, device=self.name)
+
+    def note_use(self, tensor: torch.Tensor) -> None:
+        tensor.record_stream(torch.cuda.current_stream(self._index))
+
+    def reserved_bytes(self) -> int:
+        return reserved_bytes(self._index)
 
     def reclaim(self) -> None:
         empty_caches()

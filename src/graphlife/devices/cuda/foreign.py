@@ -1,13 +1,14 @@
 """Puts the graphs that other code captures with ``torch.cuda.CUDAGraph`` in the ledger.
 
-torch is patched only while a CUDA ``CaptureSession`` is open, and calls from a thread that has
-none pass straight through.
+torch is patched only while a CUDA ``CaptureSession`` or a watch is open. Without a watch, calls
+from a thread that has no session pass straight through.
 """
 
+import contextlib
 import functools
 import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch
@@ -34,9 +35,9 @@ class _ForeignRecording:
         self.nbytes = 0
         self.capturing: _Graph | None = graph
         self._begin: Callable[[Any], None] | None = begin
-        self._pool = as_pool(pool)
-        self._stream = torch.cuda.current_stream()
-        self._reserved_before = reserved_bytes(self._stream.device_index)
+        self.pool = as_pool(pool)
+        self.stream = torch.cuda.current_stream()
+        self._reserved_before = reserved_bytes(self.stream.device_index)
         self._graph = weakref.ref(graph)
         self._class: Any = type(graph)
         self._launch: Callable[[_Graph], None]
@@ -45,18 +46,19 @@ class _ForeignRecording:
     def begin(self) -> None:
         begin, self._begin = self._begin, None
         if begin is not None:
-            repair.begin_capture(begin, self._pool)
+            self.pool = repair.begin_capture(begin, self.pool)
 
     def end(self) -> Callable[[], None]:
         self._torch_end(self.capturing)
-        self._launch, self.capturing = launcher(cast(_Graph, self.capturing)), None
-        self.nbytes = max(0, reserved_bytes(self._stream.device_index) - self._reserved_before)
+        graph, self.capturing = cast(_Graph, self.capturing), None
+        self._launch, self.pool = launcher(graph), graph.pool()
+        self.nbytes = max(0, reserved_bytes(self.stream.device_index) - self._reserved_before)
         return self._replay
 
     def abort(self) -> None:
         graph, self.capturing = self.capturing, None
         if graph is not None:
-            repair.abandon_capture(graph, functools.partial(self._torch_end, graph), self._stream)
+            repair.abandon_capture(graph, functools.partial(self._torch_end, graph), self.stream)
 
     def reset(self) -> None:
         if (graph := self._graph()) is not None:
@@ -115,6 +117,7 @@ _pools_without_graphs: set[allocator.Pool] = set()
 
 def may_hold_memory() -> bool:
     """Whether a graph of other code's, in use or garbage, could be keeping a pool alive."""
+    allocator.empty_caches()
     pools = allocator.private_pools()
     if allocator.is_readable() and pools <= _pools_without_graphs:
         return False
@@ -133,6 +136,25 @@ def _cuda_owner() -> Owner | None:
     return owner if owner is not None and owner.device.name.type == "cuda" else None
 
 
+_adopters: list[Callable[[], Owner]] = []
+
+
+@contextlib.contextmanager
+def adopting(adopter: Callable[[], Owner]) -> Iterator[None]:
+    """While entered, a graph that no session owns goes to the owner that ``adopter`` gives."""
+    _adopters.append(adopter)
+    try:
+        with watching():
+            yield
+    finally:
+        _adopters.remove(adopter)
+
+
+def _adopter() -> Owner | None:
+    owner = _adopters[-1]() if _adopters else None
+    return owner if owner is not None and owner.capture is None else None
+
+
 def _take_running(graph: _Graph) -> tuple[Capture, _ForeignRecording] | None:
     found = _captures.pop(graph, None)
     return found if found is not None and found[0].is_running else None
@@ -142,7 +164,7 @@ def _take_running(graph: _Graph) -> tuple[Capture, _ForeignRecording] | None:
 def _capture_begin(
     original: Method, graph: _Graph, pool: object = None, *args: Any, **kwargs: Any
 ) -> None:
-    owner = _cuda_owner()
+    owner = _cuda_owner() or _adopter()
     if owner is None or isinstance(graph, OwnGraph):
         original(graph, pool, *args, **kwargs)
         return
@@ -151,7 +173,8 @@ def _capture_begin(
             f"a graph is being captured on cuda:{index}, but {owner.name!r} is on "
             f"{owner.device.name}. Capture it in a nested CaptureSession with that device."
         )
-    prepare(owner, "a foreign graph")
+    if not owner.is_watch:
+        prepare(owner, "a foreign graph")
     recording = _ForeignRecording(graph, lambda p: original(graph, p, *args, **kwargs), pool)
     capture = Capture(owner, foreign_label(owner), recording)
     capture.begin()

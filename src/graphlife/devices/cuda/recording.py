@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 
@@ -21,7 +22,8 @@ def launcher(graph: torch.cuda.CUDAGraph) -> Callable[[torch.cuda.CUDAGraph], No
     method = type(graph).replay
     is_torchs = method.__module__ == "torch.cuda.graphs" and not hasattr(method, "__wrapped__")
     is_bare = torch.__version__ < "2.14.0.dev0" and getattr(graph, "_tracker", None) is None
-    return torch._C._CUDAGraph.replay if is_torchs and is_bare else method
+    native: Any = torch._C._CUDAGraph.replay  # pybind11's wrapper, which cannot be hashed
+    return getattr(native, "__func__", native) if is_torchs and is_bare else method
 
 
 def as_pool(pool: object) -> Pool | None:
@@ -40,24 +42,24 @@ class OwnRecording:
         self.nbytes = 0
         self._index = index
         self._streams = streams
-        self._pool = as_pool(pool)
-        self._key = self._pool or owner
+        self.pool = as_pool(pool)
+        self._key: Hashable = self.pool or owner
         self._on_stream = contextlib.ExitStack()
         self._reserved_before = 0
-        self._stream: torch.cuda.Stream
+        self.stream: torch.cuda.Stream
         self._graph: OwnGraph
 
     def begin(self) -> None:
         empty_caches()  # once a capture runs, the allocator cannot free them to make room
         self._reserved_before = reserved_bytes(self._index)
-        self._stream = self._streams.borrow(self._key)
+        self.stream = self._streams.borrow(self._key)
         try:
-            self._on_stream.enter_context(torch.cuda.stream(self._stream))
+            self._on_stream.enter_context(torch.cuda.stream(self.stream))
             graph = self._graph = OwnGraph()
             # Thread-local, so that CUDA calls of other threads neither fail nor spoil the capture.
-            repair.begin_capture(
+            self.pool = repair.begin_capture(
                 lambda pool: graph.capture_begin(pool=pool, capture_error_mode="thread_local"),
-                self._pool,
+                self.pool,
             )
         except BaseException:
             self._on_stream.close()
@@ -65,15 +67,16 @@ class OwnRecording:
             raise
 
     def end(self) -> Callable[[], None]:
-        torch.cuda.set_stream(self._stream)
+        torch.cuda.set_stream(self.stream)
         self._graph.capture_end()
+        self.pool = self._graph.pool()
         self._on_stream.close()
         self.nbytes = max(0, reserved_bytes(self._index) - self._reserved_before)
         return functools.partial(launcher(self._graph), self._graph)
 
     def abort(self) -> None:
         with self._on_stream:
-            repair.abandon_capture(self._graph, self._graph.capture_end, self._stream)
+            repair.abandon_capture(self._graph, self._graph.capture_end, self.stream)
         self._forget()
 
     def reset(self) -> None:

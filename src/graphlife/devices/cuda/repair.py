@@ -14,11 +14,12 @@ from graphlife.devices.cuda.driver import DriverError, call, context, cu
 _successors: dict[Pool, Any] = {}
 
 
-def begin_capture(begin: Callable[[Any], None], pool: Pool | None) -> None:
+def begin_capture(begin: Callable[[Any], None], pool: Pool | None) -> Pool | None:
     """Call ``begin(pool)``, also for a pool whose graphs have all been discarded.
 
     If a tensor outlives a pool's last graph (an output, or cuBLAS's scratch), torch neither frees
     the pool nor lets anyone capture into it again. A fresh pool then stands in for it from now on.
+    Returns the one that is used.
     """
     if pool is not None:
         torch._C._host_emptyCache()  # else the pool's dead twin for pinned memory refuses it too
@@ -35,6 +36,7 @@ def begin_capture(begin: Callable[[Any], None], pool: Pool | None) -> None:
         if not torch.cuda.is_current_stream_capturing():
             _release_generator()
         raise
+    return _successors.get(pool, pool) if pool else None
 
 
 def abandon_capture(

@@ -5,12 +5,25 @@ not share. The other is a pool's free blocks, which graphs in one pool are meant
 are reused and never destroyed, because torch may keep the scratch of each for good.
 """
 
+import functools
 import threading
 from collections.abc import Hashable
 
 import torch
 
 from graphlife.devices.cuda.driver import new_stream
+
+
+def as_stream(index: int, handle: int) -> torch.cuda.Stream:
+    if not handle:
+        return torch.cuda.default_stream(index)
+    return torch.cuda.ExternalStream(handle, device=index)
+
+
+@functools.cache
+def service_stream(index: int) -> torch.cuda.Stream:
+    """For set-up that must stay out of a running capture."""
+    return as_stream(index, new_stream(index))
 
 
 class CaptureStreams:
@@ -37,4 +50,4 @@ class CaptureStreams:
     def _spare(self) -> torch.cuda.Stream:
         if self._free:
             return self._free.pop()
-        return torch.cuda.ExternalStream(new_stream(self._index), device=self._index)
+        return as_stream(self._index, new_stream(self._index))

@@ -1,0 +1,104 @@
+"""What a transaction, and the audit in it, add to the capture of many graphs."""
+
+import contextlib
+import functools
+import gc
+import time
+
+import torch
+from timing import paired
+
+import graphlife
+from graphlife.testing import run_ranks
+
+GRAPHS = 30
+NODES_PER_LAYER = 8
+
+
+def _step(x, weights):
+    for weight in weights:
+        hidden = x * (x * x).mean(-1, keepdim=True).add(1e-5).rsqrt()
+        x = x + torch.tanh(hidden @ weight)
+    return x
+
+
+def _model(nodes):
+    """Inputs, and a weight for each layer."""
+    make = functools.partial(torch.randn, device="cuda", dtype=torch.bfloat16)
+    return make(GRAPHS, 256), [make(256, 256) / 16 for _ in range(nodes // NODES_PER_LAYER)]
+
+
+def _boot(style, audit, nodes, *, warm=True):
+    """Seconds to capture every batch size: in all, and outside the model's own code.
+
+    The weights are new and have aged, so that the audit must search the whole heap for them.
+    """
+    inputs, weights = _model(nodes)
+    session, kept, modelling = graphlife.CaptureSession("boot", audit=audit), [], 0.0
+    gc.collect()
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    with contextlib.nullcontext() if style == "torch" else session:
+        for size in range(GRAPHS, 0, -1):
+            if warm:
+                _step(inputs[:size], weights)
+            graph = None if style == "own" else torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph) if graph else session.capture(str(size)):
+                entered = time.perf_counter()
+                kept.append((graph, _step(inputs[:size], weights)))
+                modelling += time.perf_counter() - entered
+    seconds = time.perf_counter() - began
+    pinned = sum(resource.name.startswith("bfloat16") for resource in session.resources)
+    if audit == "on" and pinned != len(weights) + 1:
+        raise RuntimeError(f"the audit pinned {pinned} of {len(weights) + 1} tensors")
+    session.close()
+    return seconds, seconds - modelling
+
+
+def _count_nodes(nodes):
+    from cuda.bindings import driver
+
+    model, graph = _model(nodes), torch.cuda.CUDAGraph(keep_graph=True)
+    _step(*model)
+    with torch.cuda.graph(graph):
+        _step(*model)
+    return driver.cuGraphGetNodes(graph.raw_cuda_graph())[-1]
+
+
+def _time_transactions(me):
+    ways = [("torch", "off"), ("own", "off"), ("foreign", "off"), ("own", "on")]
+    boots = {way: lambda way=way: _boot(*way, 1000)[0] for way in ways}
+    return _count_nodes(1000), paired(boots, 9)
+
+
+def transaction():
+    nodes, seconds = run_ranks(_time_transactions, 1, device="cuda", timeout=600)[0]
+    bare = seconds.pop(("torch", "off"))
+    for (style, audit), spent in seconds.items():
+        target = " (target: at most 5%)" if audit == "off" else ""
+        yield (
+            f"capture, {GRAPHS} {style} graphs of {nodes} nodes, audit {audit}: torch "
+            f"{bare * 1e3:.0f} ms, in a CaptureSession {spent * 1e3:.0f} ms, "
+            f"adds {spent / bare - 1:.1%}{target}",
+            not target or spent / bare <= 1.05,
+        )
+
+
+def _time_audits(me):
+    def added(nodes, rounds):
+        count = _count_nodes(nodes)
+        modes = ("off", "on")
+        boots = {mode: lambda m=mode: _boot("own", m, nodes, warm=False)[1] for mode in modes}
+        seconds = paired(boots, rounds)
+        return count, (seconds["on"] - seconds["off"]) / (GRAPHS * count)
+
+    return added(1000, 7), added(10_000, 2)
+
+
+def audit():
+    for nodes, seconds in run_ranks(_time_audits, 1, device="cuda", timeout=600)[0]:
+        yield (
+            f"audit, {GRAPHS} graphs of {nodes} nodes: {seconds * 1e6:.2f} us a node "
+            "(target: at most 5)",
+            seconds <= 5e-6,
+        )

@@ -1,0 +1,50 @@
+"""GPU memory with no tensor behind it. It cannot be pinned, but it can be missed."""
+
+from typing import NamedTuple
+
+from graphlife.audit.targets import Moment
+from graphlife.core.auditing import Kind
+from graphlife.devices.cuda.allocator import Block, Blocks
+from graphlife.devices.cuda.memory import Allocation, allocations
+
+
+class TorchBlock(NamedTuple):
+    """Held by torch's C++ code, as cuBLAS's scratch is; or already free when it was captured."""
+
+    block: Block
+
+    @property
+    def address(self) -> int:
+        return self.block.address
+
+    @property
+    def nbytes(self) -> int:
+        return self.block.requested if self.block.is_active else 0
+
+    def trouble(self, now: Moment) -> Kind | None:
+        is_there = self.block.is_active and now.once(Blocks).at(self.block.address) == self.block
+        return None if is_there else "freed"
+
+    def describe(self, now: Moment) -> str:
+        size = f"{self.nbytes} bytes" if self.nbytes else "memory"
+        return f"{size} of torch's at {self.address:#x}"
+
+
+class DriverMemory(NamedTuple):
+    """Allocated without torch. The driver never reuses an allocation's number."""
+
+    allocation: Allocation
+
+    @property
+    def address(self) -> int:
+        return self.allocation.address
+
+    @property
+    def nbytes(self) -> int:
+        return self.allocation.nbytes
+
+    def trouble(self, now: Moment) -> Kind | None:
+        return None if self.allocation in allocations([self.address]).values() else "freed"
+
+    def describe(self, now: Moment) -> str:
+        return f"{self.nbytes} bytes from the driver at {self.address:#x}"

@@ -1,0 +1,154 @@
+"""What each live graph points at, and the findings when that memory is not as it was."""
+
+from collections.abc import Iterable
+from typing import Protocol
+
+import attrs
+
+from graphlife.audit.targets import Moment, Pinned, Target, Traced
+from graphlife.core import events
+from graphlife.core.auditing import Finding, Kind, Mode
+from graphlife.core.capture import Capture
+from graphlife.core.errors import StaleGraph
+from graphlife.core.graph import ALWAYS
+
+_STORIES: dict[Kind, str] = {
+    "freed": "which has been freed. Keep it for as long as the graph, or capture the graph again",
+    "moved": (
+        "which has been resized, and so has moved. Give it its full size before the first "
+        "capture, or take it from a graphlife.Workspace"
+    ),
+    "orphaned": (
+        "which the program has dropped or replaced, so only graphlife keeps it. Write new values "
+        "into it with copy_(), or capture the graph again"
+    ),
+}
+
+
+class Observer(Protocol):
+    def captured(self, footprint: "Footprint") -> None: ...
+
+    def found(self, finding: Finding, *, is_fault: bool) -> None: ...
+
+    def ended(self, footprint: "Footprint") -> None: ...
+
+
+observers: list[Observer] = []
+_live: dict[int, "Footprint"] = {}
+
+
+def live() -> list["Footprint"]:
+    return list(_live.copy().values())  # a finaliser may end one at any time
+
+
+def is_dangling(finding: Finding) -> bool:
+    return finding.kind in ("freed", "moved")
+
+
+def is_fatal(finding: Finding) -> bool:
+    return is_dangling(finding) and finding.is_proven
+
+
+def examine(footprints: Iterable["Footprint"]) -> list[Finding]:
+    """Log what is new, and have a graph with a dangling pointer look again before it replays."""
+    footprints, now = list(footprints), Moment()
+    targets: set[Target] = set().union(*(footprint.uses for footprint in footprints))
+    troubles = {target: kind for target in targets if (kind := target.trouble(now))}
+    if not troubles:
+        return []
+    return [finding for footprint in footprints for finding in footprint.report(troubles, now)]
+
+
+def blame(finding: Finding) -> None:
+    for observer in tuple(observers):
+        observer.found(finding, is_fault=True)
+
+
+class Footprint:
+    """Lives from the end of a capture to the end of its graph.
+
+    Attributes:
+        is_armed: Whether its next replay is checked.
+    """
+
+    def __init__(self, capture: Capture, traced: Traced) -> None:
+        self.graph = capture.graph
+        self.owner = capture.owner
+        self.on_end = capture.on_end
+        self.nodes = traced.nodes
+        self.uses = traced.uses
+        self._witness = traced.witness
+        self.pools = traced.pools
+        self.unattributed = traced.unattributed
+        self.is_armed = False
+        self._is_strict = self.owner.audit is Mode.STRICT
+        self._alarm = (ALWAYS, self._before_replay)
+        self._findings: dict[tuple[Target, Kind], Finding] = {}
+        _live[id(self)] = self
+        self.on_end.insert(0, self._end)  # while its pins still hold
+        if self._is_strict:
+            self.check_next_replay()
+        for observer in tuple(observers):
+            observer.captured(self)
+
+    def check_next_replay(self) -> None:
+        if not self.is_armed:
+            self.is_armed = True
+            self.graph._alarms.append(self._alarm)
+
+    def displaced(self) -> list[Finding]:
+        """The findings that can be had in a finaliser."""
+        pins = (target for target in self.uses if isinstance(target, Pinned))
+        now = Moment(is_brief=True)
+        return [self._finding(pin, kind, now) for pin in pins if (kind := pin.displacement())]
+
+    def report(self, troubles: dict[Target, Kind], now: Moment) -> list[Finding]:
+        findings = []
+        for target in sorted(self.uses & troubles.keys(), key=lambda target: target.address):
+            key = target, troubles[target]
+            if key not in self._findings:
+                self._findings[key] = self._finding(*key, now)
+                log(self._findings[key])
+            findings.append(self._findings[key])
+        if any(map(is_fatal, findings)):
+            self.check_next_replay()
+        return findings
+
+    def _finding(self, target: Target, kind: Kind, now: Moment) -> Finding:
+        if (known := self._findings.get((target, kind))) is not None:
+            return known
+        (kernel, is_certain), buffer = self._witness(target), target.describe(now)
+        owner, label = self.owner.name, self.graph.label
+        message = (
+            f"graph {label!r} of {owner!r} {'points' if is_certain else 'seems to point'} at "
+            f"{buffer}, {_STORIES[kind]}. The pointer is in {kernel}."
+        )
+        return Finding(kind, owner, label, kernel, buffer, target.nbytes, is_certain, message)
+
+    def _before_replay(self) -> None:
+        findings = examine([self])
+        is_watched = self.owner.is_watch
+        for finding in findings:
+            # A watched program usually runs without us, and then nothing keeps an orphan.
+            if is_fatal(finding) or (is_watched and finding.is_proven):
+                blame(finding)
+        if self._is_strict or not is_watched:
+            for finding in filter(is_dangling if self._is_strict else is_fatal, findings):
+                raise StaleGraph(f"cannot replay: {finding.message}")
+        if not self._is_strict and self._alarm in self.graph._alarms:
+            self.is_armed = False
+            self.graph._alarms.remove(self._alarm)
+
+    def _end(self) -> None:
+        del _live[id(self)]
+        for observer in tuple(observers):
+            observer.ended(self)
+        self.uses.clear()
+
+
+def log(finding: Finding) -> None:
+    fields = attrs.asdict(finding)
+    fields["session"] = fields.pop("owner")
+    (events.error if is_fatal(finding) else events.warning)("audit.finding", **fields)
+    for observer in tuple(observers):
+        observer.found(finding, is_fault=False)

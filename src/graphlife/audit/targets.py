@@ -1,0 +1,125 @@
+"""What a graph can point at, and how each kind of memory is told to be gone."""
+
+import collections
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import attrs
+import torch
+
+from graphlife.audit import census
+from graphlife.core.auditing import Kind
+from graphlife.devices.cpu.recording import count_aliases
+from graphlife.devices.storages import Sighting, address_of
+from graphlife.resources import holds
+from graphlife.resources.holds import StorageHold
+
+_T = TypeVar("_T")
+
+_NAMED = 3  # each search for a buffer's name walks the whole heap
+
+
+class Moment:
+    """What the checks of one examination share, so that each costly question is asked once."""
+
+    def __init__(self, *, is_brief: bool = False) -> None:
+        self.searches_left = 0 if is_brief else _NAMED
+        self._answers: dict[Callable[[], Any], Any] = {}
+
+    def once(self, question: Callable[[], _T]) -> _T:
+        if question not in self._answers:
+            self._answers[question] = question()
+        answer: _T = self._answers[question]
+        return answer
+
+
+class Target(Hashable, Protocol):
+    @property
+    def address(self) -> int: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def trouble(self, now: Moment) -> Kind | None: ...
+
+    def describe(self, now: Moment) -> str: ...
+
+
+def _nobody(target: Target) -> tuple[str, bool]:
+    raise KeyError(target)
+
+
+@attrs.define
+class Traced:
+    """What a device has learnt from one capture.
+
+    Attributes:
+        witness: Names a kernel that points at one of ``uses``, and says whether that is certain.
+        unattributed: Memory that the graph points at, and that has no tensor to pin.
+        outputs: Storages made in the capture and alive at its end.
+        pools: Where the capture allocated.
+        gaps: What could not be read.
+    """
+
+    nodes: int = 0
+    uses: set[Target] = attrs.Factory(set)
+    witness: Callable[[Target], tuple[str, bool]] = attrs.field(default=_nobody)
+    unattributed: list[str] = attrs.Factory(list)
+    outputs: list[Sighting] = attrs.Factory(list)
+    pools: set[Any] = attrs.Factory(set)
+    gaps: set[str] = attrs.Factory(set)
+
+
+class Pinned(NamedTuple):
+    """A storage that we keep alive."""
+
+    hold: StorageHold
+
+    @property
+    def address(self) -> int:
+        return self.hold.seen.address
+
+    @property
+    def nbytes(self) -> int:
+        return self.hold.seen.nbytes
+
+    def trouble(self, now: Moment) -> Kind | None:
+        return self.displacement() or ("orphaned" if self._is_only_ours(now) else None)
+
+    def displacement(self) -> Kind | None:
+        """Safe in a finaliser."""
+        storage, seen = self.hold.storage, self.hold.seen
+        if storage is None or address_of(storage) is None:
+            return None
+        if not storage.nbytes():
+            return "freed"
+        is_in_place = storage.data_ptr() == seen.address and storage.nbytes() >= seen.nbytes
+        return None if is_in_place else "moved"
+
+    def describe(self, now: Moment) -> str:
+        info, storage = self.hold.entry.info, self.hold.storage
+        if info.kind == holds.WORKSPACE:
+            return f"workspace {info.name!r}"
+        if storage is not None and now.searches_left and self.displacement():
+            now.searches_left -= 1
+            if names := census.names(storage):
+                return f"{' or '.join(map(repr, names))}, {info.name}"
+        return info.name
+
+    def _is_only_ours(self, now: Moment) -> bool:
+        hold = self.hold
+        if hold.storage is None or not hold.seen.is_owner:
+            return False
+        handle = hold.storage._cdata
+        tensors = torch._C._storage_Use_Count(handle) - 1  # one is the Python object
+        if tensors and (hold.storage.is_cuda or tensors > now.once(count_aliases)[handle]):
+            return False
+        # The Python object is referred to by this call, by torch while a tensor uses it, by each
+        # pin, and by whoever else wants it: a workspace, or code that keeps a bare storage.
+        return sys.getrefcount(hold.storage) <= 1 + bool(tensors) + now.once(_count_pins)[handle]
+
+
+def _count_pins() -> collections.Counter[int]:
+    pins = (hold for hold in holds.storage_holds() if hold.entry.info.kind == holds.PINNED)
+    return collections.Counter(pin.storage._cdata for pin in pins if pin.storage is not None)

@@ -1,0 +1,140 @@
+"""``watch()``: the audit for a program that opens no ``CaptureSession``."""
+
+import atexit
+import contextlib
+import ctypes
+import sys
+from typing import Self
+
+import torch
+
+from graphlife.audit import footprint
+from graphlife.audit.footprint import Footprint, examine, is_fatal
+from graphlife.core import events
+from graphlife.core.auditing import Finding, Mode, default_mode
+from graphlife.core.deadline import DEFAULT_TIMEOUT
+from graphlife.core.device import Device, resolve
+from graphlife.core.errors import UsageError
+from graphlife.core.identity import global_rank
+from graphlife.core.owner import Owner
+from graphlife.core.team import solo
+
+FAULT_STATUS = 3
+
+
+class _Tally:
+    """Tells a fault from a graph that went stale and was duly replaced.
+
+    Replays are not checked, except each graph's first after any capture. So a graph that ends
+    with a dangling pointer counts as a fault if it has been in use since the latest capture,
+    unless another capture follows.
+    """
+
+    def __init__(self) -> None:
+        self.graphs = 0
+        self.nodes = 0
+        self.unattributed: set[str] = set()
+        self.findings: dict[Finding, bool] = {}
+        self.unreplaced: set[Finding] = set()
+
+    def captured(self, new: Footprint) -> None:
+        self.graphs += 1
+        self.nodes += new.nodes
+        self.unattributed.update(new.unattributed)
+        self.unreplaced.clear()
+        for other in footprint.live():
+            if other.owner.is_watch:
+                other.check_next_replay()
+
+    def found(self, finding: Finding, *, is_fault: bool) -> None:
+        self.findings[finding] = is_fault or self.findings.get(finding, False)
+
+    def ended(self, old: Footprint) -> None:
+        if old.owner.is_watch:
+            for finding in old.displaced():
+                self.found(finding, is_fault=False)
+                if is_fatal(finding) and not old.is_armed:
+                    self.unreplaced.add(finding)
+
+    def conclude(self) -> int:
+        """Print the summary, and return the number of faults."""
+        for finding in [*self.unreplaced, *filter(is_fatal, examine(footprint.live()))]:
+            self.found(finding, is_fault=True)
+        faults = sum(self.findings.values())
+        counts = {
+            "graphs": self.graphs,
+            "nodes": self.nodes,
+            "unattributed": len(self.unattributed),
+            "faults": faults,
+            "warnings": len(self.findings) - faults,
+        }
+        events.info("watch.finished", **counts)
+        summary = ", ".join(f"{name}: {count}" for name, count in counts.items())
+        lines = [f"graphlife audit of rank {global_rank()}. {summary}"]
+        lines += (
+            f"  {'FAULT' if is_fault else 'warning'}, {finding.kind}: {finding.message}"
+            for finding, is_fault in self.findings.items()
+        )
+        print("\n".join(lines), file=sys.stderr, flush=True)
+        return faults
+
+
+class Watch:
+    """What `watch` returns. As a context manager, it closes at the end of the block."""
+
+    def __init__(self, mode: Mode) -> None:
+        self._mode = mode
+        self._owners: dict[Device, Owner] = {}
+        self._tally = _Tally()
+        self._open = contextlib.ExitStack()
+        footprint.observers.append(self._tally)
+        self._open.callback(footprint.observers.remove, self._tally)
+        if torch.backends.cuda.is_built():
+            from graphlife.devices.cuda import foreign
+
+            self._open.enter_context(foreign.adopting(self._owner))
+        atexit.register(self._at_exit)
+        self._open.callback(atexit.unregister, self._at_exit)
+
+    def verify(self) -> list[Finding]:
+        """The findings on every live, audited graph in the process."""
+        return examine(footprint.live())
+
+    def close(self) -> None:
+        """Take in no more graphs, and leave the exit alone. Those taken in keep their pins."""
+        self._open.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        self.close()
+
+    def _owner(self) -> Owner:
+        device = resolve("cuda", "watch()")
+        if device not in self._owners:
+            owner = self._owners[device] = Owner.outermost("watch", solo(), device, DEFAULT_TIMEOUT)
+            owner.audit, owner.is_watch = self._mode, True
+        self._owners[device].forget_released()
+        return self._owners[device]
+
+    def _at_exit(self) -> None:
+        if self._tally.conclude():
+            # Python has no way to change the status from here but to skip the rest of its
+            # shutdown. C's exit handlers run after that is complete.
+            libc = ctypes.CDLL(None)
+            libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(FAULT_STATUS), None)
+
+
+def watch(*, strict: bool = False) -> Watch:
+    """Record and audit every graph that this process captures from now on, on any thread.
+
+    Unless it is closed first, it prints a summary at exit, and makes the exit status 3 after a
+    proven fault. It starts no CUDA.
+
+    Args:
+        strict: Check before every replay, and raise `StaleGraph` instead of running a bad one.
+    """
+    if not isinstance(strict, bool):
+        raise UsageError(f"strict of watch() is {strict!r}. Pass True or False.")
+    return Watch(Mode.STRICT if strict or default_mode() is Mode.STRICT else Mode.ON)

@@ -1,0 +1,88 @@
+"""Where a transaction calls on the pointer audit. ``graphlife.audit`` supplies it."""
+
+import enum
+import os
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Literal, Protocol
+
+import attrs
+
+from graphlife.core.errors import UsageError
+from graphlife.core.ledger import Entry
+
+if TYPE_CHECKING:
+    from graphlife.core.capture import Capture
+    from graphlife.core.owner import Owner
+
+Kind = Literal["freed", "moved", "orphaned", "leaked"]
+
+
+@attrs.frozen
+class Finding:
+    """Something wrong with the memory of a graph.
+
+    Attributes:
+        kernel: What points at the buffer. ``None`` for memory that outlived its graph.
+        is_proven: False where the matching word might be padding or a number.
+    """
+
+    kind: Kind
+    owner: str
+    graph: str
+    kernel: str | None
+    buffer: str
+    nbytes: int
+    is_proven: bool
+    message: str
+
+
+class Mode(enum.StrEnum):
+    OFF = "off"
+    ON = "on"
+    STRICT = "strict"
+
+
+def checked_mode(mode: object, what: str) -> Mode:
+    if not isinstance(mode, str) or mode not in list(Mode):
+        raise UsageError(f"{what} is {mode!r}. Use 'on', 'strict' or 'off'.")
+    return Mode(mode)
+
+
+def default_mode() -> Mode:
+    return checked_mode(os.environ.get("GRAPHLIFE_AUDIT") or "on", "GRAPHLIFE_AUDIT")
+
+
+class CaptureAudit(Protocol):
+    """The audit of one running capture. Trouble in it is logged, never raised."""
+
+    def read(self) -> None:
+        """The capture is about to end."""
+
+    def settle(self) -> None:
+        """It has ended well."""
+
+    def abandon(self) -> None:
+        """It has been thrown away."""
+
+
+class Auditor(Protocol):
+    def follow(self, capture: "Capture") -> CaptureAudit:
+        """``capture`` has just begun."""
+
+    def verify(self, owner: "Owner") -> list[Finding]: ...
+
+    def veto(self, owner: "Owner") -> Finding | None:
+        """What forbids ``owner`` to commit."""
+
+    def releasing(
+        self, owners: Sequence["Owner"], entries: list[Entry], undone_since: int | None
+    ) -> AbstractContextManager[Callable[[], None]]:
+        """Surrounds a release, and yields what to call once its graphs are reset.
+
+        In a rollback, ``undone_since`` is the serial after which the owners' work is taken back.
+        """
+
+
+auditor: Auditor
+"""``graphlife.audit`` sets it, since imports do not point that way."""

@@ -1,0 +1,78 @@
+"""Driver calls in bulk, and reads of the driver's host memory.
+
+``cuda.bindings`` builds several objects for each call, which is more than the audit may spend on
+a graph's node. So these go through ``ctypes``, with numpy arrays for results.
+"""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from graphlife.devices.cuda.driver import DriverError
+
+Words = npt.NDArray[np.int64]
+
+HIGHEST_ADDRESS = 1 << 48
+
+
+class _Zeros(ctypes.Structure):
+    _fields_ = (("zeros", ctypes.c_char * (96 << 10)),)
+
+
+_ZEROS = _Zeros()
+_ignore = ctypes.PYFUNCTYPE(ctypes.c_int, _Zeros)(("getpid", ctypes.CDLL(None)))
+
+
+@functools.cache
+def function(name: str, arguments: int) -> Any:
+    """A driver function whose arguments are all pointers or integers. It returns its status."""
+    try:
+        found = ctypes.PyDLL("libcuda.so.1")[name]  # too brief to be worth releasing the GIL
+    except AttributeError:
+        raise DriverError(f"the driver is too old to have {name}") from None
+    found.argtypes = [ctypes.c_void_p] * arguments
+    return found
+
+
+def call(name: str, *arguments: object) -> None:
+    if status := function(name, len(arguments))(*arguments):
+        raise DriverError(f"{name} failed with error {status}")
+
+
+def slots(results: npt.NDArray[Any]) -> Sequence[int]:
+    """The address of each element or row."""
+    start = results.ctypes.data
+    return range(start, start + results.nbytes, results.strides[0] or 1)
+
+
+def peek(starts: Words, count: int) -> Words:
+    """A row of ``count`` words from each of these addresses in our own process."""
+    if not count or not len(starts):
+        return np.zeros((len(starts), count), np.int64)
+    first = int(starts.min())
+    rows: npt.NDArray[Any] = np.ndarray(
+        (int(starts.max()) - first + 1,), f"V{8 * count}", _address_space(), first - 1, (1,)
+    )
+    return rows[starts - first].view(np.int64).reshape(-1, count)
+
+
+def clear_stack() -> None:
+    """Zero this thread's stack below the caller, by passing a large argument that nobody reads.
+
+    torch leaves parts of kernel parameters unset, as in ``cat``. They then hold what was on the
+    stack before, such as the address of a warm-up's output.
+    """
+    threading.stack_size(size := threading.stack_size())  # asking resets it
+    if not 0 < size < 1 << 20:
+        _ignore(_ZEROS)
+
+
+@functools.cache
+def _address_space() -> memoryview:
+    """It starts at address 1, because numpy refuses a null buffer."""
+    return memoryview((ctypes.c_char * HIGHEST_ADDRESS).from_address(1))

@@ -1,0 +1,46 @@
+"""A storage as it was seen at one moment, which does not keep it alive."""
+
+import weakref
+from typing import NamedTuple, Self
+
+import torch
+
+
+class Sighting(NamedTuple):
+    """``dtype`` and ``shape`` are those of a tensor that used the storage.
+
+    A storage that is no owner was made from an address, and may keep nothing alive.
+    """
+
+    reference: weakref.ref[torch.UntypedStorage]
+    address: int
+    nbytes: int
+    is_owner: bool
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, storage: torch.UntypedStorage, tensor: torch.Tensor | None = None) -> Self:
+        nbytes = storage.nbytes()
+        dtype, shape = (torch.uint8, (nbytes,)) if tensor is None else (tensor.dtype, tensor.shape)
+        return cls(
+            weakref.ref(storage), storage.data_ptr(), nbytes, storage.resizable(), dtype, shape
+        )
+
+    def is_current(self) -> bool:
+        """Whether the storage is alive, and still where it was."""
+        storage = self.reference()
+        if storage is None or storage.nbytes() != self.nbytes:
+            return False
+        return address_of(storage) == self.address
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)} at {self.address:#x}"
+
+
+def address_of(storage: torch.UntypedStorage) -> int | None:
+    """``None`` where torch will not say, as for an old output of a compiled graph."""
+    try:
+        return storage.data_ptr()
+    except RuntimeError:
+        return None

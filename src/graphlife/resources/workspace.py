@@ -1,0 +1,139 @@
+"""``Workspace``: scratch memory that can grow without pulling the floor from under a graph."""
+
+import functools
+import math
+import operator
+import warnings
+import weakref
+from collections.abc import Hashable, Sequence
+
+import torch
+
+from graphlife.core.capture import locate
+from graphlife.core.device import DeviceLike, resolve
+from graphlife.core.errors import UsageError, checked_name
+from graphlife.core.interrupts import shielded
+from graphlife.core.ledger import ResourceInfo
+from graphlife.core.owner import Owner
+from graphlife.devices.storages import Sighting
+from graphlife.resources import holds
+from graphlife.resources.holds import StorageHold
+
+
+class _Lane:
+    """The generations of one owner or stream. The newest serves calls; graphs keep older ones."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.generations: list[StorageHold] = []
+        self.grown = 0
+
+
+class Workspace:
+    """Scratch memory with a lane for each ``CaptureSession``, and for each stream outside one.
+
+    Args:
+        name: What the ledger and errors call it.
+        device: By default the current GPU, else the CPU.
+    """
+
+    def __init__(self, name: str, *, device: DeviceLike | None = None) -> None:
+        self._name = checked_name(name, "the name of a Workspace")
+        self._device = resolve(device, f"Workspace {name!r}")
+        self._lanes: dict[Hashable, _Lane] = {}
+        self._is_closed = False
+        weakref.finalize(self, _warn_if_unclosed, name, self._lanes)
+
+    def get(self, shape: int | Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """A contiguous tensor at the start of the current lane, with whatever the lane held.
+
+        Every call in a lane returns the same memory, until one asks for more than it has.
+        """
+        sizes, nbytes = self._checked(shape, dtype)
+        owner, capture = locate(self._device, f"workspace {self._name!r}", "its memory")
+        tensor = torch.empty(0, dtype=dtype, device=self._device.name)
+        if not nbytes:
+            return tensor.view(sizes)
+        key = self._device.stream() if owner is None else owner
+        with holds.lock:
+            generation = self._current(key)
+            if generation is None or generation.seen.nbytes < nbytes:
+                generation = self._grow(key, owner, nbytes)
+            if capture is not None:
+                generation.serve(capture.graph, capture.on_end)
+            tensor.set_(generation.storage, 0, sizes)  # type: ignore[call-overload]
+        if capture is None:
+            self._device.note_use(tensor)
+        return tensor
+
+    @shielded
+    def close(self) -> None:
+        """Free every lane. What a graph points at goes when that graph does. Repeatable."""
+        with holds.lock:
+            self._is_closed = True
+            for lane in list(self._lanes.values()):
+                for generation in list(lane.generations):
+                    generation.leave(lane)
+
+    def __repr__(self) -> str:
+        return f"<Workspace {self._name!r} on {self._device.name}, {len(self._lanes)} lanes>"
+
+    def _checked(self, shape: int | Sequence[int], dtype: torch.dtype) -> tuple[list[int], int]:
+        what = f"workspace {self._name!r}"
+        if self._is_closed:
+            raise UsageError(f"{what} is closed. Make a new Workspace.")
+        if not isinstance(dtype, torch.dtype):
+            raise UsageError(f"the dtype asked of {what} is {dtype!r}. Pass a torch.dtype.")
+        problem = f"the shape asked of {what} is {shape!r}. Pass ints that are 0 or more."
+        try:
+            sizes = [*map(operator.index, shape if isinstance(shape, Sequence) else [shape])]
+        except TypeError:
+            raise UsageError(problem) from None
+        if any(size < 0 for size in sizes):
+            raise UsageError(problem)
+        nbytes = math.prod(sizes) * dtype.itemsize
+        if max([nbytes, *sizes]) > self._device.capacity:
+            raise UsageError(
+                f"{dtype}{sizes} was asked of {what}, but {self._device.name} has only "
+                f"{self._device.capacity} bytes in all. Ask for less."
+            )
+        return sizes, nbytes
+
+    def _current(self, key: Hashable) -> StorageHold | None:
+        lane = self._lanes.get(key)
+        return None if lane is None else lane.generations[-1]
+
+    @shielded
+    def _grow(self, key: Hashable, owner: Owner | None, nbytes: int) -> StorageHold:
+        try:
+            storage = self._device.allocate(nbytes)
+        except RuntimeError as error:
+            error.add_note(f"It was raised while workspace {self._name!r} grew to {nbytes} bytes.")
+            raise
+        outgrown = self._current(key)
+        path = f"{self._name}/eager" if owner is None else owner.name
+        lane = self._lanes.setdefault(key, _Lane(path))
+        info = ResourceInfo(holds.WORKSPACE, f"{self._name}#{lane.grown}", nbytes, lane.path)
+        generation = StorageHold(Sighting.of(storage), info, owner)
+        generation.entry.on_close.append(functools.partial(_forget, self._lanes, key, generation))
+        generation.join(lane)
+        lane.generations.append(generation)
+        lane.grown += 1
+        if outgrown is not None:
+            outgrown.leave(lane)
+        return generation
+
+
+def _forget(lanes: dict[Hashable, _Lane], key: Hashable, generation: StorageHold) -> None:
+    lanes[key].generations.remove(generation)
+    if not lanes[key].generations:
+        del lanes[key]
+
+
+def _warn_if_unclosed(name: str, lanes: dict[Hashable, _Lane]) -> None:
+    if not all(isinstance(key, Owner) for key in lanes):
+        warnings.warn(
+            f"Workspace {name!r} was dropped with memory, which stays allocated. Call close().",
+            ResourceWarning,
+            stacklevel=1,
+        )

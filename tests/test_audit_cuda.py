@@ -1,0 +1,307 @@
+"""What the audit reads from real CUDA graphs, and memory that has no tensor."""
+
+import os
+import subprocess
+import sys
+
+import launches
+import pytest
+import torch
+from helpers import (
+    are_intact,
+    canaries,
+    capture_foreign,
+    capture_in,
+    kinds,
+    logged,
+    session,
+)
+
+from graphlife import CaptureAborted, CaptureSession, StaleGraph, configure_logging
+from graphlife.devices.cuda import native
+from graphlife.devices.cuda.driver import call, cu
+
+pytestmark = pytest.mark.cuda
+
+
+def ones():
+    return torch.ones(launches.COUNT, device="cuda")
+
+
+def by_triton(source, target):
+    import triton_launches
+
+    triton_launches.double(source, target)
+
+
+def by_address(launch, *args, **options):
+    return lambda source, target: launch(source.data_ptr(), target.data_ptr(), *args, **options)
+
+
+LAUNCHES = {  # the launch, the kernel that a finding names, and whether that is proof
+    "untyped": (by_address(launches.double), "untyped", True),
+    "packed": (by_address(launches.double, packed=True), "untyped", True),
+    "typed": (by_address(launches.double, "typed"), "typed(float const*, float*)", True),
+    "in a struct": (by_address(launches.double, "in_struct"), "in_struct(Job)", False),
+    "in a child graph": (by_address(launches.double_in_child_graph), "untyped", True),
+    "Triton": (by_triton, "triton_double", True),
+    "copy": (lambda source, target: target.copy_(source).mul_(2), "memcpy", True),
+}
+
+
+@pytest.mark.parametrize("name", LAUNCHES)
+def test_an_evicted_cache_entry_lives_as_long_as_the_graph(run, name):
+    launch, kernel, is_proven = LAUNCHES[name]
+
+    @run()
+    def _(me):
+        out = ones()
+        launches.double(out.data_ptr(), out.data_ptr())
+        if name == "Triton":
+            launch(out, out)
+
+        def replay_after_eviction(graph, cache):
+            cache.clear()
+            birds = canaries(out)
+            graph.replay()
+            return out.mean().item(), are_intact(birds)
+
+        cache = {"entry": ones()}
+        bare, _ = capture_foreign(lambda: launch(cache["entry"], out))
+        assert replay_after_eviction(bare, cache) == (14, True)
+
+        cache = {"entry": ones()}
+        with session(me) as boot:
+            graph, _ = capture_in(boot, "own", "step", lambda: launch(cache["entry"], out))
+        assert boot.verify() == []
+        assert replay_after_eviction(graph, cache) == (2, True)
+        found = [(f.kind, f.kernel, f.is_proven) for f in boot.verify()]
+        assert found == [("orphaned", kernel, is_proven)]
+        boot.close()
+
+
+def test_fills_and_copies_from_the_host_are_read(run):
+    @run()
+    def _(me):
+        filled, target, staged = ones(), ones(), torch.ones(launches.COUNT).pin_memory()
+        with session(me) as boot, boot.capture("step"):
+            stream = torch.cuda.current_stream().cuda_stream
+            call(cu.cuMemsetD32Async, filled[4:].data_ptr(), 0, 8, stream)
+            target.copy_(staged, non_blocking=True)
+        addresses = {int(r.name.split()[-1], 16) for r in boot.resources if r.kind == "pinned"}
+        assert addresses == {tensor.data_ptr() for tensor in (filled, target, staged)}
+        del filled
+        assert [(f.kind, f.kernel) for f in boot.verify()] == [("orphaned", "memset")]
+        boot.close()
+
+
+@pytest.mark.parametrize("source", ["driver", "torch"])
+def test_memory_with_no_tensor_is_named_and_its_loss_aborts_the_commit(run, tmp_path, source):
+    @run()
+    def _(me):
+        configure_logging(tmp_path)
+        out = ones()
+        allocate, free = {
+            "driver": (lambda n: int(call(cu.cuMemAlloc, n)), lambda at: call(cu.cuMemFree, at)),
+            "torch": (torch.cuda.caching_allocator_alloc, torch.cuda.caching_allocator_delete),
+        }[source]
+        address = allocate(4096)
+        launches.double(address, out.data_ptr())
+        with pytest.raises(CaptureAborted, match=r"4096 bytes .*freed"), session(me) as boot:
+            with boot.capture("step"):
+                launches.double(address + 1024, out.data_ptr())
+            assert boot.verify() == []
+            free(address)
+            if source == "driver":
+                allocate(4096)  # most likely at the same address
+        (described,) = logged(tmp_path, "audit.finished")[0]["unattributed"]
+        assert f"{address:#x}" in described
+
+
+def test_a_number_that_equals_an_address_only_warns(run, tmp_path):
+    @run()
+    def _(me):
+        configure_logging(tmp_path)
+        bystander, table = ones(), torch.zeros(4, dtype=torch.int64, device="cuda")
+        address = bystander.data_ptr()
+        with session(me) as boot:
+            with boot.capture("step") as graph:
+                table.fill_(address)
+            bystander.resize_(1 << 20)
+        graph.replay()
+        assert (boot.state, table.tolist()) == ("committed", [address] * 4)
+        assert [(f.kind, f.is_proven) for f in boot.verify()] == [("moved", False)]
+        assert [event["level"] for event in logged(tmp_path, "audit.finding")] == ["warning"]
+        boot.close()
+
+
+def test_an_address_that_was_free_all_along(run):
+    @run()
+    def _(me):
+        out, gone = ones(), [ones() for _ in range(2)]
+        address = max(tensor.data_ptr() for tensor in gone)
+        del gone
+        with session(me) as boot, boot.capture("kernel"):
+            launches.double(address, out.data_ptr())
+        assert [(f.kind, f.is_proven) for f in boot.verify()] == [("freed", False)]
+        boot.close()
+        with pytest.raises(CaptureAborted, match="memset"), session(me) as boot, boot.capture("a"):
+            call(cu.cuMemsetD32Async, address, 0, 8, torch.cuda.current_stream().cuda_stream)
+
+
+def test_strict_mode_refuses_a_matmul_whose_weight_has_moved(run):
+    @run()
+    def _(me):
+        x, weight = (torch.ones(256, 256, device="cuda", dtype=torch.bfloat16) for _ in range(2))
+        x @ weight
+        with session(me, audit="strict") as boot, boot.capture("step") as graph:
+            x @ weight
+        graph.replay()
+        weight.resize_(512, 512)
+        with pytest.raises(StaleGraph, match=r"bfloat16\[256, 256\].*has moved"):
+            graph.replay()
+        boot.close()
+
+
+class FreesScratchOnReset(torch.cuda.CUDAGraph):
+    """Does on every release of torch what graphs do by themselves from 2.12."""
+
+    def reset(self):
+        super().reset()
+        torch._C._cuda_clearCublasWorkspaces()
+
+
+class Matmuls:
+    """Products so deep that cuBLAS splits them, and so writes to its scratch."""
+
+    def __init__(self, *, warm):
+        self.a = torch.randn(16, 1 << 16, device="cuda", dtype=torch.bfloat16)
+        self.expected = self.a @ self.a.T
+        torch._C._cuda_clearCublasWorkspaces()
+        self.stream, self.outputs = torch.cuda.Stream(), {}
+        if warm:  # the scratch then lies in the default pool, else in that of the first graph
+            self.stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self.stream):
+                self.a @ self.a.T
+
+    def capture(self, name):
+        graph = FreesScratchOnReset()
+        with torch.cuda.graph(graph, stream=self.stream):
+            self.outputs[name] = self.a @ self.a.T
+        return graph
+
+    def scratch(self):
+        blocks = (
+            block
+            for segment in torch.cuda.memory_snapshot()
+            if segment["stream"] == self.stream.cuda_stream
+            for block in segment["blocks"]
+        )
+        return max(blocks, key=lambda block: block["size"])
+
+    def canaries(self, scratch):
+        torch.cuda.empty_cache()
+        size = (scratch["size"],)
+        return [torch.full(size, 7, dtype=torch.uint8, device="cuda") for _ in range(16)]
+
+
+@pytest.mark.parametrize("warm", [True, False])
+def test_a_rollback_does_not_take_the_cublas_scratch_that_another_graph_shares(run, warm):
+    @run()
+    def _(me):
+        matmuls = Matmuls(warm=warm)
+        with session(me) as boot:
+            first = matmuls.capture("dropped")
+        with session(me, "second") as second:
+            kept = matmuls.capture("kept")
+            scratch = matmuls.scratch()
+            with CaptureSession("profile", disposable=True):
+                last = matmuls.capture("dropped")
+                del matmuls.outputs["dropped"]
+        boot.close()
+        birds = matmuls.canaries(scratch)
+        kept.replay()
+        assert torch.equal(matmuls.outputs["kept"], matmuls.expected) and are_intact(birds)
+        assert not any(0 <= scratch["address"] - b.data_ptr() < b.nbytes for b in birds)
+        assert second.verify() == []
+        assert max(r.nbytes for r in second.resources if r.kind == "pinned") >= scratch["size"]
+        second.close()
+        del first, last, birds, matmuls.outputs["kept"]
+        torch.cuda.empty_cache()
+        assert torch.cuda.memory_reserved() < scratch["size"]
+
+
+@pytest.mark.parametrize("warm", [True, False])
+def test_with_bare_torch_a_reset_takes_the_cublas_scratch_that_another_graph_shares(run, warm):
+    @run()
+    def _(me):
+        matmuls = Matmuls(warm=warm)
+        first, kept = matmuls.capture("dropped"), matmuls.capture("kept")
+        scratch = matmuls.scratch()
+        del matmuls.outputs["dropped"]
+        first.reset()
+        birds = matmuls.canaries(scratch)
+        # Replay only where that harms a canary, not the context.
+        assert any(0 <= scratch["address"] - b.data_ptr() < b.nbytes for b in birds)
+        kept.replay()
+        assert not are_intact(birds)
+
+
+def test_cublas_scratch_that_other_code_frees_is_reported(run):
+    @run()
+    def _(me):
+        matmuls = Matmuls(warm=True)
+        with session(me) as boot:
+            graph = matmuls.capture("kept")
+        assert boot.verify() == []
+        torch._C._cuda_clearCublasWorkspaces()
+        assert set(kinds(boot.verify())) == {"freed"}
+        boot.close()
+        del graph
+
+
+@pytest.mark.parametrize("obstacle", ["node", "driver"])
+def test_what_cannot_be_read_narrows_the_audit_with_one_line(run, tmp_path, obstacle):
+    @run()
+    def _(me):
+        configure_logging(tmp_path)
+        x, copy, look_up = ones(), ones(), native.function
+
+        def as_old_driver(name, arguments):
+            return look_up(name.replace("cuFuncGetParamInfo", "cuNotYetInvented"), arguments)
+
+        if obstacle == "driver":
+            native.function = as_old_driver
+        with session(me) as boot:
+            for label in "ab":
+                with boot.capture(label) as graph:
+                    copy.copy_(x.add_(1))
+                    if obstacle == "node":
+                        stream = torch.cuda.current_stream().cuda_stream
+                        call(cu.cuStreamWriteValue32, stream, x.data_ptr(), 0, 0)
+        graph.replay()
+        assert copy.eq(2).all() and boot.verify() == []
+        assert [r.kind for r in boot.resources].count("pinned") == 2
+        boot.close()
+
+    (event,) = logged(tmp_path, "audit.narrowed")
+    assert {"node": "BATCH_MEM_OP", "driver": "too old"}[obstacle] in event["reason"]
+
+
+def test_another_allocator_backend_narrows_the_audit(device):
+    """In a process of its own, since torch reads the backend as it loads."""
+    program = """
+import torch, graphlife
+x = torch.ones(256, device="cuda")
+with graphlife.CaptureSession("boot") as boot, boot.capture("step") as graph:
+    y = x * 2
+graph.replay()
+print(y.mean().item(), boot.verify(), [resource.kind for resource in boot.resources])
+boot.close()
+"""
+    env = {**os.environ, "PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
+    done = subprocess.run(
+        [sys.executable, "-c", program], env=env, capture_output=True, text=True, timeout=300
+    )
+    assert done.stdout.startswith("2.0 [] ['pinned', "), done.stderr
+    assert done.stderr.count("the audit") == done.stderr.count("sees only part") == 1

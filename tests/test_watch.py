@@ -1,0 +1,126 @@
+"""``watch()`` and ``graphlife run``, on programs that know nothing of graphlife."""
+
+import subprocess
+import sys
+import textwrap
+import threading
+
+import pytest
+import torch
+from helpers import capture_foreign, kinds, names, session
+
+from graphlife import StaleGraph, UsageError, live_resources, watch
+
+PREAMBLE = """
+import sys
+import torch
+
+def capture(x):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        x.add_(1)
+    return graph
+
+def ones():
+    return torch.ones(256, device="cuda")
+"""
+
+PROGRAMS = {  # the program, its exit status, and a line of its summary
+    "sound": ("x = ones(); graph = capture(x); graph.replay()", 0, "faults: 0, warnings: 0"),
+    "resized": ("x = ones(); graph = capture(x); x.resize_(4096)", 3, "FAULT, moved"),
+    "resized in a function": (
+        """
+        def main():
+            x = ones(); graph = capture(x); graph.replay(); x.resize_(4096); graph.replay()
+        main()
+        """,
+        3,
+        "FAULT, moved",
+    ),
+    "replaced": ("x = ones(); g = capture(x); x = ones(); g.replay()", 3, "FAULT, orphaned"),
+    "resized and captured again": (
+        """
+        x = ones(); graph = capture(x); graph.replay()
+        x.resize_(4096); graph = capture(x); graph.replay()
+        x.resize_(8192); del graph; graph = capture(x); graph.replay()
+        """,
+        0,
+        "faults: 0, warnings: 2",
+    ),
+}
+
+
+def python(folder, program, *before, after=()):
+    (script := folder / "script.py").write_text(textwrap.dedent(program))
+    command = [sys.executable, *before, str(script), *after]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_status_tells_a_fault_from_a_sound_program(device, tmp_path, name):
+    program, status, line = PROGRAMS[name]
+    done = python(tmp_path, PREAMBLE + textwrap.dedent(program), "-m", "graphlife", "run")
+    assert (done.returncode, line in done.stderr) == (status, True), done.stderr
+
+
+def test_a_script_runs_as_it_would_alone(tmp_path):
+    (tmp_path / "neighbour.py").write_text("word = 'next door'")
+    program = """
+        import sys, torch, neighbour
+        print(__name__, sys.argv[1:], neighbour.word, torch.cuda.is_initialized())
+        sys.exit(5)
+    """
+    done = python(tmp_path, program, "-m", "graphlife", "run", after=["--strict", "-h"])
+    assert done.stdout == "__main__ ['--strict', '-h'] next door False\n"
+    assert done.returncode == 5 and "graphs: 0" in done.stderr
+
+
+def test_a_missing_script_is_named(tmp_path):
+    command = [sys.executable, "-m", "graphlife", "run", str(tmp_path / "absent.py")]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 1 and "absent.py" in done.stderr and "audit" not in done.stderr
+
+
+@pytest.mark.parametrize(("ending", "status"), [("", 3), ("watching.close()", 0)])
+def test_an_open_watch_sets_the_status_after_a_whole_shutdown(device, tmp_path, ending, status):
+    program = f"""
+        import atexit, torch, graphlife
+        atexit.register(print, "shut down in order")
+        watching, x = graphlife.watch(), torch.ones(256, device="{device}")
+        with graphlife.CaptureSession("boot", device=x.device) as boot, boot.capture("step"):
+            x.add_(1)
+        x.resize_(4096)
+        {ending}
+    """
+    done = python(tmp_path, program)
+    assert (done.returncode, done.stdout) == (status, "shut down in order\n"), done.stderr
+    assert ("FAULT, moved: graph 'step' of 'boot' points at 'x'" in done.stderr) == bool(status)
+
+
+def test_a_bad_argument_is_refused():
+    with pytest.raises(UsageError, match="strict of watch"):
+        watch(strict="yes")
+
+
+@pytest.mark.cuda
+def test_a_watch_takes_what_no_session_owns_from_any_thread(run):
+    @run()
+    def _(me):
+        x, graphs, before = torch.ones(256, device="cuda"), [], torch.cuda.graph.__enter__
+        with watch(strict=True) as watching:
+            with session(me) as boot:
+                thread = threading.Thread(target=lambda: graphs.extend(capture_foreign(x.exp)))
+                thread.start()
+                thread.join(60)
+                graphs.extend(capture_foreign(x.exp))
+            assert [r.owner for r in live_resources() if r.kind == "graph"] == ["watch", "boot"]
+            boot.close()
+        assert torch.cuda.graph.__enter__ is before
+        graphs[0].replay()
+        assert (names(live_resources()), watching.verify()) == (["foreign/0"], [])
+        x.resize_(4096)
+        with pytest.raises(StaleGraph, match="has moved"):
+            graphs[0].replay()
+        assert kinds(watching.verify()) == ["moved"]
+        graphs.clear()
