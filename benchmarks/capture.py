@@ -29,12 +29,12 @@ def _model(nodes):
 
 
 def _boot(style, audit, nodes, *, warm=True):
-    """Seconds to capture every batch size: in all, and outside the model's own code.
+    """Seconds to capture every batch size.
 
     The weights are new and have aged, so that the audit must search the whole heap for them.
     """
     inputs, weights = _model(nodes)
-    session, kept, modelling = graphlife.CaptureSession("boot", audit=audit), [], 0.0
+    session, kept = graphlife.CaptureSession("boot", audit=audit), []
     gc.collect()
     torch.cuda.synchronize()
     began = time.perf_counter()
@@ -44,15 +44,13 @@ def _boot(style, audit, nodes, *, warm=True):
                 _step(inputs[:size], weights)
             graph = None if style == "own" else torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph) if graph else session.capture(str(size)):
-                entered = time.perf_counter()
                 kept.append((graph, _step(inputs[:size], weights)))
-                modelling += time.perf_counter() - entered
     seconds = time.perf_counter() - began
     pinned = sum(resource.name.startswith("bfloat16") for resource in session.resources)
     if audit == "on" and pinned != len(weights) + 1:
         raise RuntimeError(f"the audit pinned {pinned} of {len(weights) + 1} tensors")
     session.close()
-    return seconds, seconds - modelling
+    return seconds
 
 
 def _count_nodes(nodes):
@@ -67,7 +65,7 @@ def _count_nodes(nodes):
 
 def _time_transactions(me):
     ways = [("torch", "off"), ("own", "off"), ("foreign", "off"), ("own", "on")]
-    boots = {way: lambda way=way: _boot(*way, 1000)[0] for way in ways}
+    boots = {way: functools.partial(_boot, *way, 1000) for way in ways}
     return _count_nodes(1000), paired(boots, 9)
 
 
@@ -87,12 +85,11 @@ def transaction():
 def _time_audits(me):
     def added(nodes, rounds):
         count = _count_nodes(nodes)
-        modes = ("off", "on")
-        boots = {mode: lambda m=mode: _boot("own", m, nodes, warm=False)[1] for mode in modes}
+        boots = {m: functools.partial(_boot, "own", m, nodes, warm=False) for m in ("off", "on")}
         seconds = paired(boots, rounds)
         return count, (seconds["on"] - seconds["off"]) / (GRAPHS * count)
 
-    return added(1000, 7), added(10_000, 2)
+    return added(1000, 11), added(10_000, 3)
 
 
 def audit():

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import Any, Protocol, cast
 
+import attrs
 import torch
 
 from graphlife.audit import census, footprint
@@ -20,8 +21,23 @@ from graphlife.devices.cuda.inspection import Reading, read_capture
 from graphlife.devices.storages import Sighting
 from graphlife.resources import holds
 
-_searched: weakref.WeakKeyDictionary[Owner, set[Hashable]] = weakref.WeakKeyDictionary()
-"""By transaction: memory for which the whole heap has been searched in vain."""
+_ALIGNMENT = 256  # of every allocation
+
+
+@attrs.frozen
+class _Misses:
+    """What one transaction has asked about in vain, and does not ask about again.
+
+    Attributes:
+        tensorless: Memory for which the whole heap has been searched.
+        padding: Words that the driver does not know, and at which no allocation can start.
+    """
+
+    tensorless: set[Hashable] = attrs.Factory(set)
+    padding: set[int] = attrs.Factory(set)
+
+
+_misses: weakref.WeakKeyDictionary[Owner, _Misses] = weakref.WeakKeyDictionary()
 
 
 class _CudaRecording(Protocol):
@@ -40,8 +56,8 @@ class Trace:
         self._traced = Traced()
         self._before = Blocks()
         *_, root = capture.owner.lineage()
-        is_first = root not in _searched
-        self._searched = _searched.setdefault(root, set())
+        is_first = root not in _misses
+        self._misses = _misses.setdefault(root, _Misses())
 
         pool = self._recording.pool
         outside = [block for block in self._before.all if block.is_active and block.pool != pool]
@@ -64,7 +80,7 @@ class Trace:
 
         blocks: dict[Block, None] = {}
         others = []
-        for address in self._reading.addresses():
+        for address in sorted(self._reading.addresses() - self._misses.padding):
             block = self._before.at(address)
             if block is not None and block.is_active and block.pool != pool:
                 if address < block.address + block.requested:
@@ -100,11 +116,11 @@ class Trace:
             scans.append(lambda: census.scan_all(on_host=on_host))
         for scan in scans:
             missing = [key for key, seen in found.items() if seen is None]
-            if not self._searched.issuperset(missing):
+            if not self._misses.tensorless.issuperset(missing):
                 scan()
                 found.update((key, look_up(key)) for key in missing)
         if search:
-            self._searched.update(key for key, seen in found.items() if seen is None)
+            self._misses.tensorless.update(key for key, seen in found.items() if seen is None)
         return {key: seen for key, seen in found.items() if seen is not None}
 
     def _attribute_blocks(self, blocks: list[Block]) -> None:
@@ -117,7 +133,9 @@ class Trace:
     def _attribute_others(self, addresses: list[int]) -> list[Block]:
         """Deal with what was in no used block at the start. Returns the blocks made since."""
         known = memory.allocations(addresses)
-        pageable = [a for a in addresses if a in self._reading.operands and a not in known]
+        unknown = set(addresses) - known.keys()
+        pageable = sorted(unknown & self._reading.operands.keys())
+        self._misses.padding.update(a for a in unknown.difference(pageable) if a % _ALIGNMENT)
         now = Blocks() if known else self._before
         blocks: dict[Block, None] = {}
         foreign = []

@@ -14,6 +14,7 @@ from graphlife.devices.cuda.driver import DriverError, call, cu
 from graphlife.devices.cuda.native import Words, peek
 
 _LOWEST_ADDRESS = 1 << 32
+_FEW = 512
 _TYPE = cu.CUgraphNodeType
 _POINTERLESS = {
     int(getattr(_TYPE, f"CU_GRAPH_NODE_TYPE_{name}"))
@@ -41,7 +42,7 @@ class Witness(NamedTuple):
 
 @attrs.frozen
 class _Argument:
-    """The candidate words of one parameter, over all nodes of one kernel."""
+    """The words of one parameter, over all nodes of one kernel."""
 
     symbol: str
     sizes: tuple[int, ...]
@@ -63,12 +64,11 @@ class Reading:
     gaps: set[str] = attrs.Factory(set)
     arguments: list[_Argument] = attrs.Factory(list)
 
-    def addresses(self) -> list[int]:
+    def addresses(self) -> set[int]:
         """Most that lie in no allocation are the host's, left in a parameter's padding."""
-        found = [np.array([0, *self.operands], np.int64), *(a.words for a in self.arguments)]
-        words = np.sort(np.concatenate(found))
-        distinct: list[int] = words[1:][words[1:] != words[:-1]].tolist()
-        return distinct
+        words = np.concatenate([np.zeros(0, np.int64), *(found.words for found in self.arguments)])
+        words = np.sort(words[(words >= _LOWEST_ADDRESS) & (words < native.HIGHEST_ADDRESS)])
+        return {*words[np.diff(words, prepend=0) != 0].tolist(), *self.operands}
 
     def witness(self, start: int, nbytes: int) -> Witness:
         """The best evidence that the graph points into this range. It is slow, and seldom asked."""
@@ -144,9 +144,9 @@ def _read_kernel(function: int, launches: npt.NDArray[Any], rows: Words, reading
     tables, extras = launches["arguments"][rows], launches["extra"][rows]
     found = [*_listed(tables[tables != 0], layout), *_packed(extras[tables == 0], layout)]
     for parameter, words in found:
-        wanted = (words >= _LOWEST_ADDRESS) & (words < native.HIGHEST_ADDRESS)
-        wanted[1:] &= words[1:] != words[:-1]
-        reading.arguments.append(_Argument(symbol, sizes, parameter, words[wanted]))
+        if words.size > _FEW:  # most words are the same in each node as in the one before
+            words = np.concatenate([words[0], words[1:][words[1:] != words[:-1]]])
+        reading.arguments.append(_Argument(symbol, sizes, parameter, words.reshape(-1)))
 
 
 def _layout(function: int) -> _Layout:
