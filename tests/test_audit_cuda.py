@@ -19,6 +19,7 @@ from helpers import (
 
 from graphlife import CaptureAborted, CaptureSession, StaleGraph, configure_logging
 from graphlife.devices.cuda import native
+from graphlife.devices.cuda.allocator import Blocks
 from graphlife.devices.cuda.driver import call, cu
 
 pytestmark = pytest.mark.cuda
@@ -161,6 +162,17 @@ def test_strict_mode_refuses_a_matmul_whose_weight_has_moved(run):
         with pytest.raises(StaleGraph, match=r"bfloat16\[256, 256\].*has moved"):
             graph.replay()
         boot.close()
+
+
+def test_asking_torch_about_a_pool_does_not_free_the_number_that_names_it(run):
+    @run()
+    def _(me):
+        pool = (int("100000"), 0)
+        spares = [pool[0]] * 10
+        before = sys.getrefcount(spares[0])
+        found = Blocks(pool).all
+        after = sys.getrefcount(spares[0])
+        assert found == [] and after >= before
 
 
 class FreesScratchOnReset(torch.cuda.CUDAGraph):

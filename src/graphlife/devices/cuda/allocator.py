@@ -1,6 +1,7 @@
 """What torch's caching allocator holds, and two ways to keep memory that has no tensor."""
 
 import bisect
+import ctypes
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -102,4 +103,12 @@ def take_back(block: Block) -> list[torch.UntypedStorage]:
 
 
 def _segments(pool: Pool | None) -> list[dict[str, Any]]:
-    return torch.cuda.memory_snapshot(pool, include_traces=False) if is_readable() else []
+    if not is_readable():
+        return []
+    pool = pool or DEFAULT_POOL  # which here means all
+    # torch drops a reference to each of these that it does not own (pytorch/pytorch#196366), and
+    # so corrupts the heap from the 257th pool on. Where that is mended, this leaks an int a pool.
+    for argument in (*pool, False):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(argument))
+    segments: list[dict[str, Any]] = torch.cuda.memory_snapshot(pool, include_traces=False)
+    return segments
