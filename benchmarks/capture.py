@@ -82,20 +82,19 @@ def transaction():
         )
 
 
-def _time_audits(me):
-    def added(nodes, rounds):
-        count = _count_nodes(nodes)
-        boots = {m: functools.partial(_boot, "own", m, nodes, warm=False) for m in ("off", "on")}
-        seconds = paired(boots, rounds)
-        return count, (seconds["on"] - seconds["off"]) / (GRAPHS * count)
-
-    return added(1000, 11), added(10_000, 3)
+def _time_audits(nodes, rounds, me):
+    count = _count_nodes(nodes)
+    boots = {m: functools.partial(_boot, "own", m, nodes, warm=False) for m in ("off", "on")}
+    return count, paired(boots, rounds, rehearse=False)
 
 
 def audit():
-    for nodes, seconds in run_ranks(_time_audits, 1, device="cuda", timeout=600)[0]:
+    for size in ((1000, 11), (10_000, 3)):
+        job = functools.partial(_time_audits, *size)
+        nodes, seconds = run_ranks(job, 1, device="cuda", timeout=600)[0]
+        off, on = (seconds[mode] / (GRAPHS * nodes) * 1e6 for mode in ("off", "on"))
         yield (
-            f"audit, {GRAPHS} graphs of {nodes} nodes: {seconds * 1e6:.2f} us a node "
-            "(target: at most 5)",
-            seconds <= 5e-6,
+            f"audit, {GRAPHS} graphs of {nodes} nodes: capture takes {off:.2f} us a node, and the "
+            f"audit adds {on - off:.2f} (target: at most 5)",
+            on - off <= 5,
         )

@@ -3,10 +3,10 @@
 import statistics
 
 
-def paired(contenders, rounds):
+def paired(contenders, rounds, *, rehearse=True):
     """Median seconds of each contender. They take turns, so that drift hits all alike."""
     seconds = {name: [] for name in contenders}
-    for number in range(rounds + 1):
+    for number in range(rounds + rehearse):
         for name in list(contenders)[:: 1 if number % 2 else -1]:
             seconds[name].append(contenders[name]())
-    return {name: statistics.median(values[1:]) for name, values in seconds.items()}
+    return {name: statistics.median(values[rehearse:]) for name, values in seconds.items()}
