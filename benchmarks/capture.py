@@ -98,3 +98,30 @@ def audit():
             f"audit adds {on - off:.2f} (target: at most 5)",
             on - off <= 5,
         )
+
+
+def _time_pieces(me, graphs=300, tensors=3000):
+    weights = [torch.ones(256, device=me.device) for _ in range(tensors)]
+
+    def boot(mode):
+        pool, began = torch.cuda.graph_pool_handle(), time.perf_counter()
+        with graphlife.CaptureSession("boot", audit=mode) as session:
+            for number in range(graphs):
+                with session.capture(str(number), pool=pool):
+                    weights[number].exp()
+        seconds = time.perf_counter() - began
+        session.close()
+        return seconds / graphs
+
+    return graphs, tensors, paired({m: functools.partial(boot, m) for m in ("off", "on")}, 3)
+
+
+def pieces():
+    """Engines that capture piecewise make thousands of small graphs, beside a large model."""
+    graphs, tensors, seconds = run_ranks(_time_pieces, 1, device="cuda", timeout=600)[0]
+    yield (
+        f"audit, {graphs} graphs of one node in a shared pool, beside {tensors} tensors: capture "
+        f"takes {seconds['off'] * 1e3:.2f} ms a graph, and the audit adds "
+        f"{(seconds['on'] - seconds['off']) * 1e3:.2f}",
+        True,
+    )

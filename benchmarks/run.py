@@ -12,6 +12,7 @@ BENCHMARKS = {
     "replay": lifecycle.replay,
     "capture": capture.transaction,
     "audit": capture.audit,
+    "pieces": capture.pieces,
     "commit": lifecycle.commit,
     "all-reduce": all_reduce.latency,
 }

@@ -1,6 +1,9 @@
 """Pins and findings, which are the same on the CPU and on CUDA."""
 
+import concurrent.futures
 import gc
+import sys
+import threading
 import types
 import weakref
 
@@ -358,6 +361,58 @@ def test_looking_for_tensors_keeps_none_alive():
         assert alive() is None and census.at(address) is None
     finally:
         gc.enable()
+
+
+def test_looking_for_tensors_does_not_upset_other_threads():
+    done, interval = threading.Event(), sys.getswitchinterval()
+
+    def build_tuples():
+        while not done.is_set():
+            built = tuple(number for number in range(1000))
+        return len(built)
+
+    sys.setswitchinterval(1e-5)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        builder = pool.submit(build_tuples)
+        try:
+            for _ in range(10):
+                census.scan_all(on_host=False)
+                census.scan_young(0, 1)
+        finally:
+            done.set()
+            sys.setswitchinterval(interval)
+    assert builder.result() == 1000
+
+
+def test_a_loaded_weight_can_be_orphaned_too(run, tmp_path):
+    @run()
+    def _(me):
+        torch.save(torch.ones(8), tmp_path / "weight.pt")
+        weight = torch.load(tmp_path / "weight.pt", mmap=True).to(me.device)
+        with session(me) as boot, boot.capture("step"):
+            weight.exp()
+        del weight
+        assert kinds(boot.verify()) == ["orphaned"]
+        boot.close()
+
+
+def test_graphs_in_one_pool_each_see_the_tensors_of_their_time(run, device):
+    @run()
+    def _(me):
+        pool = torch.cuda.graph_pool_handle() if device == "cuda" else "pool"
+        cache, kept, expected = {}, torch.ones(8, device=me.device), []
+        with session(me) as boot:
+            for number in range(6):
+                if number % 3 != 1:  # the allocator's totals are the same after each swap
+                    cache["spare"] = torch.ones(8, device=me.device)
+                with boot.capture(str(number), pool=pool):
+                    kept.add_(1)
+                    if number == 5:
+                        expected = [named(cache["spare"])]
+                        cache.pop("spare").add_(1)
+        assert [finding.buffer for finding in boot.verify()] == expected
+        assert sorted(name for _, name in pins(boot)) == sorted([named(kept), *expected])
+        boot.close()
 
 
 def test_odd_tensors_elsewhere_in_the_process_do_no_harm(run):

@@ -1,8 +1,10 @@
 """What the audit reads from real CUDA graphs, and memory that has no tensor."""
 
+import contextlib
 import os
 import subprocess
 import sys
+import types
 
 import launches
 import pytest
@@ -119,6 +121,35 @@ def test_memory_with_no_tensor_is_named_and_its_loss_aborts_the_commit(run, tmp_
         assert f"{address:#x}" in described
 
 
+def test_a_tensor_that_only_wraps_an_address_does_not_hide_its_loss(run):
+    @run()
+    def _(me):
+        address = int(call(cu.cuMemAlloc, 1024))
+        interface = {"shape": (256,), "typestr": "<f4", "data": (address, False), "version": 3}
+        alias = torch.as_tensor(types.SimpleNamespace(__cuda_array_interface__=interface))
+        with session(me) as boot, boot.capture("step"):
+            alias.zero_()
+        assert (alias.data_ptr(), boot.verify()) == (address, [])
+        call(cu.cuMemFree, address)
+        assert [(f.kind, f.is_proven) for f in boot.verify()] == [("freed", True)]
+        boot.close()
+
+
+def test_free_space_in_a_mempool_is_valid_while_the_pool_lives(run):
+    @run()
+    def _(me):
+        pool = torch.cuda.MemPool()
+        with torch.cuda.use_mem_pool(pool):
+            address = ones().data_ptr()
+        with session(me) as boot, boot.capture("step"):
+            call(cu.cuMemsetD32Async, address, 0, 8, torch.cuda.current_stream().cuda_stream)
+        assert (boot.state, boot.verify()) == ("committed", [])
+        del pool
+        torch.cuda.empty_cache()
+        assert kinds(boot.verify()) == ["freed"]
+        boot.close()
+
+
 def test_a_number_that_equals_an_address_only_warns(run, tmp_path):
     @run()
     def _(me):
@@ -196,9 +227,11 @@ class Matmuls:
             with torch.cuda.stream(self.stream):
                 self.a @ self.a.T
 
-    def capture(self, name):
+    def capture(self, name, *, fail=False):
         graph = FreesScratchOnReset()
         with torch.cuda.graph(graph, stream=self.stream):
+            if fail:
+                raise KeyError(name)
             self.outputs[name] = self.a @ self.a.T
         return graph
 
@@ -241,6 +274,26 @@ def test_a_rollback_does_not_take_the_cublas_scratch_that_another_graph_shares(r
         del first, last, birds, matmuls.outputs["kept"]
         torch.cuda.empty_cache()
         assert torch.cuda.memory_reserved() < scratch["size"]
+
+
+@pytest.mark.parametrize("fail", [True, False])
+def test_rescued_scratch_survives_a_failed_capture_and_a_repeated_rollback(run, fail):
+    @run()
+    def _(me):
+        matmuls = Matmuls(warm=True)
+        with session(me) as boot:
+            kept = matmuls.capture("kept")
+            scratch, mark = matmuls.scratch(), boot.checkpoint()
+            with pytest.raises(KeyError) if fail else contextlib.nullcontext():
+                matmuls.outputs["graph"] = matmuls.capture("dropped", fail=fail)
+                del matmuls.outputs["dropped"]
+            boot.rollback(mark)
+            boot.rollback(mark)
+        birds = matmuls.canaries(scratch)
+        assert not any(0 <= scratch["address"] - b.data_ptr() < b.nbytes for b in birds)
+        kept.replay()
+        assert torch.equal(matmuls.outputs["kept"], matmuls.expected) and boot.verify() == []
+        boot.close()
 
 
 @pytest.mark.parametrize("warm", [True, False])

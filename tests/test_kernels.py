@@ -1,11 +1,14 @@
 """NVRTC needs no GPU, so the kernels are compiled everywhere."""
 
+import concurrent.futures
+import threading
+
 import launches
 import pytest
 
 from graphlife import GraphlifeError
 from graphlife.comm.one_shot_cuda import build
-from graphlife.devices.cuda import symbols
+from graphlife.devices.cuda import native, symbols
 from graphlife.devices.cuda.compiler import compile_cubin
 
 
@@ -67,3 +70,12 @@ def test_the_launches_of_the_audits_tests_compile():
 )
 def test_a_symbol_tells_which_parameters_are_pointers(symbol, sizes, pointers):
     assert [n for n in range(len(sizes)) if symbols.is_pointer(symbol, sizes, n)] == pointers
+
+
+@pytest.mark.parametrize("stack", [128 << 10, 8 << 20])
+def test_clearing_the_stack_fits_any_thread(stack):
+    usual = threading.stack_size(stack)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(threading.stack_size, usual).result()
+        pool.submit(native.clear_stack).result()
+        assert pool.submit(native._stack_bytes).result() >= stack

@@ -38,6 +38,18 @@ PROGRAMS = {  # the program, its exit status, and a line of its summary
         "FAULT, moved",
     ),
     "replaced": ("x = ones(); g = capture(x); x = ones(); g.replay()", 3, "FAULT, orphaned"),
+    "an output passed on and dropped": (
+        """
+        x, first = ones(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(first):
+            hidden = x * 2
+        second = capture(hidden)
+        del hidden
+        first.replay(); second.replay()
+        """,
+        0,
+        "faults: 0, warnings: 1",
+    ),
     "resized and captured again": (
         """
         x = ones(); graph = capture(x); graph.replay()
@@ -67,12 +79,16 @@ def test_the_status_tells_a_fault_from_a_sound_program(device, tmp_path, name):
 def test_a_script_runs_as_it_would_alone(tmp_path):
     (tmp_path / "neighbour.py").write_text("word = 'next door'")
     program = """
-        import sys, torch, neighbour
-        print(__name__, sys.argv[1:], neighbour.word, torch.cuda.is_initialized())
+        import atexit, pickle, sys, torch, neighbour
+        class State: pass
+        atexit.register(lambda: print(type(pickle.loads(pickle.dumps(State())))))
+        print(__name__, __file__, sys.argv[1:], neighbour.word, torch.cuda.is_initialized())
         sys.exit(5)
     """
-    done = python(tmp_path, program, "-m", "graphlife", "run", after=["--strict", "-h"])
-    assert done.stdout == "__main__ ['--strict', '-h'] next door False\n"
+    after = ["--", "--strict", "-h"]
+    done = python(tmp_path, program, "-m", "graphlife", "run", after=after)
+    assert done.stdout == python(tmp_path, program, after=after).stdout
+    assert f"{after} next door False\n<class '__main__.State'>" in done.stdout
     assert done.returncode == 5 and "graphs: 0" in done.stderr
 
 

@@ -56,6 +56,21 @@ def _harmless(owner: Owner, what: str) -> Iterator[None]:
         events.error("audit.failed", message, session=owner.name, trace=traceback.format_exc())
 
 
+def _guard(owner: Owner, devices: set[Device], survivors: list[Footprint]) -> Callable[[], None]:
+    """Call it before graphs are reset, and its result right after."""
+    what = f"the reset of graphs of {owner.name!r}"
+    rescues: list[Callable[[], None]] = []
+    with _harmless(owner, what):
+        rescues += (_tracer(device).guard(survivors) for device in devices if survivors)
+
+    def rescue_all() -> None:
+        with _harmless(owner, what):
+            for rescue in rescues:
+                rescue()
+
+    return rescue_all
+
+
 class _CaptureAudit:
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
@@ -79,8 +94,13 @@ class _CaptureAudit:
                 self._log(traced)
                 Footprint(self._capture, traced)
 
-    def abandon(self) -> None:
+    @contextlib.contextmanager
+    def abandoning(self) -> Iterator[None]:
         trace, self._trace = self._trace, None
+        owner = self._capture.owner
+        rescue = _guard(owner, {owner.device}, footprint.live())
+        yield
+        rescue()
         if trace is not None:
             with self._harmless():
                 self._remember(trace.abandon())
@@ -132,23 +152,14 @@ class Auditor:
         owner = owners[0]
         what = f"the release of {owner.name!r}"
         devices = {inner.device for outer in owners for inner in outer.tree()}
-        rescues: list[Callable[[], None]] = []
+        going = {id(entry.subject) for entry in entries}
+        survivors = [other for other in footprint.live() if id(other.graph) not in going]
         measure: Callable[[], None] | None = None
         with _harmless(owner, what):
-            going = {id(entry.subject) for entry in entries}
-            survivors = [other for other in footprint.live() if id(other.graph) not in going]
-            if survivors:
-                rescues += (_tracer(device).guard(survivors) for device in devices)
             made = leftovers.take(owners, undone_since or -1)
             if undone_since is not None and (made or owner.audit is not Mode.OFF):
                 measure = _measurement(owner, devices, made + _workspaces(owner, entries))
-
-        def after_graphs() -> None:
-            with _harmless(owner, what):
-                for rescue in rescues:
-                    rescue()
-
-        yield after_graphs
+        yield _guard(owner, devices, survivors)
         if measure is not None:
             with _harmless(owner, what):
                 measure()

@@ -1,9 +1,12 @@
 """Finds the tensor behind an address. torch cannot say, so the collector's lists are searched."""
 
+import collections
 import contextlib
+import functools
 import gc
 import itertools
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -24,24 +27,23 @@ def at(address: int) -> Sighting | None:
 
 def around(address: int) -> Sighting | None:
     inside = (s for s in list(_seen.values()) if s.address <= address < s.address + s.nbytes)
-    return next((seen for seen in inside if seen.is_current()), None)
+    return at(address) or next((seen for seen in inside if seen.is_current()), None)
 
 
 def scan_young(*generations: int) -> list[Sighting]:
     """Quick, but it misses a new storage that an old tensor has taken."""
-    found = [one for generation in generations for one in _select(gc.get_objects(generation))]
-    return _note(found, on_host=True)
+    return _note(_select(*generations), on_host=True)
 
 
 def scan_all(*, on_host: bool) -> None:
     """Takes tens of milliseconds. Storages on the CPU are looked at only if ``on_host``."""
-    found = _select(gc.get_objects())
+    found = _select(None)
     if not any(type(candidate) is _ANCIENT for candidate in found):
         # Engines freeze the collector, which hides their weights. There is no way to look without
         # also freezing what is alive now.
         gc.unfreeze()
         try:
-            found = _select(gc.get_objects())
+            found = _select(None)
         finally:
             gc.freeze()
     for address in [address for address, seen in list(_seen.items()) if seen.reference() is None]:
@@ -52,7 +54,7 @@ def scan_all(*, on_host: bool) -> None:
 def names(storage: torch.UntypedStorage) -> list[str]:
     """The attributes, globals and keys under which the program keeps tensors of ``storage``."""
     with torch._C.DisableTorchFunction():
-        pairs = _storages(_select(gc.get_objects()))
+        pairs = _storages(_select(None))
         users = [tensor for theirs, tensor in pairs if theirs is storage and tensor is not None]
     tensors = {id(tensor): tensor for tensor in users if not is_alias(tensor)}
     found = set()
@@ -63,13 +65,27 @@ def names(storage: torch.UntypedStorage) -> list[str]:
     return sorted(found)
 
 
-def _select(objects: list[Any]) -> list[Any]:
-    """By ``type``, since ``isinstance`` would wake every lazy module and proxy."""
+def _select(*generations: int | None) -> list[Any]:
+    """Tensors and storages, told by ``type``: ``isinstance`` would wake lazy modules and proxies.
+
+    The lists hold tuples that other threads are still building, and those threads fail if they go
+    on meanwhile. So the lists are made, read and dropped within one call that runs no bytecode.
+    """
     classes: list[type] = [torch.Tensor, torch.UntypedStorage]
     for known in classes:
         classes += known.__subclasses__()
-    wanted = {_ANCIENT, *classes}
-    return list(itertools.compress(objects, map(wanted.__contains__, map(type, objects))))
+    lists: list[list[Any]] = []
+    found: list[Any] = []
+    objects, again = (itertools.chain.from_iterable(lists) for _ in range(2))
+    is_wanted = map({_ANCIENT, *classes}.__contains__, map(type, again))
+    steps: tuple[Callable[[], object], ...] = (
+        functools.partial(lists.extend, map(gc.get_objects, generations)),
+        functools.partial(found.extend, itertools.compress(objects, is_wanted)),
+        functools.partial(next, again, None),  # an iterator keeps its list until it has run out
+        lists.clear,
+    )
+    collections.deque(map(operator.call, steps), maxlen=0)
+    return found
 
 
 def _storages(found: list[Any]) -> Iterator[tuple[torch.UntypedStorage, torch.Tensor | None]]:

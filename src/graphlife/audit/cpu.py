@@ -24,7 +24,10 @@ class Trace:
         inputs = [
             pair for pair in self._recording.inputs.values() if pair[0].reference() is not None
         ]
-        pins = map(Pinned, holds.pin(self._capture, [seen for seen, _ in inputs]))
+        # Loaded weights cannot be resized either, but they stand for what a GPU would own.
+        pins = map(
+            Pinned, holds.pin(self._capture, [seen._replace(is_owner=True) for seen, _ in inputs])
+        )
         operators: dict[Target, str] = {p: op for p, (_, op) in zip(pins, inputs, strict=True)}
         traced.uses, traced.witness = set(operators), lambda target: (operators[target], True)
         return traced

@@ -1,20 +1,18 @@
 """Traces a CUDA graph: from the words in its nodes to allocations, and from those to tensors."""
 
 import functools
-import weakref
-from collections.abc import Callable, Collection, Hashable, Iterable
-from typing import Any, Protocol, cast
+from collections.abc import Callable, Collection, Iterable
+from typing import Protocol, cast
 
-import attrs
 import torch
 
-from graphlife.audit import census, footprint
+from graphlife.audit import census
+from graphlife.audit.cuda_survey import Survey, owner_of
 from graphlife.audit.cuda_targets import DriverMemory, TorchBlock
 from graphlife.audit.footprint import Footprint
 from graphlife.audit.targets import Moment, Pinned, Target, Traced
 from graphlife.core.capture import Capture
 from graphlife.core.ledger import ResourceInfo
-from graphlife.core.owner import Owner
 from graphlife.devices.cuda import allocator, memory, native
 from graphlife.devices.cuda.allocator import DEFAULT_POOL, Block, Blocks, Pool
 from graphlife.devices.cuda.inspection import Reading, read_capture
@@ -23,21 +21,8 @@ from graphlife.resources import holds
 
 _ALIGNMENT = 256  # of every allocation
 
-
-@attrs.frozen
-class _Misses:
-    """What one transaction has asked about in vain, and does not ask about again.
-
-    Attributes:
-        tensorless: Memory for which the whole heap has been searched.
-        padding: Words that the driver does not know, and at which no allocation can start.
-    """
-
-    tensorless: set[Hashable] = attrs.Factory(set)
-    padding: set[int] = attrs.Factory(set)
-
-
-_misses: weakref.WeakKeyDictionary[Owner, _Misses] = weakref.WeakKeyDictionary()
+_shared_pools: set[Pool] = set()
+"""Those that were passed to a capture, as opposed to a ``MemPool`` for tensors alone."""
 
 
 class _CudaRecording(Protocol):
@@ -54,16 +39,14 @@ class Trace:
         self._recording = cast(_CudaRecording, capture.recording)
         self._reading = Reading()
         self._traced = Traced()
-        self._before = Blocks()
-        *_, root = capture.owner.lineage()
-        is_first = root not in _misses
-        self._misses = _misses.setdefault(root, _Misses())
-
+        self._survey = Survey.of(capture.owner)
         pool = self._recording.pool
-        outside = [block for block in self._before.all if block.is_active and block.pool != pool]
-        self._tensors = self._find(outside, _owner_of, search=is_first)
+        own = [block for block in Blocks(pool).all if block.is_active] if pool else []
+        _shared_pools.update([pool] if pool else [])
+        self._older = {block.address for block in own}
         # Holding them costs no memory, since a capture allocates only from its own pool.
-        self._held = [seen.reference() for seen in self._tensors.values()]
+        self._held = self._survey.refresh(capture.owner.device.name.index, pool, own)
+        self._before = self._survey.blocks
         native.clear_stack()
 
     def read(self) -> None:
@@ -80,7 +63,7 @@ class Trace:
 
         blocks: dict[Block, None] = {}
         others = []
-        for address in sorted(self._reading.addresses() - self._misses.padding):
+        for address in sorted(self._reading.addresses() - self._survey.padding):
             block = self._before.at(address)
             if block is not None and block.is_active and block.pool != pool:
                 if address < block.address + block.requested:
@@ -99,35 +82,18 @@ class Trace:
 
     def _outputs(self, own: Blocks) -> list[Sighting]:
         """The collector has been off, so all that the capture made is in its first generation."""
-        inside = (seen for seen in census.scan_young(0) if own.at(seen.address))
-        return [s for s in inside if not ((old := self._before.at(s.address)) and old.is_active)]
-
-    def _find(
-        self,
-        wanted: Collection[Any],
-        look_up: Callable[[Any], Sighting | None],
-        *,
-        search: bool = True,
-        on_host: bool = False,
-    ) -> dict[Any, Sighting]:
-        found = {key: look_up(key) for key in wanted}
-        scans: list[Callable[[], object]] = [lambda: census.scan_young(0, 1)]
-        if search:
-            scans.append(lambda: census.scan_all(on_host=on_host))
-        for scan in scans:
-            missing = [key for key, seen in found.items() if seen is None]
-            if not self._misses.tensorless.issuperset(missing):
-                scan()
-                found.update((key, look_up(key)) for key in missing)
-        if search:
-            self._misses.tensorless.update(key for key, seen in found.items() if seen is None)
-        return {key: seen for key, seen in found.items() if seen is not None}
+        young = census.scan_young(0)
+        return [seen for seen in young if own.at(seen.address) and seen.address not in self._older]
 
     def _attribute_blocks(self, blocks: list[Block]) -> None:
-        tensors = self._tensors | self._find(set(blocks) - self._tensors.keys(), _owner_of)
-        self._pin(tensors[block] for block in blocks if block in tensors)
+        known = self._survey.tensors
+        tensors = {block: known[block] for block in blocks if block in known}
+        tensors |= self._survey.find([block for block in blocks if block not in known], owner_of)
+        self._pin(tensors.values())
         for block in blocks:
-            if block not in tensors and not self._keep_pool(block):
+            if block in tensors and _is_a_graphs(block.pool):
+                self._traced.pooled.add(block.address)
+            elif block not in tensors and not self._keep_pool(block):
                 self._use_unpinned(TorchBlock(block))
 
     def _attribute_others(self, addresses: list[int]) -> list[Block]:
@@ -135,7 +101,7 @@ class Trace:
         known = memory.allocations(addresses)
         unknown = set(addresses) - known.keys()
         pageable = sorted(unknown & self._reading.operands.keys())
-        self._misses.padding.update(a for a in unknown.difference(pageable) if a % _ALIGNMENT)
+        self._survey.padding.update(a for a in unknown.difference(pageable) if a % _ALIGNMENT)
         now = Blocks() if known else self._before
         blocks: dict[Block, None] = {}
         foreign = []
@@ -148,10 +114,12 @@ class Trace:
             elif not self._keep_pool(block):
                 self._use_free(address, block)
 
-        tensors = self._find([*foreign, *pageable], census.around, on_host=True)
+        tensors = self._survey.find([*foreign, *pageable], census.around, on_host=True)
         self._pin(tensors.values())
         for allocation in {known[address] for address in foreign if address not in tensors}:
             self._use_unpinned(DriverMemory(allocation))
+        aliased = (a for a in foreign if a in tensors and not tensors[a].is_owner)
+        self._traced.uses.update(DriverMemory(known[address]) for address in aliased)
         self._traced.unattributed += (
             f"memory at {address:#x} that the driver does not know, in memcpy"
             for address in pageable
@@ -180,8 +148,8 @@ class Trace:
         key = capture.owner, pool
         with holds.lock:
             if (hold := holds.find(key)) is None:
-                is_a_graphs = pool[0] or any(pool in other.pools for other in footprint.live())
-                if not is_a_graphs or not (let_go := allocator.keep_pool(block.device, pool)):
+                let_go = _is_a_graphs(pool) and allocator.keep_pool(block.device, pool)
+                if not let_go:
                     return False
                 info = ResourceInfo(holds.PINNED, f"pool {pool}", bytes_in([pool]), key[0].name)
                 hold = holds.Hold(key, info, capture.owner, let_go)
@@ -220,12 +188,15 @@ def _keep(user: Footprint, target: TorchBlock, storages: list[torch.UntypedStora
     info = ResourceInfo(holds.PINNED, target.describe(Moment()), nbytes, user.owner.name)
     with holds.lock:
         hold = holds.find(key) or holds.Hold(key, info, user.owner, kept.clear)
+        hold.entry.outlasts_checkpoints = True
         hold.serve(user.graph, user.on_end)
 
 
-def _owner_of(block: Block) -> Sighting | None:
-    seen = census.at(block.address)
-    return seen if seen is not None and seen.is_owner else None
+def _is_a_graphs(pool: Pool) -> bool:
+    """torch numbers a pool in first place if a graph made it, and else in second."""
+    if pool == DEFAULT_POOL:
+        return False
+    return bool(pool[0]) or pool in _shared_pools
 
 
 def _witness(reading: Reading, target: Target) -> tuple[str, bool]:

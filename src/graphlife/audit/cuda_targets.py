@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from graphlife.audit.targets import Moment
 from graphlife.core.auditing import Kind
-from graphlife.devices.cuda.allocator import Block, Blocks
+from graphlife.devices.cuda.allocator import DEFAULT_POOL, Block, Blocks
 from graphlife.devices.cuda.memory import Allocation, allocations
 
 
@@ -22,7 +22,11 @@ class TorchBlock(NamedTuple):
         return self.block.requested if self.block.is_active else 0
 
     def trouble(self, now: Moment) -> Kind | None:
-        is_there = self.block.is_active and now.once(Blocks).at(self.block.address) == self.block
+        then, found = self.block, now.once(Blocks).at(self.address)
+        if then.is_active:
+            is_there = found == then
+        else:  # a private pool is kept for just such use, as NCCL's symmetric buffers are
+            is_there = found is not None and found.pool == then.pool != DEFAULT_POOL
         return None if is_there else "freed"
 
     def describe(self, now: Moment) -> str:

@@ -34,6 +34,8 @@ class Observer(Protocol):
 
 
 observers: list[Observer] = []
+disarmed: set["Footprint"] = set()
+"""Watched graphs whose next replay is not checked."""
 _live: dict[int, "Footprint"] = {}
 
 
@@ -77,6 +79,7 @@ class Footprint:
         self.on_end = capture.on_end
         self.nodes = traced.nodes
         self.uses = traced.uses
+        self._pooled = traced.pooled
         self._witness = traced.witness
         self.pools = traced.pools
         self.unattributed = traced.unattributed
@@ -128,9 +131,10 @@ class Footprint:
     def _before_replay(self) -> None:
         findings = examine([self])
         is_watched = self.owner.is_watch
-        for finding in findings:
+        for (target, _), finding in self._findings.items() if findings else ():
             # A watched program usually runs without us, and then nothing keeps an orphan.
-            if is_fatal(finding) or (is_watched and finding.is_proven):
+            needs_pin = is_watched and finding.is_proven and target.address not in self._pooled
+            if finding in findings and (is_fatal(finding) or needs_pin):
                 blame(finding)
         if self._is_strict or not is_watched:
             for finding in filter(is_dangling if self._is_strict else is_fatal, findings):
@@ -138,9 +142,12 @@ class Footprint:
         if not self._is_strict and self._alarm in self.graph._alarms:
             self.is_armed = False
             self.graph._alarms.remove(self._alarm)
+            if is_watched:
+                disarmed.add(self)
 
     def _end(self) -> None:
         del _live[id(self)]
+        disarmed.discard(self)
         for observer in tuple(observers):
             observer.ended(self)
         self.uses.clear()

@@ -57,6 +57,7 @@ class Traced:
     Attributes:
         witness: Names a kernel that points at one of ``uses``, and says whether that is certain.
         unattributed: Memory that the graph points at, and that has no tensor to pin.
+        pooled: The addresses of pinned storages that a graph's pool would keep valid anyway.
         outputs: Storages made in the capture and alive at its end.
         pools: Where the capture allocated.
         gaps: What could not be read.
@@ -66,6 +67,7 @@ class Traced:
     uses: set[Target] = attrs.Factory(set)
     witness: Callable[[Target], tuple[str, bool]] = attrs.field(default=_nobody)
     unattributed: list[str] = attrs.Factory(list)
+    pooled: set[int] = attrs.Factory(set)
     outputs: list[Sighting] = attrs.Factory(list)
     pools: set[Any] = attrs.Factory(set)
     gaps: set[str] = attrs.Factory(set)

@@ -42,9 +42,10 @@ class _Tally:
         self.nodes += new.nodes
         self.unattributed.update(new.unattributed)
         self.unreplaced.clear()
-        for other in footprint.live():
-            if other.owner.is_watch:
-                other.check_next_replay()
+        if new.owner.is_watch:
+            new.check_next_replay()
+        while footprint.disarmed:
+            footprint.disarmed.pop().check_next_replay()
 
     def found(self, finding: Finding, *, is_fault: bool) -> None:
         self.findings[finding] = is_fault or self.findings.get(finding, False)
@@ -115,8 +116,10 @@ class Watch:
         if device not in self._owners:
             owner = self._owners[device] = Owner.outermost("watch", solo(), device, DEFAULT_TIMEOUT)
             owner.audit, owner.is_watch = self._mode, True
-        self._owners[device].forget_released()
-        return self._owners[device]
+        owner = self._owners[device]
+        if len(owner.graphs) % 64 == 0:  # it never ends, which is when other owners do this
+            owner.forget_released()
+        return owner
 
     def _at_exit(self) -> None:
         if self._tally.conclude():

@@ -38,18 +38,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     options.add_argument("script")
     options.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
-    chosen = parser.parse_args(arguments)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    chosen = parser.parse_args(words)
     try:
         if chosen.command == "demo":
             device = chosen.device or ("cuda" if torch.cuda.device_count() else "cpu")
             return demo.run(chosen.ranks, device)
-        run.prepare(chosen.script, chosen.arguments, strict=chosen.strict)
+        start = words.index(chosen.script, 1)  # argparse would drop the script's own ``--``
+        script = run.prepare(words[start:], strict=chosen.strict)
     except GraphlifeError as error:
         print(f"graphlife: {error.args[0]}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    run.run(chosen.script)
+    script()
     return 0
 
 

@@ -1,28 +1,32 @@
 """``graphlife run``: an unmodified script, under `graphlife.watch`."""
 
-import runpy
 import sys
+import types
+from collections.abc import Callable
 from pathlib import Path
 
 from graphlife.audit.watch import watch
 from graphlife.core.errors import UsageError
 
-_script_globals: list[object] = []
-"""Kept to the end, as Python keeps a script's, so that the summary sees the graphs in them."""
 
+def prepare(command: list[str], *, strict: bool) -> Callable[[], None]:
+    """Returns what runs the script, whose exception or exit is then its own.
 
-def prepare(script: str, arguments: list[str], *, strict: bool) -> None:
-    if not Path(script).is_file():
-        raise UsageError(f"there is no file {script!r}. Pass the path of a Python script.")
-    sys.argv = [script, *arguments]
-    sys.path.insert(0, str(Path(script).resolve().parent))
+    ``runpy`` would take ``__main__`` away again while threads and exit handlers still need it.
+    """
+    path = Path(command[0]).absolute()
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {command[0]!r} ({error}). Pass a Python script.") from None
     watch(strict=strict)
 
+    def run() -> None:
+        sys.argv = command
+        if not sys.flags.safe_path:
+            sys.path[0] = str(path.resolve().parent)
+        main = sys.modules["__main__"] = types.ModuleType("__main__")
+        main.__file__ = str(path)
+        exec(compile(source, path, "exec"), vars(main))
 
-def run(script: str) -> None:
-    """The script's own exception or exit passes through. The watch reports at exit."""
-    try:
-        _script_globals.append(runpy.run_path(script, run_name="__main__"))
-    except BaseException as error:
-        _script_globals.append(error.__traceback__)
-        raise
+    return run

@@ -62,8 +62,8 @@ class CaptureAudit(Protocol):
     def settle(self) -> None:
         """It has ended well."""
 
-    def abandon(self) -> None:
-        """It has been thrown away."""
+    def abandoning(self) -> AbstractContextManager[None]:
+        """Surrounds its being thrown away."""
 
 
 class Auditor(Protocol):

@@ -119,14 +119,13 @@ class Capture:
         """End a failed capture. Trouble with that becomes a note on ``error``."""
         events.info("capture.failed", error=summarize(error), **self._fields)
         self.graph._refuse("its capture failed")
-        with self._running:
+        with self._running, self._audit.abandoning():
             try:
                 self.recording.abort()
             except RuntimeError as trouble:
                 error.add_note(f"The capture of {self.label!r} could not be undone: {trouble}")
                 self.owner.doom(trouble)
-            self._audit.abandon()
-            run_once(self.on_end)
+        run_once(self.on_end)
 
 
 class CaptureBlock:

@@ -78,6 +78,7 @@ class Entry:
         retire: Stops new use. Called when release begins, whether or not any step can run.
         cancel: Makes work that is waiting on the device give up.
         check: Raises if the resource has failed or was cancelled.
+        outlasts_checkpoints: It was taken for an older graph, and ends with that instead.
         on_close: Run once it has left the ledger. Like `close`, they must suit a finaliser.
         releasing: Held while a step runs, against a second ``close()`` from within it or beside it.
     """
@@ -89,6 +90,7 @@ class Entry:
     retire: Callable[[], None] = _nothing
     cancel: Callable[[], None] = _nothing
     check: Callable[[], None] = _nothing
+    outlasts_checkpoints: bool = False
     on_close: list[Callable[[], object]] = attrs.Factory(list)
     serial: int = attrs.field(factory=next_serial, init=False)
     releasing: threading.Lock = attrs.field(factory=threading.Lock, init=False)

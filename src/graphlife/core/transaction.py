@@ -82,6 +82,7 @@ def roll_back_to(owner: Owner, checkpoint: Checkpoint) -> None:
     since = checkpoint._serial
     children = [child for child in owner.children if child.serial > since]
     entries = [entry for entry in owner.entries if entry.is_live and entry.serial > since]
+    entries = [entry for entry in entries if not entry.outlasts_checkpoints]
     entries += [entry for child in children for entry in child.live_entries()]
     for entry in sorted(entries, key=lambda entry: entry.serial):
         if entry.ranks:  # a rank on its own must find out now, while the channel is still whole

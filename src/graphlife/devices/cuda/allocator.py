@@ -68,6 +68,12 @@ def reserved_bytes(index: int) -> int:
     return int(stats["reserved_bytes"]["all"]["current"]) if stats else 0
 
 
+def in_use(index: int) -> tuple[int, int]:
+    """How many blocks are allocated, and their bytes."""
+    stats = torch.cuda.memory_stats_as_nested_dict(index)
+    return stats["allocation"]["all"]["current"], stats["allocated_bytes"]["all"]["current"]
+
+
 def empty_caches() -> None:
     torch.cuda.empty_cache()
     torch._C._host_emptyCache()

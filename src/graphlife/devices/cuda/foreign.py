@@ -13,7 +13,7 @@ from typing import Any, cast
 
 import torch
 
-from graphlife.core import interrupts
+from graphlife.core import events, interrupts
 from graphlife.core.capture import Capture, foreign_label, prepare
 from graphlife.core.errors import UsageError
 from graphlife.core.graph import Graph
@@ -152,7 +152,13 @@ def adopting(adopter: Callable[[], Owner]) -> Iterator[None]:
 
 def _adopter() -> Owner | None:
     owner = _adopters[-1]() if _adopters else None
-    return owner if owner is not None and owner.capture is None else None
+    if owner is not None and owner.capture is not None:
+        message = (
+            f"a graph is not watched, since the capture of {owner.capture.label!r} is running."
+        )
+        events.warning("watch.skipped", message)
+        return None
+    return owner
 
 
 def _take_running(graph: _Graph) -> tuple[Capture, _ForeignRecording] | None:
@@ -164,8 +170,7 @@ def _take_running(graph: _Graph) -> tuple[Capture, _ForeignRecording] | None:
 def _capture_begin(
     original: Method, graph: _Graph, pool: object = None, *args: Any, **kwargs: Any
 ) -> None:
-    owner = _cuda_owner() or _adopter()
-    if owner is None or isinstance(graph, OwnGraph):
+    if isinstance(graph, OwnGraph) or (owner := _cuda_owner() or _adopter()) is None:
         original(graph, pool, *args, **kwargs)
         return
     if (index := torch.cuda.current_device()) != owner.device.name.index:

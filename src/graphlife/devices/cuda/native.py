@@ -25,7 +25,9 @@ class _Zeros(ctypes.Structure):
 
 
 _ZEROS = _Zeros()
-_ignore = ctypes.PYFUNCTYPE(ctypes.c_int, _Zeros)(("getpid", ctypes.CDLL(None)))
+_libc = ctypes.CDLL(None)
+_thread = threading.local()
+_ignore = ctypes.PYFUNCTYPE(ctypes.c_int, _Zeros)(("getpid", _libc))
 
 
 @functools.cache
@@ -67,9 +69,18 @@ def clear_stack() -> None:
     torch leaves parts of kernel parameters unset, as in ``cat``. They then hold what was on the
     stack before, such as the address of a warm-up's output.
     """
-    threading.stack_size(size := threading.stack_size())  # asking resets it
-    if not 0 < size < 1 << 20:
+    if _stack_bytes() >= 1 << 20:
         _ignore(_ZEROS)
+
+
+def _stack_bytes() -> int:
+    if not hasattr(_thread, "stack_bytes"):
+        attributes, size = ctypes.create_string_buffer(256), ctypes.c_size_t()
+        if not _libc.pthread_getattr_np(ctypes.c_ulong(threading.get_ident()), attributes):
+            _libc.pthread_attr_getstacksize(attributes, ctypes.byref(size))
+            _libc.pthread_attr_destroy(attributes)
+        _thread.stack_bytes = size.value
+    return int(_thread.stack_bytes)
 
 
 @functools.cache
