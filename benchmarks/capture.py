@@ -89,7 +89,7 @@ def _time_audits(nodes, rounds, me):
 
 
 def audit():
-    for size in ((1000, 11), (10_000, 3)):
+    for size in ((1000, 11), (10_000, 2)):
         job = functools.partial(_time_audits, *size)
         nodes, seconds = run_ranks(job, 1, device="cuda", timeout=600)[0]
         off, on = (seconds[mode] / (GRAPHS * nodes) * 1e6 for mode in ("off", "on"))

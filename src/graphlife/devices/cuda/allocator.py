@@ -70,6 +70,8 @@ def reserved_bytes(index: int) -> int:
 
 def in_use(index: int) -> tuple[int, int]:
     """How many blocks are allocated, and their bytes."""
+    if not is_readable():  # its statistics ask CUDA, which would invalidate a running capture
+        return 0, 0
     stats = torch.cuda.memory_stats_as_nested_dict(index)
     return stats["allocation"]["all"]["current"], stats["allocated_bytes"]["all"]["current"]
 
