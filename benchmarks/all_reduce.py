@@ -1,70 +1,159 @@
-"""Latency of an 8 KiB bf16 all-reduce: graphlife's kernel and torch's symmetric-memory one-shot."""
+"""Latency of bf16 all-reduces: against FlashInfer and torch, fused, and over host memory."""
 
-import contextlib
 import functools
+import itertools
 
+import rivals
 import torch
-import torch.distributed as dist
-from mps import shared_gpu
-from timing import paired
+from racing import WORLDS, Track, every_rank, on_ranks, verdict
 from torch.distributed import _symmetric_memory as symmetric_memory
 
 import graphlife
-from graphlife.testing import run_ranks
+from graphlife.comm.schedules import Operation
 
-ELEMENTS = 4096
-CALLS = 50
-REPLAYS = 10
+KIBS = (8, 16, 32, 64, 128, 256, 512, 1024)
+LARGEST = KIBS[-1] << 10
+HIDDEN = 4096
+EPS = 1e-6
 
 
-def _time_calls(me):
-    """Both take an ordinary tensor and fill another. Each graph holds back-to-back calls."""
-    generator = torch.Generator().manual_seed(0)
-    parts = torch.randn(me.world_size, ELEMENTS, generator=generator).to(me.device, torch.bfloat16)
-    x, out = parts[me.rank].clone(), torch.empty_like(parts[0])
-    reduce = graphlife.OneShotAllReduce(me.group)
-    staging = symmetric_memory.empty(ELEMENTS, dtype=x.dtype, device=me.device)
+def _ours(track, me, **options):
+    make = functools.partial(graphlife.OneShotAllReduce, me.group, max_bytes=LARGEST, **options)
+    return track.variants(make, [Operation.ALL_REDUCE])
+
+
+def _flashinfer_variants(world, nbytes):
+    """Its tuner's grids of up to 16 blocks, but for those that are mostly idle or far too small."""
+    variants = range({2: 2, 4: 3, 8: 4}[world])
+    grids = itertools.product((1, 2, 4, 8, 16), (64, 128, 256, 512, 1024))
+    for variant, (blocks, threads) in itertools.product(variants, grids):
+        is_legal = (world, variant) != (8, 1) or blocks % 4 == 0
+        if is_legal and 1 / 4 <= nbytes / (16 * blocks * threads) <= 16:
+            yield variant, blocks, threads
+
+
+def _race(library, me):
+    flashinfer = rivals.Rival(me, library, LARGEST // 2)
+    staging = symmetric_memory.empty(LARGEST // 2, dtype=torch.bfloat16, device=me.device)
     symmetric_memory.rendezvous(staging, me.group.group_name)
-    calls = {
-        "graphlife": lambda: reduce.all_reduce(x, out),
-        "torch": lambda: torch.ops.symm_mem.one_shot_all_reduce_copy_out(
-            staging, x, "sum", me.group.group_name, out
-        ),
-    }
-    with graphlife.CaptureSession("benchmark", group=me.group) as session:
-        for name, call in calls.items():
-            call()
-            with session.capture(name):
-                for _ in range(CALLS):
-                    call()
 
-    def seconds_per_call(graph):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        out.fill_(torch.nan)
-        dist.barrier()
-        graph.replay()  # lines the ranks up on the device
-        start.record()
-        for _ in range(REPLAYS):
-            graph.replay()
-        end.record()
-        end.synchronize()
-        torch.testing.assert_close(out, parts.float().sum(0).to(x.dtype), rtol=0.02, atol=0.05)
-        return start.elapsed_time(end) / 1e3 / (REPLAYS * CALLS)
+    def race(kib, is_chained):
+        parts = every_rank(me, kib << 9)
+        x, out = torch.empty_like(parts[0]).copy_(parts[me.rank]), torch.empty_like(parts[0])
 
-    with contextlib.closing(reduce), contextlib.closing(session):
-        graphs = session.graphs.items()
-        return paired({name: functools.partial(seconds_per_call, g) for name, g in graphs}, 21)
+        def entrant(collective, *arguments):
+            def call():
+                collective(*arguments)
+                if is_chained:  # makes the next input from this result, and keeps the sum as it is
+                    torch.mul(out, 1 / me.world_size, out=x)
+                return out
+
+            return call
+
+        schedules = {name: entrant(reduce.all_reduce, x, out) for name, reduce in ours.items()}
+        one_shot = torch.ops.symm_mem.one_shot_all_reduce_copy_out
+        teams = {
+            "default": {"": schedules.pop("default")},
+            "graphlife": schedules,
+            "FlashInfer": {
+                variant: entrant(flashinfer.launch, "all_reduce", x, out, len(x), *variant)
+                for variant in _flashinfer_variants(me.world_size, x.nbytes)
+            },
+            "torch": {"": entrant(one_shot, staging[: len(x)], x, "sum", me.group.group_name, out)},
+        }
+        return track.race(teams, parts.float().sum(0).to(x.dtype), lambda: x.copy_(parts[me.rank]))
+
+    with Track(me) as track:
+        ours = _ours(track, me)
+        return {cell: race(*cell) for cell in itertools.product(KIBS, (False, True))}
 
 
 def latency():
-    for world_size in (2, 4, 8):
-        with shared_gpu(world_size) as mps:
-            env = {**mps, "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}
-            results = run_ranks(_time_calls, world_size, device="cuda", env=env)
-        ours, theirs = (max(r[name] for r in results) * 1e6 for name in ("graphlife", "torch"))
-        where = "sharing a GPU, so with no PCIe link" if mps else "a GPU each"
-        yield (
-            f"all-reduce, 8 KiB, {world_size} ranks ({where}): torch {theirs:.2f} us, graphlife "
-            f"{ours:.2f} us, {theirs / ours:.2f} times as fast (target: at least 1.8)",
-            theirs / ours >= 1.8,
-        )
+    job = functools.partial(_race, rivals.build("flashinfer"))
+    ratios = {"graphlife": [], "default": []}
+    for world_size in WORLDS:
+        cells, where = on_ranks(job, world_size)
+        for (kib, is_chained), best in cells.items():
+            us = {team: time for team, (_, time) in best.items()}
+            for team, found in ratios.items():
+                found.append(us["FlashInfer"] / us[team])
+            figure = (
+                f"all-reduce, {where}, {kib} KiB, {'chained' if is_chained else 'back to back'}: "
+                f"torch {us['torch']:.2f} us, FlashInfer {us['FlashInfer']:.2f} "
+                f"{best['FlashInfer'][0]}, graphlife {us['graphlife']:.2f} "
+                f"({best['graphlife'][0]}), uncalibrated {us['default']:.2f}"
+            )
+            if kib == 8 and not is_chained:
+                ratio = us["torch"] / us["default"]
+                yield f"{figure}: {ratio:.2f} times torch's (target: at least 1.8)", ratio >= 1.8
+            else:
+                yield figure, None
+    yield verdict("all-reduce against FlashInfer", ratios["graphlife"], 1.1, 0.95)
+    yield verdict("the same, with the schedules meant for PCIe", ratios["default"])
+
+
+def _add_rms_norm(x, residual, weight):
+    total = x + residual
+    wide = total.float()
+    return (wide * wide.square().mean(-1, keepdim=True).add(EPS).rsqrt() * weight).to(
+        x.dtype
+    ), total
+
+
+def _race_norm(me):
+    compiled = torch.compile(_add_rms_norm, dynamic=False)
+
+    def race(rows):
+        parts, residual = every_rank(me, rows, HIDDEN), every_rank(me, rows, HIDDEN)[0].flip(1)
+        x, operands = parts[me.rank], (residual, every_rank(me, HIDDEN)[0])
+        calls = {
+            "fused": lambda reduce: reduce.all_reduce_add_rms_norm(x, *operands, EPS)[0],
+            "apart": lambda reduce: compiled(reduce.all_reduce(x), *operands)[0],
+        }
+        teams = {
+            team: {name: functools.partial(call, reduce) for name, reduce in ours.items()}
+            for team, call in calls.items()
+        }
+        return track.race(teams, _add_rms_norm(parts.float().sum(0).to(x.dtype), *operands)[0])
+
+    with Track(me) as track:
+        ours = _ours(track, me)
+        return {rows: race(rows) for rows in (1, 8, 32, 128)}
+
+
+def norm():
+    for world_size in WORLDS:
+        cells, where = on_ranks(_race_norm, world_size)
+        for rows, best in cells.items():
+            fused, apart = (best[team][1] for team in ("fused", "apart"))
+            yield (
+                f"norm, {where}, {rows} x {HIDDEN}: all-reduce and compiled norm {apart:.2f} us, "
+                f"fused {fused:.2f} ({best['fused'][0]}; target: less)",
+                fused < apart,
+            )
+
+
+def _race_host(me):
+    def race(kib):
+        parts = every_rank(me, kib << 9)
+        teams = {
+            name: {"": functools.partial(reduce.all_reduce, parts[me.rank])}
+            for name, reduce in ours.items()
+        }
+        return track.race(teams, parts.float().sum(0).to(parts.dtype))
+
+    with Track(me) as track:
+        ours = _ours(track, me, transport="host")
+        return {kib: race(kib) for kib in (8, 64)}
+
+
+def host():
+    for world_size in WORLDS:
+        cells, where = on_ranks(_race_host, world_size)
+        for kib, best in cells.items():
+            times = ", ".join(f"{name} {best[name][1]:.2f}" for name in sorted(best))
+            figure = f"host memory, {where}, {kib} KiB, in us: {times}"
+            if (world_size, kib) == (2, 8):
+                yield f"{figure} (target: at most 5 by default)", best["default"][1] <= 5
+            else:
+                yield figure, None

@@ -1,8 +1,10 @@
 """What a transaction, and the audit in it, add to the capture of many graphs."""
 
 import contextlib
+import contextvars
 import functools
 import gc
+import statistics
 import time
 
 import torch
@@ -12,6 +14,7 @@ import graphlife
 from graphlife.testing import run_ranks
 
 GRAPHS = 30
+ROUNDS = 5
 NODES_PER_LAYER = 8
 
 
@@ -28,16 +31,10 @@ def _model(nodes):
     return make(GRAPHS, 256), [make(256, 256) / 16 for _ in range(nodes // NODES_PER_LAYER)]
 
 
-def _boot(style, audit, nodes, *, warm=True):
-    """Seconds to capture every batch size.
-
-    The weights are new and have aged, so that the audit must search the whole heap for them.
-    """
-    inputs, weights = _model(nodes)
+def _capturing(style, audit, model, *, warm=True):
+    """Captures every batch size, and pauses after each. Run once more, it checks and closes."""
+    inputs, weights = model
     session, kept = graphlife.CaptureSession("boot", audit=audit), []
-    gc.collect()
-    torch.cuda.synchronize()
-    began = time.perf_counter()
     with contextlib.nullcontext() if style == "torch" else session:
         for size in range(GRAPHS, 0, -1):
             if warm:
@@ -45,11 +42,30 @@ def _boot(style, audit, nodes, *, warm=True):
             graph = None if style == "own" else torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph) if graph else session.capture(str(size)):
                 kept.append((graph, _step(inputs[:size], weights)))
-    seconds = time.perf_counter() - began
+            yield
+    yield
     pinned = sum(resource.name.startswith("bfloat16") for resource in session.resources)
     if audit == "on" and pinned != len(weights) + 1:
         raise RuntimeError(f"the audit pinned {pinned} of {len(weights) + 1} tensors")
     session.close()
+
+
+def _boots(ways, nodes, **options):
+    """Seconds for each way to boot. They take turns graph by graph, as a host's speed drifts fast.
+
+    The weights are new and have aged, so that the audit must search the whole heap for them.
+    """
+    boots = [(contextvars.Context(), _capturing(*way, _model(nodes), **options)) for way in ways]
+    seconds = [0.0] * len(ways)
+    gc.collect()
+    torch.cuda.synchronize()
+    for turn in range(GRAPHS + 1):
+        for number, (context, boot) in list(enumerate(boots))[:: -1 if turn % 2 else 1]:
+            began = time.perf_counter()
+            context.run(next, boot)
+            seconds[number] += time.perf_counter() - began
+    for context, boot in boots:
+        context.run(next, boot, None)
     return seconds
 
 
@@ -64,27 +80,30 @@ def _count_nodes(nodes):
 
 
 def _time_transactions(me):
-    ways = [("torch", "off"), ("own", "off"), ("foreign", "off"), ("own", "on")]
-    boots = {way: functools.partial(_boot, *way, 1000) for way in ways}
-    return _count_nodes(1000), paired(boots, 9)
+    bare = ("torch", "off")
+    _boots([("own", "on"), bare], 100)
+    ways = [bare, ("own", "off"), ("foreign", "off"), ("own", "on")]
+    return _count_nodes(1000), {w: [_boots([w, bare], 1000) for _ in range(ROUNDS)] for w in ways}
 
 
 def transaction():
-    nodes, seconds = run_ranks(_time_transactions, 1, device="cuda", timeout=600)[0]
-    bare = seconds.pop(("torch", "off"))
-    for (style, audit), spent in seconds.items():
-        target = " (target: at most 5%)" if audit == "off" else ""
+    nodes, rounds = run_ranks(_time_transactions, 1, device="cuda", timeout=600)[0]
+    for (style, audit), pairs in rounds.items():
+        added = sorted(spent / bare - 1 for spent, bare in pairs)
+        has_target, median = style != "torch" and audit == "off", statistics.median(added)
+        way = "bare torch again" if style == "torch" else f"{style} graphs, audit {audit},"
+        bare = statistics.median(bare for _, bare in pairs)
+        target = " (target: at most 5%)" if has_target else ""
         yield (
-            f"capture, {GRAPHS} {style} graphs of {nodes} nodes, audit {audit}: torch "
-            f"{bare * 1e3:.0f} ms, in a CaptureSession {spent * 1e3:.0f} ms, "
-            f"adds {spent / bare - 1:.1%}{target}",
-            not target or spent / bare <= 1.05,
+            f"capture, {GRAPHS} graphs of {nodes} nodes: torch {bare * 1e3:.0f} ms, {way} adds "
+            f"{median:.1%}, from {added[0]:.1%} to {added[-1]:.1%}{target}",
+            median <= 0.05 if has_target else None,
         )
 
 
 def _time_audits(nodes, rounds, me):
-    count = _count_nodes(nodes)
-    boots = {m: functools.partial(_boot, "own", m, nodes, warm=False) for m in ("off", "on")}
+    count, modes = _count_nodes(nodes), ("off", "on")
+    boots = {m: lambda m=m: _boots([("own", m)], nodes, warm=False)[0] for m in modes}
     return count, paired(boots, rounds, rehearse=False)
 
 
@@ -123,5 +142,5 @@ def pieces():
         f"audit, {graphs} graphs of one node in a shared pool, beside {tensors} tensors: capture "
         f"takes {seconds['off'] * 1e3:.2f} ms a graph, and the audit adds "
         f"{(seconds['on'] - seconds['off']) * 1e3:.2f}",
-        True,
+        None,
     )

@@ -1,10 +1,11 @@
-"""Measures graphlife beside bare torch, in the same run, against its speed targets."""
+"""Measures graphlife against its speed targets, beside its rivals in the same run."""
 
 import argparse
 import sys
 
 import all_reduce
 import capture
+import dcp
 import lifecycle
 import torch
 
@@ -15,7 +16,11 @@ BENCHMARKS = {
     "pieces": capture.pieces,
     "commit": lifecycle.commit,
     "all-reduce": all_reduce.latency,
+    "norm": all_reduce.norm,
+    "host": all_reduce.host,
+    "dcp": dcp.latency,
 }
+MARKS = {True: "ok    ", False: "MISSED", None: "      "}
 
 
 def main() -> int:
@@ -30,8 +35,8 @@ def main() -> int:
     is_met = True
     for name in names:
         for figure, meets_target in BENCHMARKS[name]():
-            print(f"{'ok    ' if meets_target else 'MISSED'} {figure}", flush=True)
-            is_met &= meets_target
+            print(f"{MARKS[meets_target]} {figure}", flush=True)
+            is_met &= meets_target is not False
     return 0 if is_met else 1
 
 

@@ -1,31 +1,44 @@
 """Tests that take ``device`` or ``run`` have one body for the CPU and for CUDA."""
 
+import contextlib
+import functools
 import logging
 
 import pytest
 import torch
 import torch.distributed as dist
+from mps import shared_gpu
 
 from graphlife import testing
+from graphlife.comm.backend import load_kernels
+from graphlife.core.team import team_of
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.device_count():
         pytest.skip("needs a GPU")
     if item.get_closest_marker("alone") and hasattr(item.config, "workerinput"):
-        pytest.skip("measures the whole GPU: run it with `-m alone -n 0`")
+        pytest.skip("needs the whole GPU: run it with `-m alone -n 0`")
 
 
 def pytest_generate_tests(metafunc):
     if "device" not in metafunc.fixturenames:
         return
+    alone = [pytest.mark.alone] if "run_together" in metafunc.fixturenames else []
+    cuda = pytest.param("cuda", marks=[pytest.mark.cuda, *alone])
     if metafunc.definition.get_closest_marker("cuda"):
-        devices = ["cuda"]
+        devices = [cuda]
     elif metafunc.definition.get_closest_marker("cpu"):
         devices = ["cpu"]
     else:
-        devices = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+        devices = ["cpu", cuda]
     metafunc.parametrize("device", devices)
+
+
+@pytest.fixture(autouse=True)
+def uncalibrated(monkeypatch, tmp_path):
+    """A developer's own calibration must not steer the tests."""
+    monkeypatch.setenv("GRAPHLIFE_CALIBRATION", str(tmp_path / "calibration.json"))
 
 
 @pytest.fixture(params=["own", "foreign"])
@@ -53,6 +66,8 @@ def run(device):
             def main(me):
                 torch.ones(1, device=me.device).add(1).item()
                 if me.world_size > 1:  # start-up skew must not count against a test's deadline
+                    if device == "cuda" and "XDG_CACHE_HOME" not in options.get("env", {}):
+                        load_kernels("all_reduce", me.device, team_of(me.group, "the test"), 1)
                     dist.all_reduce(torch.zeros(1, device=me.device))
                 logging.getLogger("graphlife").addFilter(note_audit_failure)
                 result = body(me)
@@ -66,3 +81,10 @@ def run(device):
         return start
 
     return on_ranks
+
+
+@pytest.fixture
+def run_together(run, device):
+    """Like ``run``, but ranks that share a GPU run at once, which races need. Never kill one."""
+    with shared_gpu(8) if device == "cuda" else contextlib.nullcontext() as env:
+        yield functools.partial(run, env=env, timeout=300)

@@ -1,10 +1,16 @@
 import json
+import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 
+import pytest
 import torch
 
-from graphlife import CaptureSession, OneShotAllReduce
+from graphlife import CaptureSession, DcpExchange, OneShotAllReduce, UsageError
+from graphlife.comm import calibration
+from graphlife.comm.schedules import Operation, Schedule, always
 
 ROOT = Path(__file__).parent.parent
 
@@ -21,6 +27,25 @@ def session(me, name="boot", **options):
 
 def communicator(me, **options):
     return OneShotAllReduce(me.group, device=me.device, **{"timeout": 60, **options})
+
+
+def exchange(me, **options):
+    geometry = {"max_tokens": 8, "num_heads": 2 * me.world_size, "head_dim": 16}
+    return DcpExchange(me.group, device=me.device, **{"timeout": 60, **geometry, **options})
+
+
+def schedules(me):
+    """The CPU has one."""
+    return list(Schedule) if me.device.type == "cuda" else [Schedule.PUSH]
+
+
+def transports(me):
+    return ["peer", "host"] if me.device.type == "cuda" else ["auto"]
+
+
+def scheduled(schedule):
+    """Communicators made within use ``schedule`` for all that can."""
+    return calibration.imposed({o: always(schedule) for o in Operation if schedule in o.schedules})
 
 
 def part(me, size=64, seed=0, dtype=torch.float32, rank=None):
@@ -68,6 +93,18 @@ def synchronize(me):
         torch.cuda.synchronize()
 
 
+def command(*words, status=0, env=None, **options):
+    """Run a program to its end. ``env`` is added to ours; a ``status`` of ``None`` accepts any."""
+    options.update(capture_output=True, text=True, timeout=900, env={**os.environ, **(env or {})})
+    done = subprocess.run(list(map(str, words)), **options)
+    assert status in (None, done.returncode), done.stdout + done.stderr
+    return done
+
+
+def python(*words, **options):
+    return command(sys.executable, *words, **options)
+
+
 def wait_for(path):
     """Orders ranks through a file, without touching the group under test."""
     deadline = time.monotonic() + 60
@@ -78,6 +115,10 @@ def wait_for(path):
 
 def read_events(folder, rank):
     return [json.loads(line) for line in (folder / f"rank-{rank}.jsonl").read_text().splitlines()]
+
+
+def refused(match):
+    return pytest.raises(UsageError, match=match)
 
 
 def logged(folder, name):

@@ -23,7 +23,7 @@ COUNT = 256
 @functools.cache
 def _module():
     major, minor = torch.cuda.get_device_capability()
-    cubin = compile_cubin("launches", SOURCE, f"sm_{major}{minor}", [])
+    cubin = compile_cubin("launches", {"launches.cu": SOURCE}, f"sm_{major}{minor}", [])
     with outside_capture(torch.cuda.current_device()):
         return call(cu.cuModuleLoadData, cubin)
 

@@ -1,12 +1,26 @@
 """Sums, routes, and channels that keep out of each other's way."""
 
 import contextlib
+import itertools
 import time
 
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import SHORT, communicator, part, read_events, session, synchronize, total, wait_for
+from helpers import (
+    SHORT,
+    communicator,
+    kinds,
+    part,
+    read_events,
+    scheduled,
+    schedules,
+    session,
+    synchronize,
+    total,
+    wait_for,
+)
+from references import DTYPES, exercise, norm_case
 
 from graphlife import (
     CaptureSession,
@@ -17,39 +31,16 @@ from graphlife import (
     live_resources,
 )
 
-DTYPES = [torch.float16, torch.bfloat16, torch.float32]
-
-
-@pytest.mark.parametrize("world_size", range(2, 9))
-def test_sums_are_fp32_in_rank_order_eager_and_replayed(run, world_size):
-    @run(world_size, timeout=300)
-    def _(me):
-        limit = 200_004
-        reduce = communicator(me, max_bytes=limit)
-        cases = [(n, d) for d in DTYPES for n in (0, 1, 7, 4099, limit // d.itemsize)]
-        inputs = [part(me, size, 0, dtype) for size, dtype in cases]
-        with session(me) as boot, boot.capture("all") as graph:
-            outputs = [reduce.all_reduce(x) for x in inputs]
-        for x, (size, dtype) in zip(inputs, cases, strict=True):
-            assert reduce.route(x).backend == "kernel"
-            assert torch.equal(reduce.all_reduce(x), total(me, size, 0, dtype))
-            assert torch.equal(x, part(me, size, 0, dtype))
-            x.copy_(part(me, size, 1, dtype))
-        graph.replay()
-        for y, (size, dtype) in zip(outputs, cases, strict=True):
-            assert torch.equal(y, total(me, size, 1, dtype))
-        boot.close()
-        reduce.close()
-
 
 def test_every_bit_pattern_is_data(run):
     @run(2)
     def _(me):
         bits = torch.arange(-(2**15), 2**15, device=me.device).short().repeat_interleave(2)
-        with contextlib.closing(communicator(me, max_bytes=bits.nbytes)) as reduce:
-            for dtype in DTYPES:
+        for schedule, dtype in itertools.product(schedules(me), DTYPES):
+            with scheduled(schedule), contextlib.closing(communicator(me)) as reduce:
                 x = bits.view(dtype)
                 y, expected = reduce.all_reduce(x), (x.float() + x.float()).to(dtype)
+                assert reduce.route(x).backend == "kernel"
                 assert torch.equal(y.isnan(), expected.isnan())
                 numbers = ~expected.isnan()
                 assert torch.equal(
@@ -89,7 +80,10 @@ def test_what_the_kernel_cannot_take_goes_to_torch_distributed(run, tmp_path):
         assert live_resources() == []
 
     reasons = [e["reason"] for e in read_events(tmp_path, 0) if e["event"] == "route.fallback"]
-    assert reasons == ["the tensor is above max_bytes=256", "the kernel does not take int32"]
+    assert reasons == [
+        "the tensor is above all_reduce's cutoff of 256 bytes",
+        "the all_reduce kernel does not take int32",
+    ]
 
 
 @pytest.mark.parametrize("warm", [True, False])
@@ -111,6 +105,15 @@ def test_kernel_and_fallback_share_a_graph(run, device, warm):
             assert torch.equal(sums[1], total(me, 4096, seed))
         boot.close()
         dist.destroy_process_group()  # waits for ever if a graph that holds NCCL is still alive
+
+
+def test_the_norm_falls_back_in_a_graph_too(run, device):
+    @run(2, backend="nccl" if device == "cuda" else "gloo")
+    def _(me):
+        reduce = communicator(me, max_bytes=256)
+        with session(me, disposable=True) as boot:
+            exercise(boot, reduce, [norm_case(me, (3, 64), dtype) for dtype in DTYPES])
+            assert "channel" not in kinds(boot.resources)
 
 
 @pytest.mark.cuda

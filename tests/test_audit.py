@@ -187,7 +187,7 @@ def test_the_tensors_of_a_collective_are_pinned(run):
         assert sorted(name for _, name in pins(boot)) == sorted([named(x), named(out)])
         del out
         (found,) = boot.verify()
-        assert found.kind == "orphaned" and "graphlife_one_shot" in found.kernel
+        assert found.kind == "orphaned" and "graphlife_all_reduce" in found.kernel
         boot.close()
 
 

@@ -1,8 +1,6 @@
 """What the audit reads from real CUDA graphs, and memory that has no tensor."""
 
 import contextlib
-import os
-import subprocess
 import sys
 import types
 
@@ -16,6 +14,7 @@ from helpers import (
     capture_in,
     kinds,
     logged,
+    python,
     session,
 )
 
@@ -244,6 +243,9 @@ class Matmuls:
         )
         return max(blocks, key=lambda block: block["size"])
 
+    def is_reused(self, scratch, tensors):
+        return any(0 <= scratch["address"] - t.data_ptr() < t.nbytes for t in tensors)
+
     def canaries(self, scratch):
         torch.cuda.empty_cache()
         size = (scratch["size"],)
@@ -267,7 +269,7 @@ def test_a_rollback_does_not_take_the_cublas_scratch_that_another_graph_shares(r
         birds = matmuls.canaries(scratch)
         kept.replay()
         assert torch.equal(matmuls.outputs["kept"], matmuls.expected) and are_intact(birds)
-        assert not any(0 <= scratch["address"] - b.data_ptr() < b.nbytes for b in birds)
+        assert not matmuls.is_reused(scratch, birds)
         assert second.verify() == []
         assert max(r.nbytes for r in second.resources if r.kind == "pinned") >= scratch["size"]
         second.close()
@@ -290,7 +292,7 @@ def test_rescued_scratch_survives_a_failed_capture_and_a_repeated_rollback(run, 
             boot.rollback(mark)
             boot.rollback(mark)
         birds = matmuls.canaries(scratch)
-        assert not any(0 <= scratch["address"] - b.data_ptr() < b.nbytes for b in birds)
+        assert not matmuls.is_reused(scratch, birds)
         kept.replay()
         assert torch.equal(matmuls.outputs["kept"], matmuls.expected) and boot.verify() == []
         boot.close()
@@ -307,7 +309,7 @@ def test_with_bare_torch_a_reset_takes_the_cublas_scratch_that_another_graph_sha
         first.reset()
         birds = matmuls.canaries(scratch)
         # Replay only where that harms a canary, not the context.
-        assert any(0 <= scratch["address"] - b.data_ptr() < b.nbytes for b in birds)
+        assert matmuls.is_reused(scratch, birds)
         kept.replay()
         assert not are_intact(birds)
 
@@ -364,9 +366,6 @@ graph.replay()
 print(y.mean().item(), boot.verify(), [resource.kind for resource in boot.resources])
 boot.close()
 """
-    env = {**os.environ, "PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
-    done = subprocess.run(
-        [sys.executable, "-c", program], env=env, capture_output=True, text=True, timeout=300
-    )
+    done = python("-c", program, env={"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"})
     assert done.stdout.startswith("2.0 [] ['pinned', "), done.stderr
     assert done.stderr.count("the audit") == done.stderr.count("sees only part") == 1

@@ -6,13 +6,9 @@ import types
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import communicator, names, part, session, total
+from helpers import communicator, names, part, refused, session, total
 
-from graphlife import CaptureSession, OneShotAllReduce, StaleGraph, UsageError, configure_logging
-
-
-def refused(match):
-    return pytest.raises(UsageError, match=rf"^\[rank \d\] .*{match}")
+from graphlife import CaptureSession, OneShotAllReduce, StaleGraph, configure_logging
 
 
 def test_misuse_of_an_open_session(run):
@@ -138,14 +134,25 @@ def test_bad_calls_of_a_communicator(run):
                 for arguments, match in [
                     ((x.to(elsewhere),), f"x is on {elsewhere}"),
                     ((x, x.to(elsewhere)), f"out is on {elsewhere}"),
-                    ((x, x.half()), "Make them alike"),
-                    ((x, x[:8]), "Make them alike"),
+                    ((x, x.half()), r"Pass float32\[64\], like x"),
+                    ((x, x[:8]), r"Pass float32\[64\], like x"),
                     ((buffer[:64], buffer[32:]), "overlaps"),
                     ((x, buffer[:1].expand(64)), "overlaps"),
                     (([1.0],), "dense tensor"),
                 ]:
                     with refused(match):
                         reduce.all_reduce(*arguments)
+                for arguments, match in [
+                    ((x, x[:8], x, 0.1), "residual .* like x"),
+                    ((x, x, x[:8], 0.1), "weight .* a row of x"),
+                    ((x, x, x.half(), 0.1), "weight .* a row of x"),
+                    ((x, x, x.to(elsewhere), 0.1), f"weight is on {elsewhere}"),
+                    ((x.int(), x.int(), x.int(), 0.1), "Pass floats"),
+                    ((x[0], x[0], x[0], 0.1), "at least one dimension"),
+                    *(((x, x, x, eps), "eps") for eps in (-1, None, float("nan"))),
+                ]:
+                    with refused(match):
+                        reduce.all_reduce_add_rms_norm(*arguments)
                 assert boot.resources == []
             reduce.warmup()
             with refused("while 'boot' has a channel"):

@@ -1,13 +1,10 @@
 """The log: complete, flushed, versioned, and no trouble to the host program."""
 
 import logging
-import os
-import subprocess
-import sys
 
 import pytest
 import structlog
-from helpers import communicator, part, read_events, session, wait_for
+from helpers import communicator, part, python, read_events, session, wait_for
 
 from graphlife import CaptureAborted, CaptureSession, configure_logging
 
@@ -96,13 +93,6 @@ def test_an_error_reaches_standard_error_without_any_set_up():
         "    with graphlife.CaptureSession('boot', device='cpu'): raise KeyError('lost')\n"
         "except KeyError: pass\n"
     )
-    environment = {**os.environ, "RANK": "5"}
-    done = subprocess.run(
-        [sys.executable, "-c", program],
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    assert (done.returncode, done.stdout) == (0, "")
+    done = python("-c", program, env={"RANK": "5"})
+    assert done.stdout == ""
     assert "[rank 5] 'boot' failed with KeyError: 'lost'" in done.stderr

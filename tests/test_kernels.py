@@ -7,7 +7,7 @@ import launches
 import pytest
 
 from graphlife import GraphlifeError
-from graphlife.comm.one_shot_cuda import build
+from graphlife.comm.kernels_cuda import build
 from graphlife.devices.cuda import native, symbols
 from graphlife.devices.cuda.compiler import compile_cubin
 
@@ -18,37 +18,43 @@ def cache(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.parametrize("source", ["all_reduce", "dcp"])
 @pytest.mark.parametrize(
     ("architecture", "world_size"), [("sm_80", 2), ("sm_89", 3), ("sm_90", 8), ("sm_120", 5)]
 )
-def test_the_kernel_compiles(architecture, world_size):
-    cubin = build(architecture, world_size, world_size - 1)
-    assert cubin.startswith(b"\x7fELF") and b"graphlife_one_shot_bfloat16" in cubin
+def test_the_kernels_compile(source, architecture, world_size):
+    cubin = build(source, architecture, world_size, world_size - 1)
+    assert cubin.startswith(b"\x7fELF") and b"pull_bfloat16" in cubin
+
+
+def compiled(body="", header=""):
+    files = {"small.cu": f'#include "small.cuh"\n__global__ void f(int* x) {{ {body} }}'}
+    return compile_cubin("small", {**files, "small.cuh": header}, "sm_90", [])
 
 
 def test_the_cache_is_used_and_survives_damage(cache):
-    cubin = build("sm_90", 2, 0)
-    (stored,) = (cache / "graphlife" / "kernels").iterdir()
+    cubin = compiled("*x = N;", "#define N 1")
+    (stored,) = (cache / "graphlife" / "kernels").glob("*.v1")
     inode = stored.stat().st_ino
-    assert build("sm_90", 2, 0) == cubin and stored.stat().st_ino == inode
+    assert compiled("*x = N;", "#define N 1") == cubin and stored.stat().st_ino == inode
     stored.write_bytes(stored.read_bytes()[:1000])
-    assert build("sm_90", 2, 0) == cubin
-    assert build("sm_90", 2, 1) != cubin
+    assert compiled("*x = N;", "#define N 1") == cubin
+    assert compiled("*x = N;", "#define N 2") != cubin
 
 
 def test_an_unwritable_cache_only_warns(cache, caplog):
     (cache / "graphlife").touch()
-    assert build("sm_90", 2, 0).startswith(b"\x7fELF")
+    assert compiled().startswith(b"\x7fELF")
     assert "not cached" in caplog.text
 
 
 def test_a_compile_error_carries_the_compilers_words():
     with pytest.raises(GraphlifeError, match='identifier "nonsense" is undefined'):
-        compile_cubin("bad", "__global__ void f() { nonsense; }", "sm_90", [])
+        compiled("nonsense;")
 
 
 def test_the_launches_of_the_audits_tests_compile():
-    cubin = compile_cubin("launches", launches.SOURCE, "sm_90", [])
+    cubin = compile_cubin("launches", {"launches.cu": launches.SOURCE}, "sm_90", [])
     assert all(symbol.encode() in cubin for symbol in launches.SYMBOLS.values())
 
 

@@ -1,37 +1,29 @@
 """The package works once installed, away from the checkout."""
 
-import os
 import shutil
-import subprocess
-import sys
 import zipfile
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, command, python
 
 import graphlife
 
 
-def call(*command, **options):
-    done = subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, timeout=600, **options
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
 def wheel(source, folder):
-    call(sys.executable, "-m", "build", "--outdir", folder, source)  # by way of the sdist
+    python("-m", "build", "--outdir", folder, source)  # by way of the sdist
     (built,) = folder.glob("*.whl")
     files = set(zipfile.ZipFile(built).namelist())
-    assert {"graphlife/py.typed", "graphlife/comm/kernels/one_shot.cu"} <= files
+    assert {
+        "graphlife/py.typed",
+        *(f"graphlife/comm/kernels/{name}" for name in ("dcp.cu", "leg.cuh")),
+    } <= files
     return built
 
 
 def git_url(source, folder):
     git = "git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.invalid"
-    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message", "Copy"]):
-        call(*git, *command)
+    for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message", "Copy"]):
+        command(*git, *words)
     return f"git+{source.as_uri()}"
 
 
@@ -42,13 +34,13 @@ def test_the_demo_runs_from_an_installed_copy(package, tmp_path):
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
     requirement = package(source, tmp_path / "dist")
-    call(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, requirement)
+    python("-m", "pip", "install", "--no-deps", "--target", site, requirement)
     shutil.rmtree(source)
 
-    elsewhere = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
+    elsewhere = {"cwd": tmp_path, "env": {"PYTHONPATH": str(site)}}
     program = "import graphlife; print(graphlife.__file__)"
-    assert call(sys.executable, "-c", program, **elsewhere).startswith(str(site))
-    assert call(site / "bin" / "graphlife", "demo", **elsewhere).count("\nok: ") == 3
+    assert python("-c", program, **elsewhere).stdout.startswith(str(site))
+    assert command(site / "bin" / "graphlife", "demo", **elsewhere).stdout.count("\nok: ") == 3
 
 
 def test_the_public_names():
@@ -57,6 +49,7 @@ def test_the_public_names():
         "CaptureAborted",
         "CaptureSession",
         "ChannelBroken",
+        "DcpExchange",
         "Finding",
         "Graph",
         "GraphlifeError",

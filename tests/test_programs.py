@@ -1,38 +1,33 @@
 """The demo, the example and the guide, run as a user runs them."""
 
 import re
-import subprocess
-import sys
 
 import pytest
 import torch
-from helpers import ROOT
+from helpers import ROOT, python
 
 EXAMPLE = ROOT / "examples" / "speculative_decoding.py"
 
 
-def python(*arguments, status=0):
-    done = subprocess.run(
-        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=900
-    )
+def printed(*arguments, status=0):
+    done = python(*arguments, status=status)
     print(done.stdout)
-    assert done.returncode == status, done.stderr
     return done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_the_demo(device, ranks):
-    output = python("-m", "graphlife", "demo", "--ranks", ranks, "--device", device)
+    output = printed("-m", "graphlife", "demo", "--ranks", ranks, "--device", device)
     assert f"rank {ranks - 1} failed with" in output and "all-reduce: kernel" in output
     assert (output.count("kept"), output.count("\nok: ")) == (6, 3)
 
 
 def test_the_demo_refuses_too_many_ranks():
-    assert "invalid choice" in python("-m", "graphlife", "demo", "--ranks", 9, status=2)
+    assert "invalid choice" in printed("-m", "graphlife", "demo", "--ranks", 9, status=2)
 
 
 def check_example(*arguments):
-    output = python(EXAMPLE, *arguments)
+    output = printed(EXAMPLE, *arguments)
     assert "32 tokens in" in output and "on 2 ranks" in output
     assert "all-reduce: kernel; channels: boot/target, boot/draft" in output
     assert "equal to transformers' greedy tokens: yes" in output
@@ -79,4 +74,4 @@ def test_the_guides_programs_print_what_they_say(number, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "guide.md").read_text(), re.S)
     assert len(blocks) == 2
     (program := tmp_path / "program.py").write_text(blocks[number])
-    assert python(program).splitlines()[0] == blocks[number].rsplit("# ", 1)[1].strip()
+    assert printed(program).splitlines()[0] == blocks[number].rsplit("# ", 1)[1].strip()

@@ -42,7 +42,8 @@ def test_graphs_go_first_then_channels_then_local_resources(run, tmp_path):
         fill(me, communicator(me), [])[0].close()
 
     released = [e["name"] for e in read_events(tmp_path, 1) if e["event"] == "resource.released"]
-    graph, pin, *rest = released
+    probe, graph, pin, *rest = released
+    assert probe == "all_reduce#0/probe"
     assert (graph, pin[:7], rest) == ("decode", "float32", ["all_reduce#0", "last", "first"])
 
 
@@ -222,7 +223,6 @@ def throw_away(me, reduce, x, weight):
 
 
 def test_throw_away_captures_give_everything_back(run):
-
     @run(2)
     def _(me):
         arguments = me, communicator(me), part(me, (8, 64)), torch.eye(64, device=me.device)
@@ -239,7 +239,7 @@ def test_200_throw_away_captures_by_the_drivers_account(run):
     @run(2, timeout=300)
     def _(me):
         from graphlife.devices.cuda.driver import cu
-        from graphlife.devices.cuda.memory import IpcRegion
+        from graphlife.devices.cuda.transports import IpcRegion
 
         addresses, construct = [], IpcRegion.__init__
 

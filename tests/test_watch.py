@@ -1,13 +1,11 @@
 """``watch()`` and ``graphlife run``, on programs that know nothing of graphlife."""
 
-import subprocess
-import sys
 import textwrap
 import threading
 
 import pytest
 import torch
-from helpers import capture_foreign, kinds, names, session
+from helpers import capture_foreign, kinds, names, python, session
 
 from graphlife import StaleGraph, UsageError, live_resources, watch
 
@@ -62,17 +60,16 @@ PROGRAMS = {  # the program, its exit status, and a line of its summary
 }
 
 
-def python(folder, program, *before, after=()):
+def run_script(folder, program, *before, after=()):
     (script := folder / "script.py").write_text(textwrap.dedent(program))
-    command = [sys.executable, *before, str(script), *after]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300)
+    return python(*before, script, *after, status=None)
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_status_tells_a_fault_from_a_sound_program(device, tmp_path, name):
     program, status, line = PROGRAMS[name]
-    done = python(tmp_path, PREAMBLE + textwrap.dedent(program), "-m", "graphlife", "run")
+    done = run_script(tmp_path, PREAMBLE + textwrap.dedent(program), "-m", "graphlife", "run")
     assert (done.returncode, line in done.stderr) == (status, True), done.stderr
 
 
@@ -86,16 +83,15 @@ def test_a_script_runs_as_it_would_alone(tmp_path):
         sys.exit(5)
     """
     after = ["--", "--strict", "-h"]
-    done = python(tmp_path, program, "-m", "graphlife", "run", after=after)
-    assert done.stdout == python(tmp_path, program, after=after).stdout
+    done = run_script(tmp_path, program, "-m", "graphlife", "run", after=after)
+    assert done.stdout == run_script(tmp_path, program, after=after).stdout
     assert f"{after} next door False\n<class '__main__.State'>" in done.stdout
     assert done.returncode == 5 and "graphs: 0" in done.stderr
 
 
 def test_a_missing_script_is_named(tmp_path):
-    command = [sys.executable, "-m", "graphlife", "run", str(tmp_path / "absent.py")]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 1 and "absent.py" in done.stderr and "audit" not in done.stderr
+    done = python("-m", "graphlife", "run", tmp_path / "absent.py", status=1)
+    assert "absent.py" in done.stderr and "audit" not in done.stderr
 
 
 @pytest.mark.parametrize(("ending", "status"), [("", 3), ("watching.close()", 0)])
@@ -109,7 +105,7 @@ def test_an_open_watch_sets_the_status_after_a_whole_shutdown(device, tmp_path, 
         x.resize_(4096)
         {ending}
     """
-    done = python(tmp_path, program)
+    done = run_script(tmp_path, program)
     assert (done.returncode, done.stdout) == (status, "shut down in order\n"), done.stderr
     assert ("FAULT, moved: graph 'step' of 'boot' points at 'x'" in done.stderr) == bool(status)
 

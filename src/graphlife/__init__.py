@@ -5,6 +5,7 @@ from graphlife import devices as _devices
 from graphlife import testing
 from graphlife.audit.watch import watch
 from graphlife.comm.all_reduce import OneShotAllReduce
+from graphlife.comm.dcp import DcpExchange
 from graphlife.core.auditing import Finding
 from graphlife.core.errors import (
     CaptureAborted,
@@ -23,6 +24,7 @@ __all__ = [
     "CaptureAborted",
     "CaptureSession",
     "ChannelBroken",
+    "DcpExchange",
     "Finding",
     "Graph",
     "GraphlifeError",

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from graphlife.core.classes import with_subclasses
 from graphlife.devices.cpu.recording import is_alias
 from graphlife.devices.storages import Sighting
 
@@ -71,9 +72,7 @@ def _select(*generations: int | None) -> list[Any]:
     The lists hold tuples that other threads are still building, and those threads fail if they go
     on meanwhile. So the lists are made, read and dropped within one call that runs no bytecode.
     """
-    classes: list[type] = [torch.Tensor, torch.UntypedStorage]
-    for known in classes:
-        classes += known.__subclasses__()
+    classes = with_subclasses(torch.Tensor, torch.UntypedStorage)
     lists: list[list[Any]] = []
     found: list[Any] = []
     objects, again = (itertools.chain.from_iterable(lists) for _ in range(2))

@@ -36,8 +36,7 @@ class Survey:
 
     @classmethod
     def of(cls, owner: Owner) -> "Survey":
-        *_, root = owner.lineage()
-        return _surveys.get(root) or _surveys.setdefault(root, cls())
+        return _surveys.get(owner.root) or _surveys.setdefault(owner.root, cls())
 
     def refresh(self, index: int, pool: Pool | None, own: list[Block]) -> list[Any]:
         """Bring it up to date for a capture into ``pool``, which has the used blocks ``own``.

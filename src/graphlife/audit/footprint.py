@@ -103,7 +103,8 @@ class Footprint:
         """The findings that can be had in a finaliser."""
         pins = (target for target in self.uses if isinstance(target, Pinned))
         now = Moment(is_brief=True)
-        return [self._finding(pin, kind, now) for pin in pins if (kind := pin.displacement())]
+        keys = ((pin, kind) for pin in pins if (kind := pin.displacement()))
+        return [self._findings.get(key) or self._finding(*key, now) for key in keys]
 
     def report(self, troubles: dict[Target, Kind], now: Moment) -> list[Finding]:
         findings = []
@@ -118,8 +119,6 @@ class Footprint:
         return findings
 
     def _finding(self, target: Target, kind: Kind, now: Moment) -> Finding:
-        if (known := self._findings.get((target, kind))) is not None:
-            return known
         (kernel, is_certain), buffer = self._witness(target), target.describe(now)
         owner, label = self.owner.name, self.graph.label
         message = (
@@ -130,11 +129,11 @@ class Footprint:
 
     def _before_replay(self) -> None:
         findings = examine([self])
-        is_watched = self.owner.is_watch
+        is_watched, current = self.owner.is_watch, set(findings)
         for (target, _), finding in self._findings.items() if findings else ():
             # A watched program usually runs without us, and then nothing keeps an orphan.
             needs_pin = is_watched and finding.is_proven and target.address not in self._pooled
-            if finding in findings and (is_fatal(finding) or needs_pin):
+            if finding in current and (is_fatal(finding) or needs_pin):
                 blame(finding)
         if self._is_strict or not is_watched:
             for finding in filter(is_dangling if self._is_strict else is_fatal, findings):

@@ -69,7 +69,11 @@ def take(owners: Sequence[Owner], since: int) -> list[Made]:
 
 def discard(taken: Iterable[Made]) -> None:
     """From now on, `findings` lists what is left of these."""
-    _discarded[:] = [made for made in [*_discarded, *taken] if made.findings()]
+    _discarded[:] = [
+        made
+        for made in [*_discarded, *taken]
+        if any(seen.reference() is not None for seen in made.storages)
+    ]
 
 
 def findings(owner: Owner) -> list[Finding]:

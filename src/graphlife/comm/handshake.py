@@ -1,14 +1,21 @@
-"""The one meeting at which a communicator's ranks settle its name and whether kernels can run."""
+"""Where a communicator's ranks settle its name, its transport and its plans, once for all calls."""
 
+import contextlib
 import os
 import socket
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import attrs
 import torch
 
-from graphlife.core.device import Device
+from graphlife.comm import calibration
+from graphlife.comm.backend import Kernels
+from graphlife.comm.calibration import Calibration, Topology
+from graphlife.comm.probe import probe
+from graphlife.core import events
+from graphlife.core.device import TRANSPORTS, Device
 from graphlife.core.errors import UsageError
 from graphlife.core.owner import Owner, current_owner
 from graphlife.core.team import Team
@@ -19,10 +26,12 @@ _made = 0
 
 @attrs.frozen
 class Handshake:
-    """``obstacle`` says why the kernels cannot be used, in the same words on every rank."""
+    """The same on every rank. There is a ``topology`` unless an ``obstacle`` bars the kernels."""
 
     name: str
-    obstacle: str | None
+    obstacle: str | None = None
+    topology: Topology | None = None
+    calibration: Calibration | None = None
 
 
 def shake_hands(
@@ -31,35 +40,64 @@ def shake_hands(
     device: Device,
     timeout: float,
     settings: dict[str, object],
-    trouble: str | None,
+    kernels: Kernels | str,
 ) -> Handshake:
-    """Collective. ``trouble`` is what keeps this rank from running the kernels, if anything."""
+    """Collective. A rank that has no ``kernels`` passes the reason."""
     global _made
     offer = {
         "number": _made,
         "settings": {**settings, "device": device.name.type},
-        "trouble": trouble,
+        "trouble": kernels if isinstance(kernels, str) else None,
         "host": _host(),
         **_gpus(device.name),
     }
-    purpose, ranks = f"the making of {kind}", tuple(sorted(team.ranks))
+    ranks = tuple(sorted(team.ranks))
+    with _meeting(kind, team, device, timeout) as owner:
+        offers = owner.agree(f"the making of {kind}", offer, ranks=ranks).payloads
+        first = offers[ranks[0]]["settings"]
+        if not (odd := [rank for rank in ranks if offers[rank]["settings"] != first]):
+            number = max(offer["number"] for offer in offers.values())
+            _made, name = number + 1, f"{kind}#{number}"
+            if (obstacle := _obstacle(offers)) or isinstance(kernels, str):
+                return Handshake(name, obstacle)
+            return _connect(owner, team, name, offers, kernels)
+    raise UsageError(
+        f"{kind} has {first} on rank {ranks[0]}, but {offers[odd[0]]['settings']} on rank "
+        f"{odd[0]}. Pass the same on every rank."
+    )
+
+
+@contextlib.contextmanager
+def _meeting(kind: str, team: Team, device: Device, timeout: float) -> Iterator[Owner]:
+    """The current owner if it can serve, since a peer that fails says so in its rounds."""
     owner = current_owner()
-    if owner is not None and set(ranks) <= set(owner.ranks):
-        offers = owner.agree(purpose, offer, ranks=ranks).payloads
+    if owner is not None and owner.device is device and set(team.ranks) <= set(owner.ranks):
+        yield owner
     else:
         with alone(Owner.outermost(f"new {kind}", team, device, timeout)) as owner:
-            offers = owner.agree(purpose, offer).payloads
+            yield owner
 
-    first, *others = offers
-    for rank in others:
-        if offers[rank]["settings"] != offers[first]["settings"]:
-            raise UsageError(
-                f"{kind} has {offers[first]['settings']} on rank {first}, but "
-                f"{offers[rank]['settings']} on rank {rank}. Pass the same on every rank."
-            )
-    number = max(offer["number"] for offer in offers.values())
-    _made = number + 1
-    return Handshake(f"{kind}#{number}", _obstacle(offers))
+
+def _connect(
+    owner: Owner, team: Team, name: str, offers: dict[int, Any], kernels: Kernels
+) -> Handshake:
+    asked, refusals = offers[team.rank]["settings"]["transport"], []
+    for transport in TRANSPORTS if asked == "auto" else (asked,):
+        trouble = _without_access(offers) if transport == "peer" else None
+        if not (trouble := trouble or probe(owner, team, name, transport, kernels)):
+            break
+        refusals.append(f"{transport} memory is unusable: {trouble}")
+    else:
+        return Handshake(name, "; ".join(refusals))
+    if refusals:
+        message = f"{name!r} uses {transport} memory, which is slower, because {refusals[0]}."
+        events.warning("transport.replaced", message, name=name, transport=transport)
+
+    topology = Topology(tuple(sorted(offer["place"] for offer in offers.values())), transport)
+    found = calibration.find(topology) if team.rank == min(offers) else None  # files may differ
+    stored = found and found.as_json()
+    shared = owner.agree(f"the plans of {name}", stored, ranks=tuple(sorted(offers))).payloads
+    return Handshake(name, None, topology, next(map(Calibration.from_json, shared.values()), None))
 
 
 def _obstacle(offers: dict[int, Any]) -> str | None:
@@ -69,8 +107,14 @@ def _obstacle(offers: dict[int, Any]) -> str | None:
         for peer, other in offers.items():
             if other["host"] != offer["host"]:
                 return f"ranks {rank} and {peer} are on different hosts or in different containers"
+    return None
+
+
+def _without_access(offers: dict[int, Any]) -> str | None:
+    for rank, offer in offers.items():
+        for peer, other in offers.items():
             if other["gpu"] in offer["unreachable"]:
-                return f"the GPU of rank {rank} has no peer access to that of rank {peer}"
+                return f"the GPU of rank {rank} has no access to that of rank {peer}"
     return None
 
 
@@ -88,13 +132,13 @@ def _host() -> list[str]:
 def _gpus(device: torch.device) -> dict[str, object]:
     """This rank's GPU, and those it sees but cannot reach. Indices differ between processes."""
     if device.type != "cuda":
-        return {"gpu": None, "unreachable": []}
-    uuids = [
-        str(torch.cuda.get_device_properties(i).uuid) for i in range(torch.cuda.device_count())
-    ]
+        return {"gpu": None, "place": "cpu", "unreachable": []}
+    gpus = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
     unreachable = [
-        uuid
-        for index, uuid in enumerate(uuids)
+        str(gpu.uuid)
+        for index, gpu in enumerate(gpus)
         if index != device.index and not torch.cuda.can_device_access_peer(device.index, index)
     ]
-    return {"gpu": uuids[device.index], "unreachable": unreachable}
+    own: Any = gpus[device.index]
+    place = f"{own.name} at {own.pci_domain_id:04x}:{own.pci_bus_id:02x}:{own.pci_device_id:02x}"
+    return {"gpu": str(own.uuid), "place": place, "unreachable": unreachable}

@@ -1,7 +1,7 @@
 """What a transaction needs from a device. ``graphlife.devices`` supplies CUDA and the CPU."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Protocol
 
@@ -12,6 +12,9 @@ from graphlife.core.errors import UsageError
 
 if TYPE_CHECKING:
     from graphlife.core.owner import Owner
+
+TRANSPORTS = ("peer", "host")
+"""The fastest first."""
 
 
 class Recording(Protocol):
@@ -45,6 +48,17 @@ class Region(Protocol):
     def close(self) -> None: ...
 
 
+class Transport(Protocol):
+    """A kind of memory that ranks can share."""
+
+    granularity: int
+    """What the size of an export must be a multiple of."""
+
+    def export(self, nbytes: int, deadline: Deadline) -> Region: ...
+
+    def attach(self, handle: str) -> Region: ...
+
+
 class Mailbox(Protocol):
     """Two words that both host and kernels reach, without either waiting for the other."""
 
@@ -56,8 +70,8 @@ class Mailbox(Protocol):
 
 class Device(Protocol):
     name: torch.device
-    granularity: int
-    """What the size of an export must be a multiple of."""
+    transports: Mapping[str, Transport]
+    """By the names in `TRANSPORTS`."""
     capacity: int
     """All the bytes that it has."""
 
@@ -101,10 +115,6 @@ class Device(Protocol):
 
     def save_stream(self) -> Callable[[], None]:
         """Return what makes the current stream current again."""
-
-    def export(self, nbytes: int, deadline: Deadline) -> Region: ...
-
-    def attach(self, handle: str) -> Region: ...
 
     def mailbox(self) -> Mailbox: ...
 

@@ -100,6 +100,10 @@ class Owner:
     def ranks(self) -> Ranks:
         return self.rounds.ranks
 
+    @property
+    def root(self) -> "Owner":
+        return self if self.parent is None else self.parent.root
+
     def lineage(self) -> Iterator["Owner"]:
         """This owner, then those around it."""
         yield self
@@ -152,9 +156,8 @@ class Owner:
 
     def collect_once(self) -> None:
         """Free dead cycles before a transaction's first graph. It is too slow to do for each."""
-        *_, root = self.lineage()
-        if not root._has_collected:
-            root._has_collected = True
+        if not self.root._has_collected:
+            self.root._has_collected = True
             self.device.collect_garbage()
 
     def wait_for_device(self) -> None:

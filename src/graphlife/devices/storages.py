@@ -35,7 +35,15 @@ class Sighting(NamedTuple):
         return address_of(storage) == self.address
 
     def __str__(self) -> str:
-        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)} at {self.address:#x}"
+        return f"{describe(self.dtype, self.shape)} at {self.address:#x}"
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def describe(dtype: torch.dtype, shape: tuple[int, ...]) -> str:
+    return f"{dtype_name(dtype)}{list(shape)}"
 
 
 def address_of(storage: torch.UntypedStorage) -> int | None:

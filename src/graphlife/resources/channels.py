@@ -11,6 +11,7 @@ from graphlife.core.owner import Owner, State
 from graphlife.core.release import as_error
 from graphlife.core.team import Team
 from graphlife.resources.channel import Channel
+from graphlife.resources.mesh import Mesh
 
 
 @contextlib.contextmanager
@@ -28,12 +29,13 @@ def alone(owner: Owner) -> Iterator[Owner]:
 
 class Channels:
     def __init__(
-        self, name: str, team: Team, device: Device, data_bytes: int, timeout: float
+        self, name: str, team: Team, device: Device, transport: str, nbytes: int, timeout: float
     ) -> None:
         self._name = name
         self._team = team
         self._device = device
-        self._data_bytes = data_bytes
+        self._transport = transport
+        self._nbytes = nbytes
         self._timeout = timeout
         self._open: dict[Hashable, Channel] = {}
         self._eager_owners: list[Owner] = []
@@ -74,7 +76,9 @@ class Channels:
             if self._open.get(key) is channel:
                 del self._open[key]
 
-        channel = Channel(owner, self._team, self._name, self._data_bytes, forget)
+        channel = Channel(
+            Mesh(owner, self._team, self._transport, self._nbytes), self._name, forget
+        )
         channel.open()
         self._open[key] = channel
         return channel

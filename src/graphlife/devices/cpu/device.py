@@ -5,20 +5,21 @@ import functools
 import gc
 import mmap
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 
 from graphlife.core.deadline import Deadline
+from graphlife.core.device import TRANSPORTS, Transport
 from graphlife.core.owner import Owner
-from graphlife.devices.cpu.memory import SharedRegion
+from graphlife.devices.cpu.memory import SharedMemory
 from graphlife.devices.cpu.recording import CpuRecording, running_recording
 from graphlife.devices.mailbox import HostMailbox
 
 
 class CpuDevice:
     name = torch.device("cpu")
-    granularity = mmap.PAGESIZE
+    transports: Mapping[str, Transport] = dict.fromkeys(TRANSPORTS, SharedMemory())
     capacity = mmap.PAGESIZE * os.sysconf("SC_PHYS_PAGES")
 
     def recording(self, owner: Owner, pool: object) -> CpuRecording:
@@ -62,12 +63,6 @@ class CpuDevice:
 
     def save_stream(self) -> Callable[[], None]:
         return lambda: None
-
-    def export(self, nbytes: int, deadline: Deadline) -> SharedRegion:
-        return SharedRegion.create(nbytes)
-
-    def attach(self, handle: str) -> SharedRegion:
-        return SharedRegion.open(handle)
 
     def mailbox(self) -> HostMailbox:
         return HostMailbox()

@@ -1,5 +1,6 @@
 """Memory shared between processes on one host."""
 
+import ctypes
 import mmap
 import os
 from typing import Self
@@ -14,12 +15,13 @@ class SharedRegion:
 
     def __init__(self, descriptor: int) -> None:
         self.memory = mmap.mmap(descriptor, 0)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
         self._descriptor = descriptor
 
     @classmethod
     def create(cls, nbytes: int) -> Self:
         region = cls._adopt(os.memfd_create(NAME), nbytes)
-        region.memory.write(b"\xff" * nbytes)
+        ctypes.memset(region.address, 0xFF, nbytes)
         return region
 
     @classmethod
@@ -51,3 +53,15 @@ class SharedRegion:
     def close(self) -> None:
         self.memory.close()
         os.close(self._descriptor)
+
+
+class SharedMemory:
+    """The CPU's one transport."""
+
+    granularity = mmap.PAGESIZE
+
+    def export(self, nbytes: int, deadline: Deadline) -> SharedRegion:
+        return SharedRegion.create(nbytes)
+
+    def attach(self, handle: str) -> SharedRegion:
+        return SharedRegion.open(handle)

@@ -1,30 +1,46 @@
 """Compiles CUDA C++ with NVRTC for one GPU architecture, and keeps the result on disk."""
 
+import contextlib
 import hashlib
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import filelock
 import platformdirs
 from cuda.bindings import nvrtc
 
 from graphlife.core import events
-from graphlife.core.errors import GraphlifeError
+from graphlife.core.errors import GraphlifeError, summarize
+from graphlife.core.files import replace_file
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_PATIENCE = 60.0  # seconds for another process that compiles the same
 
 
-def compile_cubin(name: str, source: str, architecture: str, options: Sequence[str]) -> bytes:
-    """Needs no GPU. A missing, damaged or unwritable cache only costs time."""
-    flags = [f"--gpu-architecture={architecture}", "--std=c++17", *options]
-    identity = repr((source, flags, _call(nvrtc.nvrtcVersion))).encode()
+def compile_cubin(
+    name: str, files: Mapping[str, str], architecture: str, options: Sequence[str]
+) -> bytes:
+    """Compile ``files[f"{name}.cu"]``, which may include the others.
+
+    It needs no GPU. A missing, damaged or unwritable cache only costs time.
+    """
+    flags = [f"--gpu-architecture={architecture}", "--std=c++17", "-default-device", *options]
+    identity = repr((sorted(files.items()), flags, _call(nvrtc.nvrtcVersion))).encode()
     folder = platformdirs.user_cache_path("graphlife") / "kernels"
     path = folder / f"{name}-{architecture}-{hashlib.sha256(identity).hexdigest()[:32]}.v1"
-    if (cubin := _read(path)) is None:
-        cubin = _compile(name, source, flags)
-        events.info("kernel.compiled", name=name, architecture=architecture)
-        _write(path, cubin)
+    if (cubin := _read(path)) is not None:
+        return cubin
+    with contextlib.ExitStack() as stack:
+        try:  # one rank compiles, and all go on together
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(path.with_suffix(".lock"), _PATIENCE))
+        except (OSError, NotImplementedError) as error:
+            events.info("kernel.unlocked", name=name, error=summarize(error))
+        if (cubin := _read(path)) is None:
+            cubin = _compile(f"{name}.cu", files, flags)
+            events.info("kernel.compiled", name=name, architecture=architecture)
+            _write(path, cubin)
     return cubin
 
 
@@ -35,8 +51,10 @@ def _call(function: Callable[..., tuple[Any, ...]], *args: object) -> list[Any]:
     return results
 
 
-def _compile(name: str, source: str, flags: list[str]) -> bytes:
-    (program,) = _call(nvrtc.nvrtcCreateProgram, source.encode(), name.encode(), 0, [], [])
+def _compile(name: str, files: Mapping[str, str], flags: list[str]) -> bytes:
+    headers = [text.encode() for text in files.values()], [file.encode() for file in files]
+    source = files[name].encode()
+    (program,) = _call(nvrtc.nvrtcCreateProgram, source, name.encode(), len(files), *headers)
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [f.encode() for f in flags])
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
@@ -64,13 +82,8 @@ def _read(path: Path) -> bytes | None:
 
 
 def _write(path: Path, cubin: bytes) -> None:
-    """By rename, so that ranks which compile at once need no lock."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            draft.write_bytes(hashlib.sha256(cubin).digest() + cubin)
-            draft.replace(path)
+        replace_file(path, hashlib.sha256(cubin).digest() + cubin)
     except OSError as error:
         message = f"kernels are not cached ({error}). Point XDG_CACHE_HOME at a writable folder."
         events.warning("kernel.uncached", message)

@@ -2,31 +2,34 @@
 
 import contextlib
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 
 from graphlife.core.deadline import Deadline, in_background
+from graphlife.core.device import Transport
 from graphlife.core.errors import DeadlineExceeded, GraphlifeError
 from graphlife.core.owner import Owner
 from graphlife.devices.cuda import foreign, repair
 from graphlife.devices.cuda.allocator import empty_caches, reserved_bytes
 from graphlife.devices.cuda.driver import call, context, cu, outside_capture
-from graphlife.devices.cuda.memory import IpcRegion, MappedMailbox
+from graphlife.devices.cuda.memory import MappedMailbox
 from graphlife.devices.cuda.recording import OwnRecording
 from graphlife.devices.cuda.streams import CaptureStreams, as_stream, service_stream
+from graphlife.devices.cuda.transports import HostMemory, PeerMemory
 
 _BUSY = cu.CUresult.CUDA_ERROR_NOT_READY
 
 
 class CudaDevice:
-    # A smaller allocation shares its block with others, and a peer would map and pin them all.
-    granularity = 2 << 20
-
     def __init__(self, index: int) -> None:
         torch.cuda.init()
         self.name = torch.device("cuda", index)
         self.capacity = torch.cuda.get_device_properties(index).total_memory
+        self.transports: Mapping[str, Transport] = {
+            "peer": PeerMemory(index),
+            "host": HostMemory(index),
+        }
         self._index = index
         self._streams = CaptureStreams(index)
         self._can_poll = call(cu.cuDriverGetVersion) >= 12050  # has cuCtxRecordEvent
@@ -105,12 +108,6 @@ class CudaDevice:
             torch.cuda.set_device(device)
 
         return restore
-
-    def export(self, nbytes: int, deadline: Deadline) -> IpcRegion:
-        return IpcRegion.create(self._index, nbytes, deadline)
-
-    def attach(self, handle: str) -> IpcRegion:
-        return IpcRegion.open(self._index, handle)
 
     def mailbox(self) -> MappedMailbox:
         return MappedMailbox(self._index)

@@ -15,6 +15,7 @@ import torch
 
 from graphlife.core import events, interrupts
 from graphlife.core.capture import Capture, foreign_label, prepare
+from graphlife.core.classes import with_subclasses
 from graphlife.core.errors import UsageError
 from graphlife.core.graph import Graph
 from graphlife.core.interrupts import shielded
@@ -121,9 +122,7 @@ def may_hold_memory() -> bool:
     pools = allocator.private_pools()
     if allocator.is_readable() and pools <= _pools_without_graphs:
         return False
-    classes = [_Graph]
-    for known in classes:
-        classes += (cls for cls in known.__subclasses__() if cls is not OwnGraph)
+    classes = [cls for cls in with_subclasses(_Graph) if not issubclass(cls, OwnGraph)]
     graphs = (found for found in gc.get_referrers(*classes) if type(found) in classes)
     if any(map(repair.has_ended, graphs)):
         return True

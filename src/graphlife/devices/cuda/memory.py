@@ -1,24 +1,15 @@
-"""Device memory shared over CUDA IPC, and host words that kernels can reach.
-
-It comes from the driver, not from torch, whose memory may sit in a graph's pool or, with
-expandable segments, have no IPC handle at all.
-"""
+"""What the driver knows of an address, and host memory that kernels can reach."""
 
 import ctypes
 import functools
 import mmap
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
-from graphlife.core.deadline import Deadline
-from graphlife.core.errors import DeadlineExceeded
 from graphlife.devices.cuda import native
 from graphlife.devices.cuda.driver import call, cu, outside_capture
-from graphlife.devices.cuda.streams import service_stream
 from graphlife.devices.mailbox import HostMailbox
-
-_ALL_BITS = 0xFFFFFFFF
 
 OURS: set[int] = set()
 """Where each open region and mailbox starts. The ledger keeps them, so the audit need not."""
@@ -48,65 +39,26 @@ def allocations(addresses: list[int]) -> dict[int, Allocation]:
     }
 
 
-class IpcRegion:
-    def __init__(self, index: int, address: int, handle: str, *, is_ours: bool) -> None:
-        self.address = address
-        self.handle = handle
-        self._index = index
-        self._is_ours = is_ours
-        OURS.add(address)
-
-    @classmethod
-    def create(cls, index: int, nbytes: int, deadline: Deadline) -> Self:
-        with outside_capture(index):
-            address = int(call(cu.cuMemAlloc, nbytes))
-            try:
-                _fill(index, address, _ALL_BITS, nbytes // 4, deadline)
-                handle = call(cu.cuIpcGetMemHandle, address)
-            except BaseException:
-                call(cu.cuMemFree, address)
-                raise
-        raw = ctypes.string_at(handle.getPtr(), cu.CU_IPC_HANDLE_SIZE)
-        return cls(index, address, raw.hex(), is_ours=True)
-
-    @classmethod
-    def open(cls, index: int, handle: str) -> Self:
-        parsed = cu.CUipcMemHandle()
-        ctypes.memmove(parsed.getPtr(), bytes.fromhex(handle), cu.CU_IPC_HANDLE_SIZE)
-        flags = cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
-        with outside_capture(index):
-            address = int(call(cu.cuIpcOpenMemHandle, parsed, flags))
-        return cls(index, address, handle, is_ours=False)
-
-    def store(self, offset: int, word: int, deadline: Deadline) -> None:
-        with outside_capture(self._index):
-            _fill(self._index, self.address + offset, word, 1, deadline)
-
-    def close(self) -> None:
-        with outside_capture(self._index):
-            call(cu.cuMemFree if self._is_ours else cu.cuIpcCloseMemHandle, self.address)
-        OURS.discard(self.address)
+def pin(index: int, host_address: int, nbytes: int) -> int:
+    """Let kernels reach host memory, at the address that is returned."""
+    with outside_capture(index):
+        call(cu.cuMemHostRegister, host_address, nbytes, cu.CU_MEMHOSTREGISTER_DEVICEMAP)
+        address = int(call(cu.cuMemHostGetDevicePointer, host_address, 0))
+    OURS.add(address)
+    return address
 
 
-def _fill(index: int, address: int, word: int, count: int, deadline: Deadline) -> None:
-    stream = service_stream(index).cuda_stream
-    call(cu.cuMemsetD32Async, address, word, count, stream)
-    if not deadline.poll(lambda: cu.cuStreamQuery(stream)[0] != cu.CUresult.CUDA_ERROR_NOT_READY):
-        raise DeadlineExceeded(f"waited {deadline.seconds:g} s in vain for a write on cuda:{index}")
-    call(cu.cuStreamQuery, stream)
+def unpin(index: int, host_address: int, address: int) -> None:
+    with outside_capture(index):
+        call(cu.cuMemHostUnregister, host_address)
+    OURS.discard(address)
 
 
 class MappedMailbox(HostMailbox):
     def __init__(self, index: int) -> None:
         super().__init__()
         self._index = index
-        self._host = ctypes.addressof(self.error)
-        with outside_capture(index):
-            call(cu.cuMemHostRegister, self._host, mmap.PAGESIZE, cu.CU_MEMHOSTREGISTER_DEVICEMAP)
-            self.address = int(call(cu.cuMemHostGetDevicePointer, self._host, 0))
-        OURS.add(self.address)
+        self.address = pin(index, ctypes.addressof(self.error), mmap.PAGESIZE)
 
     def close(self) -> None:
-        with outside_capture(self._index):
-            call(cu.cuMemHostUnregister, self._host)
-        OURS.discard(self.address)
+        unpin(self._index, ctypes.addressof(self.error), self.address)

@@ -11,7 +11,9 @@ from collections.abc import Hashable
 
 import torch
 
-from graphlife.devices.cuda.driver import new_stream
+from graphlife.core.deadline import Deadline
+from graphlife.core.errors import DeadlineExceeded
+from graphlife.devices.cuda.driver import call, cu, new_stream
 
 
 def as_stream(index: int, handle: int) -> torch.cuda.Stream:
@@ -24,6 +26,14 @@ def as_stream(index: int, handle: int) -> torch.cuda.Stream:
 def service_stream(index: int) -> torch.cuda.Stream:
     """For set-up that must stay out of a running capture."""
     return as_stream(index, new_stream(index))
+
+
+def await_service(index: int, deadline: Deadline, what: str) -> None:
+    """Wait for the service stream. The caller is `outside_capture`."""
+    stream = service_stream(index).cuda_stream
+    if not deadline.poll(lambda: cu.cuStreamQuery(stream)[0] != cu.CUresult.CUDA_ERROR_NOT_READY):
+        raise DeadlineExceeded(f"waited {deadline.seconds:g} s in vain for {what} on cuda:{index}")
+    call(cu.cuStreamQuery, stream)
 
 
 class CaptureStreams:

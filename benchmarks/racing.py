@@ -1,0 +1,119 @@
+"""Races collectives inside graphs, each at its best variant, with every result checked."""
+
+import contextlib
+import functools
+import itertools
+import statistics
+
+import torch
+import torch.distributed as dist
+from mps import shared_gpu
+from timing import paired
+
+import graphlife
+from graphlife.comm import calibration
+from graphlife.comm.schedules import always
+from graphlife.testing import run_ranks
+
+WORLDS = (2, 4, 8)
+CALLS = 50
+REPLAYS = 6
+ROUNDS = 7
+FINALISTS = 2
+
+
+def on_ranks(job, world_size):
+    """What ``job`` returns, and a remark on the link between its ranks."""
+    with shared_gpu(world_size) as mps:
+        env = {**mps, "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}
+        result = run_ranks(job, world_size, device="cuda", env=env, timeout=600)[0]
+    return result, f"{world_size} ranks, {'sharing a GPU' if mps else 'a GPU each'}"
+
+
+def every_rank(me, *shape, dtype=torch.bfloat16):
+    """Random inputs of all ranks, stacked."""
+    generator = torch.Generator().manual_seed(0)
+    return torch.randn(me.world_size, *shape, generator=generator).to(me.device, dtype)
+
+
+def verdict(title, ratios, target=None, floor=0.0):
+    mean, worst = statistics.geometric_mean(ratios), min(ratios)
+    figure = f"{title}: {mean:.2f} times as fast in geometric mean, {worst:.2f} at worst"
+    if target is None:
+        return figure, None
+    goal = f"at least {target}" + (f", and none under {floor}" if floor else "")
+    return f"{figure} (target: {goal})", mean >= target and worst >= floor
+
+
+class Track(contextlib.ExitStack):
+    """Holds the communicators and the graphs of one rank's races."""
+
+    def __init__(self, me):
+        super().__init__()
+        self._session = graphlife.CaptureSession(
+            "race", group=me.group, audit="off", disposable=True
+        )
+        self._labels = map(str, itertools.count())
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def __enter__(self):
+        self._communicators = self.enter_context(contextlib.ExitStack())
+        self.enter_context(self._session)
+        return self
+
+    def variants(self, make, operations):
+        """A communicator for each schedule, and one as it is without a calibration."""
+        plans = {"default": {}}
+        for schedule in operations[0].schedules:
+            plans[schedule.value] = dict.fromkeys(operations, always(schedule))
+        made = {}
+        for name, plan in plans.items():
+            with calibration.imposed(plan):
+                made[name] = self._communicators.enter_context(contextlib.closing(make()))
+        return made
+
+    def race(self, teams, expected, reset=lambda: None):
+        """Each team's best variant and its microseconds a call, on the slowest rank.
+
+        ``teams`` maps names to variants, and those to calls that return a tensor like ``expected``.
+        A short heat picks each team's finalists, which then take turns.
+        """
+        finalists = {}
+        for team, variants in teams.items():
+            timers = {name: self._timer(call, expected, reset) for name, call in variants.items()}
+            heat = _slowest({name: timer(2) for name, timer in timers.items()})
+            for name in sorted(heat, key=heat.get)[:FINALISTS]:
+                finalists[team, name] = functools.partial(timers[name], REPLAYS)
+        final = _slowest(paired(finalists, ROUNDS, rehearse=False))
+        return {
+            team: (name, final[team, name]) for team, name in sorted(final, key=final.get)[::-1]
+        }
+
+    def _timer(self, call, expected, reset):
+        call()
+        with self._session.capture(next(self._labels), pool=self._pool) as graph:
+            for _ in range(CALLS):
+                result = call()
+
+        def microseconds(replays):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            reset()
+            result.fill_(torch.nan)
+            graph.replay()  # lines the ranks up on the device
+            graph.replay()
+            start.record()
+            for _ in range(replays):
+                graph.replay()
+            end.record()
+            end.synchronize()
+            if not torch.allclose(result, expected, rtol=0.03, atol=0.06):
+                raise RuntimeError(f"{call} gave a wrong result")
+            return start.elapsed_time(end) * 1e3 / (replays * CALLS)
+
+        return microseconds
+
+
+def _slowest(times):
+    values = torch.tensor(list(times.values()))
+    dist.all_reduce(values, dist.ReduceOp.MAX)
+    return dict(zip(times, values.tolist(), strict=True))

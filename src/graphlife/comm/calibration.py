@@ -1,0 +1,161 @@
+"""The file in which ``graphlife bench`` keeps its plans, one entry for each topology."""
+
+import contextlib
+import contextvars
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import attrs
+import filelock
+import platformdirs
+
+from graphlife.comm.schedules import Operation, Plan, Schedule
+from graphlife.core import events
+from graphlife.core.errors import GraphlifeError, summarize
+from graphlife.core.files import replace_file
+
+FORMAT_VERSION = 1
+
+_VERSION_KEY = "graphlife_calibration"
+_LARGEST_FILE = 1 << 20
+_LOCK_PATIENCE = 10.0
+
+
+class _Damaged(ValueError):
+    pass
+
+
+class _Newer(ValueError):
+    pass
+
+
+@attrs.frozen
+class Topology:
+    """``devices`` has the name and PCI address of each rank's, sorted. Like servers share it."""
+
+    devices: tuple[str, ...]
+    transport: str
+
+
+@attrs.frozen
+class Calibration:
+    """``backend`` is that of the collective which the plans' cutoffs were measured against."""
+
+    backend: str
+    plans: dict[Operation, Plan]
+
+    def as_json(self) -> dict[str, Any]:
+        plans = {
+            operation: {"cutoff": plan.cutoff, "schedules": plan.steps}
+            for operation, plan in self.plans.items()
+        }
+        return {"backend": self.backend, "plans": plans}
+
+    @classmethod
+    def from_json(cls, entry: dict[str, Any]) -> Self:
+        plans = {Operation(name): plan for name, plan in entry["plans"].items()}
+        return cls(entry["backend"], {op: _plan(op, plan) for op, plan in plans.items()})
+
+
+_imposed: contextvars.ContextVar[Calibration | None] = contextvars.ContextVar(
+    "graphlife_calibration", default=None
+)
+_warned: set[str] = set()
+
+
+@contextlib.contextmanager
+def imposed(plans: dict[Operation, Plan], backend: str = "") -> Iterator[None]:
+    """Communicators made meanwhile ignore the file: they use ``plans``, and else the defaults."""
+    token = _imposed.set(Calibration(backend, plans))
+    try:
+        yield
+    finally:
+        _imposed.reset(token)
+
+
+def location() -> Path:
+    chosen = os.environ.get("GRAPHLIFE_CALIBRATION")
+    return Path(chosen or platformdirs.user_config_path("graphlife") / "calibration.json")
+
+
+def find(topology: Topology) -> Calibration | None:
+    """A file that cannot be used is ignored, with a warning."""
+    if (forced := _imposed.get()) is not None:
+        return forced
+    path = location()
+    try:
+        return _read(path).get(topology)
+    except (OSError, _Damaged, _Newer) as error:
+        remedy = "Upgrade graphlife" if isinstance(error, _Newer) else "Run `graphlife bench` again"
+        message = f"ignoring the calibration in {path}: {error}. {remedy}."
+        if message not in _warned:
+            _warned.add(message)
+            events.warning("calibration.ignored", message, path=str(path))
+        return None
+
+
+def save(entries: dict[Topology, Calibration]) -> Path:
+    """Add to the file. One that is damaged is moved aside; one of a newer format is refused."""
+    path = location().resolve()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(f"{path}.lock", _LOCK_PATIENCE):
+            listed = [
+                {**attrs.asdict(topology), **calibration.as_json()}
+                for topology, calibration in (_read_or_move(path) | entries).items()
+            ]
+            content = json.dumps({_VERSION_KEY: FORMAT_VERSION, "topologies": listed}, indent=1)
+            replace_file(path, content.encode())
+    except (OSError, _Newer) as error:
+        raise GraphlifeError(
+            f"cannot store a calibration in {path}: {error}. "
+            "Point GRAPHLIFE_CALIBRATION at another file."
+        ) from error
+    return path
+
+
+def _read_or_move(path: Path) -> dict[Topology, Calibration]:
+    try:
+        return _read(path)
+    except _Damaged as error:
+        aside = path.replace(f"{path}.damaged")
+        events.warning("calibration.ignored", f"moved {path} to {aside}: {error}.", path=str(path))
+        return {}
+
+
+def _read(path: Path) -> dict[Topology, Calibration]:
+    if not path.exists():
+        return {}
+    if not path.is_file():
+        raise OSError("it is not a file")
+    try:
+        if path.stat().st_size > _LARGEST_FILE:
+            raise ValueError(f"it is larger than {_LARGEST_FILE} bytes")
+        content = json.loads(path.read_bytes())
+        if (version := content[_VERSION_KEY]) == FORMAT_VERSION:
+            return {
+                Topology(tuple(entry["devices"]), entry["transport"]): Calibration.from_json(entry)
+                for entry in content["topologies"]
+            }
+        if version < FORMAT_VERSION:
+            raise ValueError(f"there is no format {version}")
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise _Damaged(f"it is damaged ({summarize(error)})") from error
+    raise _Newer(f"it has format {version}, and this release reads up to {FORMAT_VERSION}")
+
+
+def _plan(operation: Operation, stored: dict[str, Any]) -> Plan:
+    steps = tuple((start, Schedule(name)) for start, name in stored["schedules"])
+    starts, cutoff = [start for start, _ in steps], stored["cutoff"]
+    if any(
+        type(size) is not int or size < 0 for size in (*starts, 0 if cutoff is None else cutoff)
+    ):
+        raise ValueError(f"the sizes of {operation} are not whole numbers of bytes")
+    if starts[:1] != [0] or starts != sorted(set(starts)):
+        raise ValueError(f"the sizes of {operation} do not rise from 0")
+    if unknown := {schedule for _, schedule in steps} - set(operation.schedules):
+        raise ValueError(f"{operation} has no schedule {min(unknown)}")
+    return Plan(steps, cutoff)

@@ -1,0 +1,241 @@
+"""What the communicators share: their making, their routes, and a call's record for the vote."""
+
+import abc
+import contextlib
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import Any, ClassVar, Literal
+
+import attrs
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from graphlife.comm.backend import Kernels, Lane, load_kernels
+from graphlife.comm.fallback import Fallback, Site
+from graphlife.comm.handshake import shake_hands
+from graphlife.comm.layout import Layout
+from graphlife.comm.schedules import DEFAULT_CUTOFF, Operation, Plan, always, default_plan
+from graphlife.core import events
+from graphlife.core.capture import locate
+from graphlife.core.deadline import checked_timeout
+from graphlife.core.device import TRANSPORTS, DeviceLike, resolve
+from graphlife.core.errors import UsageError, summarize
+from graphlife.core.interrupts import shielded
+from graphlife.core.manifest import Item
+from graphlife.core.team import team_of
+from graphlife.devices.storages import describe, dtype_name
+from graphlife.resources.channels import Channels
+
+LARGEST_CALL = 1 << 30
+
+by_name: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+"""How an operator in a compiled graph finds its communicator."""
+
+
+@attrs.frozen
+class Route:
+    """Where a call goes, and why."""
+
+    backend: Literal["kernel", "fallback"]
+    reason: str
+
+
+KERNEL = Route("kernel", "the kernel takes this dtype and size")
+
+
+class Communicator(abc.ABC):
+    _KIND: ClassVar[str]
+    _DTYPES: ClassVar[dict[Operation, tuple[torch.dtype, ...]]]
+
+    @shielded
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        device: DeviceLike | None,
+        transport: str,
+        timeout: float,
+        settings: dict[str, object],
+        capacities: dict[Operation, int | None],
+    ) -> None:
+        """``capacities`` bound the kernels' sizes. ``None`` leaves that to the plan."""
+        whose = type(self).__name__
+        if transport not in ("auto", *TRANSPORTS):
+            raise UsageError(
+                f"the transport of {whose} is {transport!r}. Pass 'auto', 'peer' or 'host'."
+            )
+        team = team_of(group, whose)
+        self._ranks = tuple(sorted(team.ranks))
+        self._world = len(team.ranks)
+        self._device = resolve(device, whose)
+        timeout = checked_timeout(timeout, whose)
+        fallback = Fallback(group, self._ranks, self._device, timeout)
+        self._fallback: Fallback | None = fallback
+        self._logged_reasons: set[str] = set()
+
+        kernels: Kernels | str
+        try:
+            kernels = self._kernels = load_kernels(self._KIND, self._device.name, team, timeout)
+        except RuntimeError as error:
+            kernels = summarize(error)
+        shared = {**settings, "transport": transport}
+        met = shake_hands(self._KIND, team, self._device, timeout, shared, kernels)
+        self._name, self._obstacle, self._topology = met.name, met.obstacle, met.topology
+
+        self._plans: dict[Operation, Plan] = {}
+        self._limits: dict[Operation, int] = {}
+        if met.topology is not None:
+            transport, measured = met.topology.transport, met.calibration
+            for operation, capacity in capacities.items():
+                plan = measured.plans.get(operation) if measured else None
+                applies = plan and measured and measured.backend == fallback.backend
+                self._plans[operation] = self._runnable(
+                    plan or default_plan(operation, self._world, transport)
+                )
+                self._limits[operation] = _limit(
+                    capacity, plan.cutoff if plan and applies else None
+                )
+        calls = (
+            (operation, schedule, nbytes)
+            for operation, plan in self._plans.items()
+            for schedule, nbytes in plan.largest(self._limits[operation])
+        )
+        self._layout = Layout.fitting(self._world, calls)
+        self._channels = Channels(
+            met.name, team, self._device, transport, self._layout.nbytes, timeout
+        )
+        with torch.inference_mode(False):
+            self._turn = torch.empty(0, device=self._device.name)  # see operators.py
+        by_name[met.name] = self
+        weakref.finalize(self, _warn_if_unclosed, met.name, self._channels)
+        events.info(
+            "communicator.opened",
+            name=met.name,
+            ranks=team.ranks,
+            transport=met.topology and transport,
+            calibrated=met.calibration is not None,
+            cutoffs=self._limits,
+            schedules={operation: plan.steps for operation, plan in self._plans.items()},
+        )
+
+    def warmup(self) -> None:
+        """Do now what a first call would: open the current owner's channel, and connect NCCL.
+
+        Where the kernels cannot run, it logs that once and goes on.
+        """
+        fallback = self._require_open()
+        site = self._site(f"the warm-up of {self._name}")
+        if self._obstacle is not None:
+            self._log_once(self._obstacle)
+        elif any(self._limits.values()):
+            self._channels.for_call(site.owner)
+        if site.capture is None and fallback.backend == "nccl":
+            self._connect(fallback, site)
+
+    @shielded
+    def close(self) -> None:
+        """Release the eager channels. Repeatable; close the sessions that use it first."""
+        if self._device.is_capturing():
+            raise UsageError(f"cannot close {self._name!r} during a capture. Close it afterwards.")
+        self._channels.require_unused()
+        was_open, self._fallback = self._fallback is not None, None
+        self._channels.close()
+        if was_open:
+            events.info("communicator.closed", name=self._name)
+
+    def __repr__(self) -> str:
+        where = f"on {self._device.name}, ranks {self._ranks}"
+        return f"<{type(self).__name__} {self._name!r} {where}>"
+
+    @abc.abstractmethod
+    def _connect(self, fallback: Fallback, site: Site) -> None:
+        """Run each collective that this communicator may fall back on."""
+
+    def _runnable(self, plan: Plan) -> Plan:
+        schedules = self._kernels.schedules
+        return plan if all(s in schedules for _, s in plan.steps) else always(schedules[0])
+
+    def _route(self, operation: Operation, x: Tensor) -> Route:
+        """Only dtype and shape count, so ranks agree."""
+        if self._obstacle is not None:
+            return Route("fallback", self._obstacle)
+        if x.dtype not in self._DTYPES[operation]:
+            return Route("fallback", f"the {operation} kernel does not take {dtype_name(x.dtype)}")
+        if x.nbytes > (limit := self._limits[operation]):
+            return Route("fallback", f"the tensor is above {operation}'s cutoff of {limit} bytes")
+        return KERNEL
+
+    @contextlib.contextmanager
+    def _calling(self, what: str, x: Tensor, route: Route) -> Iterator[Site]:
+        """Around one call. If it ends well, it joins the manifest."""
+        site = self._site(f"{self._name}{what} of {describe(x.dtype, x.shape)} by {route.backend}")
+        if route.backend == "fallback":
+            self._require_open().admit(self._name, route.reason, site)
+            self._log_once(route.reason)
+        yield site
+        if site.capture is not None:
+            site.capture.note(site.text, self._ranks)
+        elif site.owner is not None:
+            site.owner.manifest.append(Item(site.text, self._ranks))
+
+    def _lane(self, site: Site, operation: Operation, x: Tensor) -> Lane:
+        channel = self._channels.for_call(site.owner)
+        channel.admit(site.capture)
+        if site.capture is not None:
+            site.capture.guard(channel.mailbox.error, channel.check)
+        return Lane(channel, self._layout, self._plans[operation].schedule(x.nbytes), x.nbytes)
+
+    def _require_open(self) -> Fallback:
+        if self._fallback is None:
+            raise UsageError(f"{self._name!r} is closed. Make a new {type(self).__name__}.")
+        return self._fallback
+
+    def _check_tensor(self, tensor: Tensor, role: str) -> None:
+        self._require_open()
+        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+            raise UsageError(f"{role} of {self._name!r} is {type(tensor)}. Pass a dense tensor.")
+        if tensor.device != self._device.name:
+            raise UsageError(
+                f"{role} is on {tensor.device}, but {self._name!r} is on {self._device.name}. "
+                "Move the tensor, or make the communicator with that device."
+            )
+
+    def _refuse(self, tensor: Tensor, role: str, wanted: str) -> UsageError:
+        found = describe(tensor.dtype, tensor.shape)
+        return UsageError(f"{role} of {self._name!r} is {found}. Pass {wanted}.")
+
+    def _site(self, text: str) -> Site:
+        owner, capture = locate(self._device, repr(self._name), "its channel")
+        if owner and (owner.device is not self._device or not set(self._ranks) <= set(owner.ranks)):
+            raise UsageError(
+                f"{self._name!r} spans ranks {list(self._ranks)} on {self._device.name}, but "
+                f"{owner.name!r} spans {list(owner.ranks)} on {owner.device.name}. Give the "
+                "CaptureSession that device, and a group that holds those ranks."
+            )
+        return Site(text, owner, capture)
+
+    def _log_once(self, reason: str) -> None:
+        if reason in self._logged_reasons:
+            return
+        self._logged_reasons.add(reason)
+        if reason == self._obstacle and self._world > 1:
+            message = f"{self._name!r} sends everything through torch.distributed: {reason}."
+            events.warning("route.fallback", message, name=self._name, reason=reason)
+        else:
+            events.info("route.fallback", name=self._name, reason=reason)
+
+
+def _limit(capacity: int | None, cutoff: int | None) -> int:
+    known = [size for size in (capacity, cutoff) if size is not None]
+    return min(*known, LARGEST_CALL) if known else DEFAULT_CUTOFF
+
+
+def _warn_if_unclosed(name: str, channels: Channels) -> None:
+    if channels.unreleased():
+        warnings.warn(
+            f"{name!r} was dropped with channels, which stay allocated. "
+            "Call close() on every rank.",
+            ResourceWarning,
+            stacklevel=1,
+        )

@@ -1,0 +1,92 @@
+"""The group's own collectives, for what the kernels cannot take."""
+
+import datetime
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+
+from graphlife.core.capture import Capture
+from graphlife.core.device import Device
+from graphlife.core.errors import UsageError
+from graphlife.core.identity import global_rank
+from graphlife.core.manifest import Ranks
+from graphlife.core.owner import Owner
+
+
+class Site(NamedTuple):
+    """A call as the manifest names it, its owner, and the graph that it goes into."""
+
+    text: str
+    owner: Owner | None
+    capture: Capture | None
+
+
+class Fallback:
+    """``backend`` names the group's backend for the device, if it has one."""
+
+    def __init__(
+        self, group: dist.ProcessGroup, ranks: Ranks, device: Device, timeout: float
+    ) -> None:
+        self._group = group
+        self._ranks = ranks
+        self._device = device
+        self._timeout = datetime.timedelta(seconds=timeout)
+        self._connected: set[type] = set()
+        self.backend: str | None
+        try:
+            self.backend = group._get_backend(device.name).name()
+        except RuntimeError:
+            self.backend = None
+
+    def admit(self, name: str, reason: str, site: Site) -> None:
+        device = self._device.name
+        is_hosted = self.backend == "gloo" and device.type == "cuda"
+        if len(self._ranks) > 1 and (self.backend is None or (is_hosted and site.capture)):
+            raise UsageError(
+                f"{name!r} must use torch.distributed here ({reason}), but its group cannot "
+                f"{'capture' if self.backend else 'send'} tensors on {device}. "
+                f"Give it a {'gloo' if device.type == 'cpu' else 'NCCL'} group."
+            )
+
+    def all_reduce(self, site: Site, tensor: Tensor) -> None:
+        """In place."""
+        if len(self._ranks) > 1:
+            self._run(site, c10d.AllreduceOptions(), self._group.allreduce, [tensor])
+
+    def all_gather(self, site: Site, row: Tensor) -> Tensor:
+        """Every rank's flat ``row``, stacked."""
+        if len(self._ranks) == 1:
+            return row.unsqueeze(0)
+        rows = row.new_empty(len(self._ranks), len(row))
+        self._run(site, c10d.AllgatherOptions(), self._group._allgather_base, rows.view(-1), row)
+        return rows
+
+    def all_to_all(self, site: Site, rows: Tensor) -> Tensor:
+        """Send each rank its row, and return the one from each."""
+        if len(self._ranks) == 1:
+            return rows
+        received = torch.empty_like(rows)
+        self._run(site, c10d.AllToAllOptions(), self._group.alltoall_base, received, rows, [], [])
+        return received
+
+    def _run(self, site: Site, options: Any, start: Callable[..., Any], *arguments: object) -> None:
+        text, owner, capture = site
+        if owner is not None and (capture is None or type(options) not in self._connected):
+            # Nothing can call a rank back out of the group's collective, so none enters alone.
+            owner.agree(text, ranks=self._ranks, compare=False)
+        options.asyncOp = False
+        if capture is None:
+            options.timeout = self._timeout
+        try:
+            with self._device.setting_up():  # NCCL connects at its first call, even a captured one
+                work = start(*arguments, options)
+            if work is not None:
+                work.wait()
+        except RuntimeError as error:
+            error.add_note(f"It was raised by {text}, on rank {global_rank()}.")
+            raise
+        self._connected.add(type(options))

@@ -1,0 +1,158 @@
+"""Builds and launches ``kernels/*.cu``. The structures here mirror those there."""
+
+import math
+from ctypes import Structure, c_float, c_uint32, c_uint64, c_void_p
+from importlib import resources
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from graphlife.comm import layout
+from graphlife.comm.backend import TOKEN, Base, Lane, Norm
+from graphlife.comm.layout import PACK_BYTES, Grid, Layout
+from graphlife.comm.schedules import Schedule
+from graphlife.core.deadline import Deadline
+from graphlife.core.errors import GraphlifeError
+from graphlife.devices.cuda.compiler import compile_cubin
+from graphlife.devices.cuda.driver import outside_capture
+from graphlife.devices.cuda.memory import MappedMailbox
+from graphlife.devices.cuda.modules import load_module
+from graphlife.devices.cuda.streams import await_service, service_stream
+from graphlife.devices.storages import dtype_name
+from graphlife.resources.channel import HEADER_BYTES, MAX_RANKS, PROTOCOL_OFFSET, Failure
+from graphlife.resources.mesh import Mesh
+
+
+class _Link(Structure):
+    _fields_ = (
+        ("regions", c_void_p * MAX_RANKS),
+        ("local", c_void_p),
+        ("mailbox", c_void_p),
+        ("timeout_ns", c_uint64),
+        ("inbox_bytes", c_uint64),
+        ("outbox_bytes", c_uint64),
+    )
+
+
+class _SumShape(Structure):
+    _fields_ = (
+        ("packs", c_uint32),
+        ("span", c_uint32),
+        ("cells", c_uint32),
+        ("row_packs", c_uint32),
+        ("eps", c_float),
+    )
+
+
+class _Divisor(Structure):
+    _fields_ = (("inverse", c_uint64), ("value", c_uint32))
+
+
+class _HeadsShape(Structure):
+    _fields_ = (
+        ("row_packs", _Divisor),
+        ("heads", _Divisor),
+        ("input", c_uint64 * 2),
+        ("output", c_uint64 * 2),
+        ("lse", c_uint64 * 2),
+        ("packs", c_uint32),
+        ("cells", c_uint32),
+        ("log2_of_base", c_float),
+    )
+
+
+def build(source: str, architecture: str, world: int, rank: int) -> bytes:
+    constants = {
+        "WORLD": world,
+        "RANK": rank,
+        "MAX_THREADS": layout.MAX_THREADS,
+        "MAX_BLOCKS": layout.MAX_BLOCKS,
+        "MAX_RANKS": MAX_RANKS,
+        "HEADER_BYTES": HEADER_BYTES,
+        "PROTOCOL_OFFSET": PROTOCOL_OFFSET,
+        "TOKEN": TOKEN,
+        **{failure.name: failure.value for failure in Failure},
+    }
+    folder = resources.files(__package__).joinpath("kernels")
+    files = {f.name: f.read_text() for f in folder.iterdir() if f.name.endswith((".cu", ".cuh"))}
+    options = [f"-D{name}={value}" for name, value in constants.items()]
+    return compile_cubin(source, files, architecture, options)
+
+
+class CudaKernels:
+    """A `graphlife.comm.backend.Kernels`."""
+
+    schedules: tuple[Schedule, ...] = tuple(Schedule)
+
+    def __init__(self, source: str, index: int, world: int, rank: int, timeout: float) -> None:
+        major, minor = torch.cuda.get_device_capability(index)
+        if major < 8:
+            raise GraphlifeError(f"compute capability {major}.{minor} is below 8.0")
+        self._module = load_module(index, build(source, f"sm_{major}{minor}", world, rank))
+        self._index = index
+        self._world = world
+        self._timeout = timeout
+
+    def all_reduce(self, lane: Lane, x: Tensor, total: Tensor, norm: Norm | None = None) -> None:
+        packs, row_packs = x.nbytes // PACK_BYTES, norm.weight.nbytes // PACK_BYTES if norm else 0
+        grid = layout.grid(lane.schedule, self._world, packs, row_packs)
+        shape = _SumShape(packs, grid.span, grid.cells, row_packs, norm.eps if norm else 0)
+        operands = (norm.residual, norm.weight, norm.normed) if norm else (None,) * 3
+        name = f"all_reduce_{lane.schedule}_{dtype_name(x.dtype)}"
+        self._launch(name, lane, grid, shape, x, total, *operands)
+
+    def all_gather_heads(self, lane: Lane, q: Tensor, gathered: Tensor) -> None:
+        grid, shape = self._heads(lane, q, gathered)
+        self._launch(f"all_gather_heads_{lane.schedule}", lane, grid, shape, q, gathered)
+
+    def lse_reduce(
+        self, lane: Lane, out: Tensor, lse: Tensor, base: Base, merged: Tensor, merged_lse: Tensor
+    ) -> None:
+        grid, shape = self._heads(lane, out, merged)
+        shape.lse, shape.log2_of_base = lse.stride(), math.log2(math.e if base == "e" else 2)
+        name = f"lse_reduce_{lane.schedule}_{dtype_name(out.dtype)}"
+        wanted = merged_lse if merged_lse.numel() else None
+        self._launch(name, lane, grid, shape, out, lse, merged, wanted)
+
+    def write_probe(self, mesh: Mesh) -> None:
+        self._probe("write", mesh)
+
+    def read_probe(self, mesh: Mesh) -> list[int]:
+        self._probe("read", mesh)
+        return [peer for peer in range(self._world) if mesh.mailbox.error.value >> peer & 1]
+
+    def _heads(self, lane: Lane, source: Tensor, result: Tensor) -> tuple[Grid, _HeadsShape]:
+        per_pack = PACK_BYTES // source.itemsize
+        heads, row_packs = min(source.shape[1], result.shape[1]), source.shape[2] // per_pack
+        packs = len(source) * heads * row_packs
+        grid = layout.grid(lane.schedule, self._world, packs)
+        divisors = ((-(-(1 << 63) // value), value) for value in (row_packs, heads))
+        strides = ((t.stride(0) // per_pack, t.stride(1) // per_pack) for t in (source, result))
+        return grid, _HeadsShape(*divisors, *strides, (0, 0), packs, grid.cells)
+
+    def _link(self, mesh: Mesh, room: Layout) -> _Link:
+        regions = mesh.regions
+        return _Link(
+            tuple(region.address for region in regions),
+            regions[mesh.index].local,
+            cast(MappedMailbox, mesh.mailbox).address,
+            round(self._timeout * 1e9),
+            room.inbox_bytes,
+            room.outbox_bytes,
+        )
+
+    def _launch(
+        self, name: str, lane: Lane, grid: Grid, shape: Structure, *tensors: Tensor | None
+    ) -> None:
+        mesh = lane.channel.mesh
+        pointers = (c_void_p(None if t is None else t.data_ptr()) for t in tensors)
+        arguments = [self._link(mesh, lane.layout), shape, *pointers]
+        stream = mesh.owner.device.stream()
+        self._module.launch(f"graphlife_{name}", *grid[:2], stream, arguments, early=True)
+
+    def _probe(self, step: str, mesh: Mesh) -> None:
+        stream, link = service_stream(self._index).cuda_stream, self._link(mesh, Layout(0, 0))
+        with outside_capture(self._index):
+            self._module.launch(f"graphlife_probe_{step}", 1, 32, stream, [link], early=False)
+            await_service(self._index, Deadline(self._timeout), f"a test {step} between GPUs")

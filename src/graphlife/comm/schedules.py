@@ -1,0 +1,115 @@
+"""The ways to run an operation, what each moves, and which one a size gets."""
+
+import enum
+from collections.abc import Iterator
+from fractions import Fraction
+
+import attrs
+
+DEFAULT_CUTOFF = 256 << 10
+
+# What PCIe moves while a message makes one more trip between GPUs: about 2 us at 25 GB/s.
+_BYTES_PER_TRIP = 48 << 10
+_NOISE = 1.03
+
+
+class Schedule(enum.StrEnum):
+    PUSH = "push"
+    PULL = "pull"
+    TWO_SHOT_PUSH = "two_shot_push"
+    TWO_SHOT_PULL = "two_shot_pull"
+
+    @property
+    def pushes(self) -> bool:
+        return self in (Schedule.PUSH, Schedule.TWO_SHOT_PUSH)
+
+    @property
+    def shots(self) -> int:
+        return 1 if self in (Schedule.PUSH, Schedule.PULL) else 2
+
+
+class Operation(enum.StrEnum):
+    """An operation's size is the bytes of one rank's input."""
+
+    ALL_REDUCE = "all_reduce"
+    ALL_GATHER_HEADS = "all_gather_heads"
+    LSE_REDUCE = "lse_reduce"
+
+    @property
+    def schedules(self) -> tuple[Schedule, ...]:
+        return tuple(s for s in Schedule if s.shots == 1 or self is Operation.ALL_REDUCE)
+
+
+@attrs.frozen
+class Plan:
+    """How one operation is run.
+
+    Attributes:
+        steps: From which size each schedule applies, rising from 0.
+        cutoff: The largest size at which the kernels beat the group's collective, if it is known.
+    """
+
+    steps: tuple[tuple[int, Schedule], ...]
+    cutoff: int | None = None
+
+    def schedule(self, nbytes: int) -> Schedule:
+        return next(schedule for start, schedule in reversed(self.steps) if start <= nbytes)
+
+    def largest(self, limit: int) -> Iterator[tuple[Schedule, int]]:
+        """The largest size of each step, up to ``limit``."""
+        ends = [start - 1 for start, _ in self.steps[1:]]
+        for (start, schedule), end in zip(self.steps, [*ends, limit], strict=True):
+            if start <= limit:
+                yield schedule, min(end, limit)
+
+
+def always(schedule: Schedule) -> Plan:
+    return Plan(((0, schedule),))
+
+
+def traffic(
+    operation: Operation, schedule: Schedule, world: int, transport: str
+) -> tuple[Fraction, Fraction]:
+    """The bytes that leave and enter a GPU for each byte of input, without flags and polls."""
+    peers = world - 1
+    is_split = operation is Operation.LSE_REDUCE or schedule.shots == 2
+    incoming = Fraction(peers * schedule.shots, world if is_split else 1)
+    if transport == "peer":
+        return incoming, incoming
+    if schedule.pushes:
+        return 2 * incoming, incoming  # the receiver empties its inbox across the link
+    return incoming if operation is Operation.LSE_REDUCE else Fraction(1), incoming
+
+
+def default_plan(operation: Operation, world: int, transport: str) -> Plan:
+    """For each size the schedule that a PCIe link ends first, going by its trips and bytes."""
+
+    def cost(schedule: Schedule) -> tuple[int, Fraction]:
+        trips = (1 if schedule.pushes else 3) * schedule.shots  # a pull: fence, flag and read
+        return trips * _BYTES_PER_TRIP, max(traffic(operation, schedule, world, transport))
+
+    steps = [(0, min(operation.schedules, key=cost))]
+    while True:
+        fixed, rate = cost(steps[-1][1])
+        leaner = (s for s in operation.schedules if cost(s)[1] < rate)
+        overtakes = [
+            ((cost(s)[0] - fixed) // (rate - cost(s)[1]) + 1, cost(s)[1], s) for s in leaner
+        ]
+        if not overtakes:
+            return Plan(tuple(steps))
+        start, _, schedule = min(overtakes)
+        steps.append((start, schedule))
+
+
+def fitted_plan(kernels: dict[int, dict[Schedule, float]], group: dict[int, float]) -> Plan:
+    """From the times of the schedules and of the group's collective, by rising size."""
+    steps: list[tuple[int, Schedule]] = []
+    cutoff = smaller = 0
+    for nbytes, times in kernels.items():
+        best = min(times, key=times.__getitem__)
+        if not steps or times[steps[-1][1]] > _NOISE * times[best]:
+            steps.append(((smaller + nbytes) // 2 if steps else 0, best))
+        if times[steps[-1][1]] < group[nbytes]:
+            cutoff = nbytes
+        smaller = nbytes
+    return Plan(tuple(steps), cutoff)

@@ -1,0 +1,122 @@
+"""The two kinds of memory that GPUs share: each other's, over CUDA IPC, and the host's.
+
+Both come from the driver, not from torch, whose memory may sit in a graph's pool or, with
+expandable segments, have no IPC handle at all.
+"""
+
+import contextlib
+import ctypes
+import mmap
+
+import attrs
+
+from graphlife.core.deadline import Deadline
+from graphlife.devices.cpu.memory import SharedRegion
+from graphlife.devices.cuda.driver import call, cu, outside_capture
+from graphlife.devices.cuda.memory import OURS, pin, unpin
+from graphlife.devices.cuda.streams import await_service, service_stream
+
+_ALL_BITS = 0xFFFFFFFF
+
+
+class IpcRegion:
+    """``local`` is device memory for what only this rank's kernels read: here, the region."""
+
+    def __init__(self, index: int, address: int, handle: str, *, is_ours: bool) -> None:
+        self.address = self.local = address
+        self.handle = handle
+        self._index = index
+        self._is_ours = is_ours
+        OURS.add(address)
+
+    def store(self, offset: int, word: int, deadline: Deadline) -> None:
+        _fill(self._index, self.address + offset, word, 1, deadline)
+
+    def close(self) -> None:
+        _free(self._index, self.address, is_ours=self._is_ours)
+
+
+@attrs.define
+class PeerMemory:
+    index: int
+    # A smaller allocation shares its block with others, and a peer would map and pin them all.
+    granularity: int = 2 << 20
+
+    def export(self, nbytes: int, deadline: Deadline) -> IpcRegion:
+        with contextlib.ExitStack() as undo, outside_capture(self.index):
+            address = _allocate(self.index, nbytes, deadline, undo)
+            handle = call(cu.cuIpcGetMemHandle, address)
+            undo.pop_all()
+        raw = ctypes.string_at(handle.getPtr(), cu.CU_IPC_HANDLE_SIZE)
+        return IpcRegion(self.index, address, raw.hex(), is_ours=True)
+
+    def attach(self, handle: str) -> IpcRegion:
+        parsed = cu.CUipcMemHandle()
+        ctypes.memmove(parsed.getPtr(), bytes.fromhex(handle), cu.CU_IPC_HANDLE_SIZE)
+        flags = cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+        with outside_capture(self.index):
+            address = int(call(cu.cuIpcOpenMemHandle, parsed, flags))
+        return IpcRegion(self.index, address, handle, is_ours=False)
+
+
+class PinnedRegion:
+    """``local`` is a page of device memory beside our own region, so that its reads stay there."""
+
+    def __init__(self, index: int, shared: SharedRegion, local: int = 0) -> None:
+        self.address = pin(index, shared.address, len(shared.memory))
+        self.local = local
+        self.handle = shared.handle
+        self.store = shared.store
+        self._index = index
+        self._shared = shared
+
+    def close(self) -> None:
+        if self.address:
+            unpin(self._index, self._shared.address, self.address)
+            self.address = 0
+        if self.local:
+            _free(self._index, self.local)
+            self.local = 0
+        self._shared.close()
+
+
+@attrs.define
+class HostMemory:
+    index: int
+    granularity: int = mmap.PAGESIZE
+
+    def export(self, nbytes: int, deadline: Deadline) -> PinnedRegion:
+        with contextlib.ExitStack() as undo:
+            shared = undo.enter_context(contextlib.closing(SharedRegion.create(nbytes)))
+            local = _allocate(self.index, mmap.PAGESIZE, deadline, undo)
+            region = PinnedRegion(self.index, shared, local)
+            undo.pop_all()
+        return region
+
+    def attach(self, handle: str) -> PinnedRegion:
+        with contextlib.ExitStack() as undo:
+            shared = undo.enter_context(contextlib.closing(SharedRegion.open(handle)))
+            region = PinnedRegion(self.index, shared)
+            undo.pop_all()
+        return region
+
+
+def _allocate(index: int, nbytes: int, deadline: Deadline, undo: contextlib.ExitStack) -> int:
+    with outside_capture(index):
+        address = int(call(cu.cuMemAlloc, nbytes))
+    OURS.add(address)
+    undo.callback(_free, index, address)
+    _fill(index, address, _ALL_BITS, nbytes // 4, deadline)
+    return address
+
+
+def _free(index: int, address: int, *, is_ours: bool = True) -> None:
+    with outside_capture(index):
+        call(cu.cuMemFree if is_ours else cu.cuIpcCloseMemHandle, address)
+    OURS.discard(address)
+
+
+def _fill(index: int, address: int, word: int, count: int, deadline: Deadline) -> None:
+    with outside_capture(index):
+        call(cu.cuMemsetD32Async, address, word, count, service_stream(index).cuda_stream)
+        await_service(index, deadline, "a write")

@@ -1,0 +1,97 @@
+"""One region for each rank, mapped by all, and freed only once no peer maps it."""
+
+from typing import Any
+
+from graphlife.core.ballot import Ballot
+from graphlife.core.deadline import Deadline
+from graphlife.core.device import Mailbox, Region
+from graphlife.core.errors import CaptureAborted, DeadlineExceeded
+from graphlife.core.ledger import Phase, Step
+from graphlife.core.owner import Owner
+from graphlife.core.rounds import StoreLost, name_ranks
+from graphlife.core.team import Team
+
+
+class Mesh:
+    """Set up by `export`, `trade` and `attach`. Its release steps undo however much was done.
+
+    Attributes:
+        group: Global ranks, in the group's order. An index is a position in it.
+        ranks: The same, sorted.
+    """
+
+    def __init__(self, owner: Owner, team: Team, transport: str, nbytes: int) -> None:
+        self.owner = owner
+        self.group = team.ranks
+        self.ranks = tuple(sorted(team.ranks))
+        self.index = team.ranks.index(team.rank)
+        self.imports: dict[int, Region] = {}
+        self.mailbox: Mailbox
+        self._transport = owner.device.transports[transport]
+        self._own: Region | None = None
+        self._held: list[Region | Mailbox] = []
+        self._unmapped: Ballot | None = None
+        self._may_be_mapped = False
+        self.nbytes = -(-nbytes // self._transport.granularity) * self._transport.granularity
+
+    @property
+    def regions(self) -> list[Any]:
+        """Every rank's, by index, of the transport's own class."""
+        return [self.imports.get(index, self._own) for index in range(len(self.group))]
+
+    def export(self) -> None:
+        self.mailbox = self.owner.device.mailbox()
+        self._held.append(self.mailbox)
+        self._own = self._transport.export(self.nbytes, Deadline(self.owner.timeout))
+        self._held.append(self._own)
+
+    def trade(self, purpose: str) -> dict[int, str]:
+        """Collective. Returns, by index, the handles of the peers that have exported."""
+        owner, handle = self.owner, self._own and self._own.handle
+        self._may_be_mapped = True
+        try:
+            met = owner.agree(purpose, handle, ranks=self.ranks)
+        except CaptureAborted:
+            self._may_be_mapped = isinstance(owner.abort, StoreLost)  # else nobody got the handle
+            raise
+        self._unmapped = Ballot(owner.rounds.team, self.ranks, f"{met.key}/unmapped")
+        handles = {self.group.index(rank): handle for rank, handle in met.payloads.items()}
+        return {index: handle for index, handle in handles.items() if index != self.index}
+
+    def attach(self, index: int, handle: str) -> None:
+        self.imports[index] = self._transport.attach(handle)
+
+    def release_steps(self) -> list[Step]:
+        return [
+            Step(Phase.IMPORTS, self._unmap),
+            Step(Phase.IMPORTS, self._report_unmapped),
+            Step(Phase.AGREE, self._await_peers),
+            Step(Phase.EXPORTS, self._free),
+        ]
+
+    def _unmap(self, deadline: Deadline) -> None:
+        for index, region in list(self.imports.items()):
+            region.close()
+            del self.imports[index]
+
+    def _report_unmapped(self, deadline: Deadline) -> None:
+        if self._unmapped is not None:
+            self._unmapped.arrive()
+
+    def _await_peers(self, deadline: Deadline) -> None:
+        if not self._may_be_mapped:
+            return
+        if self._unmapped is None:
+            raise DeadlineExceeded("the store failed as it opened, so any peer may still map it")
+        if not self._unmapped.all_arrived(deadline):
+            missing = self._unmapped.missing()
+            self.owner.rounds.team.absent.update(missing)
+            raise DeadlineExceeded(
+                f"{name_ranks(missing) or 'a peer'} may still map it after {deadline.seconds:g} s"
+            )
+
+    def _free(self, deadline: Deadline) -> None:
+        self._own = None
+        while self._held:
+            self._held[-1].close()
+            self._held.pop()
