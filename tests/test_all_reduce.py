@@ -1,6 +1,7 @@
 """Sums, routes, and channels that keep out of each other's way."""
 
 import contextlib
+import ctypes
 import itertools
 import time
 
@@ -23,6 +24,7 @@ from helpers import (
 from references import DTYPES, exercise, norm_case
 
 from graphlife import (
+    CaptureAborted,
     CaptureSession,
     ChannelBroken,
     OneShotAllReduce,
@@ -64,6 +66,88 @@ def test_layouts_may_differ_between_ranks(run):
             assert torch.equal(reduce.all_reduce(strided, x.new_empty(11, 6).T), expected)
             assert reduce.all_reduce(x[0, 0]).equal(expected[0, 0])
             assert reduce.all_reduce(x, x) is x and torch.equal(x, expected)
+
+
+@pytest.mark.parametrize("max_bytes", [0, 1024])
+def test_out_may_overlap_a_strided_input(run, max_bytes):
+    @run(2)
+    def _(me):
+        with contextlib.closing(communicator(me, max_bytes=max_bytes)) as reduce:
+            row, square = part(me, 64), part(me, (8, 8))
+            assert torch.equal(reduce.all_reduce(row[::2], row[16:48]), total(me, 64)[::2])
+            assert torch.equal(reduce.all_reduce(square.T, square), total(me, (8, 8)).T)
+
+
+def test_a_dtype_that_no_backend_sums_is_refused(run):
+    @run(2)
+    def _(me):
+        reduce = communicator(me)
+        for dtype in (torch.int16, torch.float8_e4m3fn, torch.bool):
+            with pytest.raises(UsageError, match=r"x of 'all_reduce#0' is .* Pass one of float16"):
+                reduce.all_reduce(part(me, dtype=dtype))
+        for dtype in (torch.float64, torch.uint8, torch.int8, torch.int64):
+            assert reduce.all_reduce(torch.ones(4, device=me.device, dtype=dtype)).eq(2).all()
+
+
+def test_a_peer_that_never_comes_to_the_fallback_breaks_it(run, tmp_path):
+    @run(2)
+    def _(me):
+        reduce = communicator(me, max_bytes=0, timeout=SHORT)
+        if me.rank == 0:
+            with pytest.raises(ChannelBroken, match=r"all_reduce#0 of .* failed in gloo"):
+                reduce.all_reduce(part(me))
+            (tmp_path / "broken").touch()
+        wait_for(tmp_path / "broken")
+
+
+def test_a_rank_that_fails_before_a_captured_fallback_of_a_new_size_is_named(run, device):
+    """NCCL connects each algorithm at its first use, and waits for all ranks while it does."""
+
+    @run(2, backend="nccl" if device == "cuda" else "gloo")
+    def _(me):
+        reduce, small, large = communicator(me, max_bytes=0), part(me, 1), part(me, 1 << 22)
+        reduce.warmup()
+        expected = KeyError if me.rank else CaptureAborted
+        with pytest.raises(expected), session(me) as boot, boot.capture("step"):
+            reduce.all_reduce(small)
+            if me.rank:
+                raise KeyError
+            reduce.all_reduce(large)
+            pytest.fail("rank 0 went into the collective alone")
+
+
+@pytest.mark.cuda
+def test_a_call_waits_for_a_kernel_that_let_it_start_early(run):
+    source = """
+    extern "C" __global__ void graphlife_late(float* x) {
+    #if __CUDA_ARCH__ >= 900
+      asm volatile("griddepcontrol.launch_dependents;");
+    #endif
+      for (const long long began = clock64(); clock64() - began < 20'000'000;) {}
+      x[threadIdx.x] += 1;
+    }"""
+
+    @run(2)
+    def _(me):
+        from graphlife.devices.cuda.compiler import compile_cubin
+        from graphlife.devices.cuda.modules import Module
+
+        target = "sm_{}{}".format(*torch.cuda.get_device_capability())
+        module = Module(me.device.index, compile_cubin("late", {"late.cu": source}, target, []))
+        reduce, x = communicator(me), torch.zeros(1024, device=me.device)
+
+        def step():
+            stream, arguments = torch.cuda.current_stream(), [ctypes.c_void_p(x.data_ptr())]
+            module.launch("graphlife_late", 1, len(x), stream.cuda_stream, arguments, early=False)
+            return reduce.all_reduce(x)
+
+        with session(me, disposable=True) as boot:
+            assert step().eq(2).all() and step().eq(4).all()
+            with boot.capture("step") as graph:
+                y = step()
+            for expected in (6, 8):
+                graph.replay()
+                assert y.eq(expected).all()
 
 
 def test_what_the_kernel_cannot_take_goes_to_torch_distributed(run, tmp_path):

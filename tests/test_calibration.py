@@ -31,11 +31,12 @@ def test_defaults_trade_trips_for_bytes():
         return [(start >> 10, s) for start, s in default_plan(operation, world, transport).steps]
 
     assert switches(SUM, 2, "peer") == [(0, PUSH)]
-    assert switches(SUM, 4, "peer") == [(0, PUSH), (32, TWO_PUSH)]
-    assert switches(SUM, 8, "peer") == [(0, PUSH), (9, TWO_PUSH)]
+    assert switches(SUM, 3, "peer") == [(0, PUSH), (72, TWO_PUSH)]
+    assert switches(SUM, 4, "peer") == [(0, PUSH), (10, TWO_PUSH), (32, PULL), (96, TWO_PULL)]
+    assert switches(SUM, 8, "peer") == [(0, PUSH), (3, TWO_PUSH), (54, TWO_PULL)]
     assert switches(SUM, 2, "host") == [(0, PUSH), (96, PULL)]
     assert switches(SUM, 8, "host") == [(0, PUSH), (4, TWO_PUSH), (109, TWO_PULL)]
-    assert switches(Operation.LSE_REDUCE, 8, "peer") == [(0, PUSH)]
+    assert switches(Operation.LSE_REDUCE, 8, "peer") == [(0, PUSH), (54, PULL)]
 
 
 def test_a_plan_follows_the_times_but_not_their_noise():
@@ -57,7 +58,8 @@ def test_a_channel_has_room_for_every_call_up_to_its_cutoff(world):
         schedule, row = dice.choice(operation.schedules), int(2 ** dice.uniform(0, 13))
         packs = row * int(2 ** dice.uniform(0, 9))
         nbytes = packs * 16 * (world if operation is Operation.LSE_REDUCE else 1)
-        room = layout.Layout.fitting(world, [(operation, schedule, nbytes)])
+        cutoff = nbytes + dice.choice([0, dice.randrange(256), dice.randrange(nbytes)])
+        room = layout.Layout.fitting(world, [(operation, schedule, cutoff)])
         grid = layout.grid(schedule, world, packs, dice.choice([0, row * (operation is SUM)]))
         assert (grid.blocks - 1) * grid.span < packs <= grid.blocks * grid.span
         assert grid.blocks <= 16 and grid.cells * (world if schedule.shots == 2 else 1) >= grid.span

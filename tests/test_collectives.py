@@ -83,24 +83,33 @@ def test_many_calls_of_mixed_sizes_with_a_skewed_rank(run_together, device, tran
         with calibration.imposed({**dict.fromkeys(Operation, heads), Operation.ALL_REDUCE: sums}):
             reduce = communicator(me, transport=transport)
             dcp = exchange(me, transport=transport, max_tokens=256, num_heads=4, head_dim=64)
-        data = torch.zeros(4, 1 << 17, dtype=torch.bfloat16, device=me.device)
-        numbers = torch.arange(data.numel(), device=me.device).view(data.shape)
-        lse, dice = torch.zeros(256, 4, device=me.device), random.Random(0)
-        calls, places = [], []  # a place is an index into the data, their sums, or their means
+        # The ranks' inputs, a residual, and the ranks' queries, which are full of reserved words.
+        data = torch.zeros(9, 1 << 17, dtype=torch.bfloat16, device=me.device)
+        numbers = torch.arange(11 << 17, device=me.device).view(11, -1)  # and two rows of sums
+        dice, calls, places = random.Random(0), [], []  # a place says which number is expected
+        shards = torch.tensor(dice.choices(range(4), k=4096), device=me.device).view(-1, 4)
+        lses = torch.where(shards == me.rank, 1.0, -torch.inf)  # one shard of each row is not empty
         for _ in range(1001):
-            start, kind = 8 * dice.randrange(1 << 13), dice.choice("ssssgm")
+            start, kind = 8 * dice.randrange(1 << 13), dice.choice("sssngm")
             size = 8 * int(2 ** dice.uniform(0, 13)) if kind == "s" else 256 << dice.randrange(8)
-            x, where = data[me.rank, start:][:size], numbers[:, start:][:, :size]
+            x, where = data[:, start:][:, :size], numbers[:, start:][:, :size]
             if kind == "s":
-                calls.append(lambda x=x: reduce.all_reduce(x))
-                places.append(where[0] + data.numel())
+                calls.append(lambda x=x: reduce.all_reduce(x[me.rank]))
+                places.append(where[9])
+            elif kind == "n":
+                operands = x[me.rank].view(-1, 256), x[4].view(-1, 256), x[4, :256], 1e-6
+                calls.append(lambda x=operands: reduce.all_reduce_add_rms_norm(*x)[1])
+                places.append(where[10])
             elif kind == "g":
-                calls.append(lambda x=x: dcp.all_gather_heads(x[:16384].view(-1, 1, 64)))
-                places.append(where[:, :16384].unflatten(1, (-1, 64)).transpose(0, 1))
+                q = x[5 + me.rank, :16384].view(-1, 1, 64)
+                calls.append(lambda q=q: dcp.all_gather_heads(q))
+                places.append(where[5:9, :16384].unflatten(1, (-1, 64)).transpose(0, 1))
             else:
-                out = x.view(-1, 4, 64)
-                calls.append(lambda out=out: dcp.lse_reduce(out, lse[: len(out)], base="e"))
-                places.append(where[0].view(-1, 4, 64)[:, me.rank] + 5 * data.shape[1])
+                tokens = torch.arange(size // 256, device=me.device)
+                rows = tokens + dice.randrange(512)
+                operands = x[me.rank].view(-1, 4, 64), lses[rows]
+                calls.append(lambda x=operands: dcp.lse_reduce(*x, base="e"))
+                places.append(where.view(11, -1, 4, 64)[shards[rows, me.rank], tokens, me.rank])
         places, results = torch.cat([place.flatten() for place in places]), []
 
         with session(me, disposable=True, audit="off") as boot:
@@ -112,11 +121,12 @@ def test_many_calls_of_mixed_sizes_with_a_skewed_rank(run_together, device, tran
                 found = torch.cat(results)
             generator, wrong = torch.Generator(me.device).manual_seed(0), 0
             for replay in range(replays):
-                data.random_(-30, 30, generator=generator)
+                data[:5].random_(-30, 30, generator=generator)
+                data[5:].view(torch.int16).random_(-4, 4, generator=generator)
                 time.sleep(0.01 if replay % 100 == me.rank else 0)
                 graph.replay()
-                expected = torch.cat([data.flatten(), data.sum(0), data.mean(0)])[places]
-                wrong += (found != expected).sum()
+                expected = torch.cat([data.flatten(), data[:4].sum(0), data[:5].sum(0)])
+                wrong += (found.view(torch.int16) != expected.view(torch.int16)[places]).sum()
             return int(wrong)
 
     assert wrong_values == [0] * 4
@@ -149,7 +159,7 @@ def test_the_epoch_wraps_with_a_slow_rank(run_together):
 
 
 def test_every_kernel_gives_up_on_a_peer_that_never_comes(run_together, tmp_path):
-    """One waits out its deadline. The others find that the peer has left, since that is quicker."""
+    """Two wait out their deadline. The others find that the peer has left, which is quicker."""
 
     @run_together(3)
     def _(me):
@@ -161,16 +171,19 @@ def test_every_kernel_gives_up_on_a_peer_that_never_comes(run_together, tmp_path
             (exchange, references.merge_case(me, (3, 6, 16), torch.float16, "e", return_lse=True)),
         ]
         trials = itertools.product(transports(me), schedules(me), cases)
-        for number, (transport, schedule, (make, case)) in enumerate(trials):
+        overdue = [(transports(me)[0], Schedule.PUSH, cases[0]), ("host", Schedule.PULL, cases[0])]
+        for number, trial in enumerate(trials):
+            (transport, schedule, (make, case)), broken = trial, tmp_path / f"broken-{number}"
+            timeout = SHORT if trial in overdue else 60
             sizes = {"max_bytes": 1 << 19} if make is communicator else {}
             with scheduled(schedule):
-                made = make(me, transport=transport, timeout=60 if number else SHORT, **sizes)
+                made = make(me, transport=transport, timeout=timeout, **sizes)
             inputs = case.inputs(0)
             with session(me) as boot, boot.capture("step") as graph:
                 results = case.call(made, *inputs)
             results = results if isinstance(results, tuple) else (results,)
-            if me.rank == 1 and not number:
-                wait_for(tmp_path / "broken")
+            if me.rank == 1 and trial in overdue:
+                wait_for(broken)
             elif me.rank != 1:
                 for result in results:
                     result.zero_()
@@ -181,7 +194,7 @@ def test_every_kernel_gives_up_on_a_peer_that_never_comes(run_together, tmp_path
                     graph.replay()
                 assert time.monotonic() - began < SHORT + SLACK
                 assert all(result.float().isnan().all() for result in results)
-                (tmp_path / "broken").touch()
+                broken.touch()
             boot.close()
             with session(me, disposable=True):
                 case.check(0, case.call(made, *inputs))
@@ -193,6 +206,7 @@ def test_memcheck_finds_only_a_planted_overrun(planted):
     if not (sanitizer := shutil.which("compute-sanitizer")):
         pytest.skip("needs compute-sanitizer")
     options = ["--tool", "memcheck", "--target-processes", "all", "--kernel-name", "kns=graphlife"]
+    options += ["--report-api-errors", "no"]  # cuda-bindings asks the driver for absent functions
     script = [sys.executable, ROOT / "tests" / "memcheck.py", *["planted"][:planted]]
     done = command(sanitizer, *options, *script, status=None)
     assert ("Invalid __global__ write" in done.stdout) == planted, done.stdout + done.stderr

@@ -47,6 +47,9 @@ def run(ranks: int, device: str, transport: str) -> int:
         cutoff = plan.cutoff or 0
         ranges = (f"{name} up to {_kib(size)}, " for name, size in plan.largest(cutoff) if size)
         print(f"  {operation}: {''.join(ranges)}{'then' if cutoff else 'always'} {backend}")
+    if device == "cuda":
+        print(f"It serves a group of exactly these GPUs: {'; '.join(topology.devices)}.")
+        print("For each other group, run it again with that group in CUDA_VISIBLE_DEVICES.")
     return 0
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from graphlife.comm import formulas
 from graphlife.comm.backend import Norm
 from graphlife.comm.communicator import LARGEST_CALL, Communicator, Route
-from graphlife.comm.fallback import Fallback, Site
+from graphlife.comm.fallback import SUMMABLE, Fallback, Site
 from graphlife.comm.layout import PACK_BYTES
 from graphlife.comm.operators import new_sum
 from graphlife.comm.packing import is_packed, packed
@@ -18,7 +18,7 @@ from graphlife.comm.schedules import Operation
 from graphlife.core.deadline import DEFAULT_TIMEOUT
 from graphlife.core.device import DeviceLike
 from graphlife.core.errors import UsageError
-from graphlife.devices.storages import describe
+from graphlife.devices.storages import describe, dtype_name
 
 _SUM = Operation.ALL_REDUCE
 
@@ -74,6 +74,8 @@ class OneShotAllReduce(Communicator):
                 GPU, calls are asynchronous, so it is a later call or replay that raises.
         """
         self._check_tensor(x, "x")
+        if x.dtype not in SUMMABLE:
+            raise self._refuse(x, "x", f"one of {', '.join(map(dtype_name, SUMMABLE))}")
         if out is not None:
             self._check_like(x, out, "out")
         if not torch.compiler.is_compiling():
@@ -87,7 +89,7 @@ class OneShotAllReduce(Communicator):
     def all_reduce_add_rms_norm(
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
-        """``(normed, new_residual)`` in one launch. No argument changes.
+        """``(normed, new_residual)``, in one launch up to 512 KiB. No argument changes.
 
         ``new_residual`` has the bits of ``all_reduce(x) + residual``. ``normed`` is its RMS norm
         over the last dimension times ``weight``, worked out in fp32.
@@ -132,7 +134,7 @@ class OneShotAllReduce(Communicator):
         if not x.numel():
             return
         if route.backend == "fallback":
-            total = (out if out.is_contiguous() else new_sum(x)).copy_(x)
+            total = (out if out.is_contiguous() else new_sum(x)).copy_(x.contiguous())
             self._require_open().all_reduce(site, total)
         else:
             source = packed(x)

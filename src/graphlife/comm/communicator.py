@@ -2,12 +2,13 @@
 
 import abc
 import contextlib
+import dataclasses
+import functools
 import warnings
 import weakref
 from collections.abc import Iterator
 from typing import Any, ClassVar, Literal
 
-import attrs
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -34,7 +35,7 @@ by_name: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 """How an operator in a compiled graph finds its communicator."""
 
 
-@attrs.frozen
+@dataclasses.dataclass(frozen=True)  # which torch.compile can make, unlike an attrs class
 class Route:
     """Where a call goes, and why."""
 
@@ -96,6 +97,10 @@ class Communicator(abc.ABC):
                 self._limits[operation] = _limit(
                     capacity, plan.cutoff if plan and applies else None
                 )
+        self._above = {  # made now, since torch.compile cannot put a number into words
+            operation: Route("fallback", f"the tensor is above {operation}'s cutoff of {n} bytes")
+            for operation, n in self._limits.items()
+        }
         calls = (
             (operation, schedule, nbytes)
             for operation, plan in self._plans.items()
@@ -105,8 +110,7 @@ class Communicator(abc.ABC):
         self._channels = Channels(
             met.name, team, self._device, transport, self._layout.nbytes, timeout
         )
-        with torch.inference_mode(False):
-            self._turn = torch.empty(0, device=self._device.name)  # see operators.py
+        self._turn = _turn_of(self._device.name)
         by_name[met.name] = self
         weakref.finalize(self, _warn_if_unclosed, met.name, self._channels)
         events.info(
@@ -114,6 +118,7 @@ class Communicator(abc.ABC):
             name=met.name,
             ranks=team.ranks,
             transport=met.topology and transport,
+            devices=met.topology and met.topology.devices,
             calibrated=met.calibration is not None,
             cutoffs=self._limits,
             schedules={operation: plan.steps for operation, plan in self._plans.items()},
@@ -157,21 +162,23 @@ class Communicator(abc.ABC):
         return plan if all(s in schedules for _, s in plan.steps) else always(schedules[0])
 
     def _route(self, operation: Operation, x: Tensor) -> Route:
-        """Only dtype and shape count, so ranks agree."""
+        """Only dtype and shape count, so ranks agree. ``torch.compile`` can trace it."""
         if self._obstacle is not None:
             return Route("fallback", self._obstacle)
+        name = operation.value
         if x.dtype not in self._DTYPES[operation]:
-            return Route("fallback", f"the {operation} kernel does not take {dtype_name(x.dtype)}")
-        if x.nbytes > (limit := self._limits[operation]):
-            return Route("fallback", f"the tensor is above {operation}'s cutoff of {limit} bytes")
+            return Route("fallback", f"the {name} kernel does not take {dtype_name(x.dtype)}")
+        if x.numel() * x.element_size() > self._limits[operation]:
+            return self._above[operation]
         return KERNEL
 
     @contextlib.contextmanager
     def _calling(self, what: str, x: Tensor, route: Route) -> Iterator[Site]:
         """Around one call. If it ends well, it joins the manifest."""
+        fallback = self._require_open()  # compiled code may have dropped the guard on that
         site = self._site(f"{self._name}{what} of {describe(x.dtype, x.shape)} by {route.backend}")
         if route.backend == "fallback":
-            self._require_open().admit(self._name, route.reason, site)
+            fallback.admit(self._name, route.reason, site)
             self._log_once(route.reason)
         yield site
         if site.capture is not None:
@@ -224,6 +231,13 @@ class Communicator(abc.ABC):
             events.warning("route.fallback", message, name=self._name, reason=reason)
         else:
             events.info("route.fallback", name=self._name, reason=reason)
+
+
+@functools.cache
+def _turn_of(device: torch.device) -> Tensor:
+    """See ``operators.py``."""
+    with torch.inference_mode(False):
+        return torch.empty(0, device=device)
 
 
 def _limit(capacity: int | None, cutoff: int | None) -> int:

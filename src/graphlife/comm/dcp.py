@@ -8,7 +8,7 @@ from torch import Tensor
 
 from graphlife.comm import formulas
 from graphlife.comm.backend import Base
-from graphlife.comm.communicator import KERNEL, Communicator, Route
+from graphlife.comm.communicator import Communicator, Route
 from graphlife.comm.fallback import Fallback, Site
 from graphlife.comm.layout import PACK_BYTES
 from graphlife.comm.operators import new_gathered, new_merged
@@ -21,6 +21,7 @@ from graphlife.core.team import team_of
 
 _GATHER, _MERGE = Operation.ALL_GATHER_HEADS, Operation.LSE_REDUCE
 _HALVES = (torch.float16, torch.bfloat16)
+_RAGGED = Route("fallback", f"a head is not a multiple of {PACK_BYTES} bytes")
 
 
 class DcpExchange(Communicator):
@@ -75,6 +76,7 @@ class DcpExchange(Communicator):
                 "equally. Count the heads of all ranks, or use another group."
             )
         self._max_tokens = max_tokens
+        self._too_many = Route("fallback", f"the batch is above max_tokens={max_tokens}")
         self._rows = {_GATHER: (num_heads // world, query_dim), _MERGE: (num_heads, head_dim)}
         capacities: dict[Operation, int | None] = {
             operation: max_tokens * heads * dim * torch.float16.itemsize
@@ -187,11 +189,11 @@ class DcpExchange(Communicator):
         return results
 
     def _route(self, operation: Operation, x: Tensor) -> Route:
-        if self._obstacle is None and len(x) > self._max_tokens:
-            return Route("fallback", f"the batch is above max_tokens={self._max_tokens}")
+        if self._obstacle is None and x.shape[0] > self._max_tokens:
+            return self._too_many
         route = super()._route(operation, x)
-        if route is KERNEL and x.shape[2] * x.itemsize % PACK_BYTES:
-            return Route("fallback", f"a head is not a multiple of {PACK_BYTES} bytes")
+        if route.backend == "kernel" and x.shape[2] * x.element_size() % PACK_BYTES:
+            return _RAGGED
         return route
 
     def _connect(self, fallback: Fallback, site: Site) -> None:

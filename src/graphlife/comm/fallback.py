@@ -1,6 +1,7 @@
 """The group's own collectives, for what the kernels cannot take."""
 
 import datetime
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,10 +12,16 @@ from torch._C import _distributed_c10d as c10d
 
 from graphlife.core.capture import Capture
 from graphlife.core.device import Device
-from graphlife.core.errors import UsageError
+from graphlife.core.errors import ChannelBroken, UsageError, summarize
 from graphlife.core.identity import global_rank
 from graphlife.core.manifest import Ranks
 from graphlife.core.owner import Owner
+
+SUMMABLE = (
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.uint8, torch.int8, torch.int32, torch.int64),
+)
+"""What both NCCL and gloo add up, on every GPU."""
 
 
 class Site(NamedTuple):
@@ -35,7 +42,7 @@ class Fallback:
         self._ranks = ranks
         self._device = device
         self._timeout = datetime.timedelta(seconds=timeout)
-        self._connected: set[type] = set()
+        self._captured: weakref.WeakKeyDictionary[Owner, set[str]] = weakref.WeakKeyDictionary()
         self.backend: str | None
         try:
             self.backend = group._get_backend(device.name).name()
@@ -75,18 +82,26 @@ class Fallback:
 
     def _run(self, site: Site, options: Any, start: Callable[..., Any], *arguments: object) -> None:
         text, owner, capture = site
-        if owner is not None and (capture is None or type(options) not in self._connected):
-            # Nothing can call a rank back out of the group's collective, so none enters alone.
+        if owner is not None and (capture is None or text not in self._captured.get(owner, ())):
+            # Nothing can call a rank back out of the group's collective, so none enters alone. A
+            # captured one waits too, at any new size, for which NCCL may connect another algorithm.
             owner.agree(text, ranks=self._ranks, compare=False)
+            if capture is not None:
+                self._captured.setdefault(owner, set()).add(text)
         options.asyncOp = False
         if capture is None:
             options.timeout = self._timeout
         try:
             with self._device.setting_up():  # NCCL connects at its first call, even a captured one
                 work = start(*arguments, options)
-            if work is not None:
-                work.wait()
         except RuntimeError as error:
             error.add_note(f"It was raised by {text}, on rank {global_rank()}.")
             raise
-        self._connected.add(type(options))
+        try:
+            if work is not None:
+                work.wait()
+        except RuntimeError as error:
+            raise ChannelBroken(
+                f"{text} failed in {self.backend}: {summarize(error)}. Check that every rank "
+                "makes the same calls, then make a new process group."
+            ) from error

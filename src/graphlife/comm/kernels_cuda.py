@@ -1,5 +1,6 @@
 """Builds and launches ``kernels/*.cu``. The structures here mirror those there."""
 
+import functools
 import math
 from ctypes import Structure, c_float, c_uint32, c_uint64, c_void_p
 from importlib import resources
@@ -98,13 +99,21 @@ class CudaKernels:
         packs, row_packs = x.nbytes // PACK_BYTES, norm.weight.nbytes // PACK_BYTES if norm else 0
         grid = layout.grid(lane.schedule, self._world, packs, row_packs)
         shape = _SumShape(packs, grid.span, grid.cells, row_packs, norm.eps if norm else 0)
-        operands = (norm.residual, norm.weight, norm.normed) if norm else (None,) * 3
-        name = f"all_reduce_{lane.schedule}_{dtype_name(x.dtype)}"
-        self._launch(name, lane, grid, shape, x, total, *operands)
+        dtype = dtype_name(x.dtype)
+        launch = functools.partial(
+            self._exchange, f"all_reduce_{lane.schedule}_{dtype}", lane, grid, shape, x, total
+        )
+        if norm is None:
+            launch(None, None, None)
+        elif (wide := layout.norm_grid(packs, row_packs)) is None:
+            launch(norm.residual, norm.weight, norm.normed)
+        else:
+            launch(norm.residual, norm.weight, None)
+            self._launch(f"norm_{dtype}", lane, wide, [shape], total, norm.weight, norm.normed)
 
     def all_gather_heads(self, lane: Lane, q: Tensor, gathered: Tensor) -> None:
         grid, shape = self._heads(lane, q, gathered)
-        self._launch(f"all_gather_heads_{lane.schedule}", lane, grid, shape, q, gathered)
+        self._exchange(f"all_gather_heads_{lane.schedule}", lane, grid, shape, q, gathered)
 
     def lse_reduce(
         self, lane: Lane, out: Tensor, lse: Tensor, base: Base, merged: Tensor, merged_lse: Tensor
@@ -113,7 +122,7 @@ class CudaKernels:
         shape.lse, shape.log2_of_base = lse.stride(), math.log2(math.e if base == "e" else 2)
         name = f"lse_reduce_{lane.schedule}_{dtype_name(out.dtype)}"
         wanted = merged_lse if merged_lse.numel() else None
-        self._launch(name, lane, grid, shape, out, lse, merged, wanted)
+        self._exchange(name, lane, grid, shape, out, lse, merged, wanted)
 
     def write_probe(self, mesh: Mesh) -> None:
         self._probe("write", mesh)
@@ -142,13 +151,17 @@ class CudaKernels:
             room.outbox_bytes,
         )
 
-    def _launch(
+    def _exchange(
         self, name: str, lane: Lane, grid: Grid, shape: Structure, *tensors: Tensor | None
     ) -> None:
-        mesh = lane.channel.mesh
+        link = self._link(lane.channel.mesh, lane.layout)
+        self._launch(name, lane, grid, [link, shape], *tensors)
+
+    def _launch(
+        self, name: str, lane: Lane, grid: Grid, values: list[Structure], *tensors: Tensor | None
+    ) -> None:
         pointers = (c_void_p(None if t is None else t.data_ptr()) for t in tensors)
-        arguments = [self._link(mesh, lane.layout), shape, *pointers]
-        stream = mesh.owner.device.stream()
+        stream, arguments = lane.channel.mesh.owner.device.stream(), [*values, *pointers]
         self._module.launch(f"graphlife_{name}", *grid[:2], stream, arguments, early=True)
 
     def _probe(self, step: str, mesh: Mesh) -> None:

@@ -15,6 +15,7 @@ MAX_THREADS = 1024
 _NOTE_BYTES = 4
 _WARP = 32
 _LEAST = 4 * _WARP  # a multiprocessor runs that many threads at once
+_LARGEST_FUSED_NORM = (512 << 10) // PACK_BYTES
 
 
 def _parts(count: int, size: int) -> int:
@@ -46,6 +47,13 @@ def grid(schedule: Schedule, world: int, packs: int, row_packs: int = 0) -> Grid
     is_small = schedule.pushes and span <= MAX_THREADS
     threads = min(MAX_THREADS, _whole(span if row_packs or is_small else cells, _WARP))
     return Grid(_parts(packs, span), threads, span, cells)
+
+
+def norm_grid(packs: int, row_packs: int) -> Grid | None:
+    """For a norm that pays for a launch of its own, since that can use the whole GPU."""
+    if packs <= _LARGEST_FUSED_NORM:
+        return None
+    return Grid(packs // row_packs, min(_LEAST * 2, _whole(row_packs, _WARP)), row_packs, 0)
 
 
 def box_bytes(operation: Operation, schedule: Schedule, world: int, cells: int) -> int:

@@ -1,20 +1,26 @@
 """The collectives as torch operators, which ``torch.compile`` keeps in its graph.
 
-Each declares that it changes ``turn``, an empty tensor of its communicator. So the compiler neither
-drops nor reorders calls, which it might do differently on each rank.
+Each declares that it changes ``turn``, an empty tensor that all communicators of a device share. So
+the compiler neither drops nor reorders calls, which it might do differently on each rank.
 """
 
 import torch
 from torch import Tensor
 
 from graphlife.comm.communicator import by_name
+from graphlife.core.errors import UsageError
 
 _library = torch.library.Library("graphlife", "DEF")
 
 
 def _define(name: str, arguments: str, results: str, fake: object) -> None:
     def run(turn: Tensor, communicator: str, *operands: object) -> object:
-        return getattr(by_name[communicator], f"_{name}")(*operands)
+        if (found := by_name.get(communicator)) is None:
+            raise UsageError(
+                f"compiled code calls {communicator!r}, which no longer exists. Keep the "
+                "communicator for as long as that code, or compile it again."
+            )
+        return getattr(found, f"_{name}")(*operands)
 
     _library.define(f"{name}(Tensor(a!) turn, str communicator, {arguments}) -> {results}")
     _library.impl(name, run, "CompositeExplicitAutograd")

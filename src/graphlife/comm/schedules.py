@@ -10,6 +10,9 @@ DEFAULT_CUTOFF = 256 << 10
 
 # What PCIe moves while a message makes one more trip between GPUs: about 2 us at 25 GB/s.
 _BYTES_PER_TRIP = 48 << 10
+# From four GPUs on, writes to all peers at once reach anything from the whole rate of a PCIe link
+# to a tenth of it, depending on the machine. Reads keep their rate.
+_COST_OF_SCATTERED_WRITES = 3
 _NOISE = 1.03
 
 
@@ -86,7 +89,9 @@ def default_plan(operation: Operation, world: int, transport: str) -> Plan:
 
     def cost(schedule: Schedule) -> tuple[int, Fraction]:
         trips = (1 if schedule.pushes else 3) * schedule.shots  # a pull: fence, flag and read
-        return trips * _BYTES_PER_TRIP, max(traffic(operation, schedule, world, transport))
+        is_scattered = schedule.pushes and transport == "peer" and world >= 4
+        rate = max(traffic(operation, schedule, world, transport))
+        return trips * _BYTES_PER_TRIP, rate * (_COST_OF_SCATTERED_WRITES if is_scattered else 1)
 
     steps = [(0, min(operation.schedules, key=cost))]
     while True:

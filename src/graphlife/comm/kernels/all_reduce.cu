@@ -1,6 +1,7 @@
 // All-reduce, with an optional residual and RMS norm. Each block sums a span of the tensor with the
 // same block of its peers, and needs no other.
 #include "leg.cuh"
+#include "norm.cuh"
 #include "probe.cuh"
 
 struct Shape {
@@ -82,90 +83,59 @@ INLINE void prefetch(const Pack* packs, u32 count) {
   }
 }
 
-// The block's warps form equal teams, which take a row each. Every sum has a fixed order and fixed
-// instructions, so that ranks get the same bits.
-template <class Dtype>
-INLINE void normalize(const Pack* rows, const Pack* weight, Pack* normed, u32 count,
-                      const Shape& shape) {
-  __shared__ float squares_of_warp[MAX_THREADS / 32];
-  const u32 row_count = count / shape.row_packs, warps = blockDim.x / 32, warp = threadIdx.x / 32;
-  const u32 team_warps = max(1u, warps / row_count), teams = warps / team_warps;
-  const u32 team = warp / team_warps, step = team_warps * 32, first = threadIdx.x - team * step;
-
-  for (u32 done = 0; done < row_count; done += teams) {
-    const bool has_row = team < teams && done + team < row_count;
-    const u32 start = (done + team) * shape.row_packs, end = has_row ? shape.row_packs : 0;
-    const auto value = [&](u32 column) { return load(rows + start + column); };
-
-    __syncthreads();
-    Call::let_next_kernel_start();
-    float squares = 0.0f;
-    sweep<2>(first, end, step, value, [&](u32, const Pack& pack) {
-      UNROLLED for (u32 word : pack.words) {
-        const float2 pair = Dtype::widen(word);
-        squares = fmaf(pair.y, pair.y, fmaf(pair.x, pair.x, squares));
-      }
-    });
-    UNROLLED for (int apart = 16; apart; apart /= 2) squares += __shfl_xor_sync(~0u, squares, apart);
-    if (threadIdx.x % 32 == 0) squares_of_warp[warp] = squares;
-    __syncthreads();
-    squares = 0.0f;
-    for (u32 n = 0; has_row && n < team_warps; ++n) squares += squares_of_warp[team * team_warps + n];
-    const float scale = rsqrtf(squares / (shape.row_packs * 4 * Dtype::kPerWord) + shape.eps);
-
-    struct Operands {
-      Pack value, weight;
-    };
-    const auto operands = [&](u32 column) { return Operands{value(column), load(weight + column)}; };
-    sweep<2>(first, end, step, operands, [&](u32 column, Operands both) {
-      UNROLLED for (int n = 0; n < 4; ++n) {
-        const float2 x = Dtype::widen(both.value.words[n]), w = Dtype::widen(both.weight.words[n]);
-        both.value.words[n] = Dtype::narrow({x.x * scale * w.x, x.y * scale * w.y});
-      }
-      normed[start + column] = both.value;
-    });
-  }
-}
-
-// `total` may be `input`. With a norm, it gets the sum plus the residual.
+// `total` may be `input`. With a norm, it gets the sum plus the residual. Without `normed`, the
+// norm itself is left to another launch.
 template <class Dtype, Way kWay, int kShots>
 INLINE void all_reduce(const Link& link, const Shape& shape, const Pack* input, Pack* total,
                        const Pack* residual, const Pack* weight, Pack* normed) {
   const u32 start = blockIdx.x * shape.span, count = min(shape.span, shape.packs - start);
   Call call(link);
-  if (__builtin_expect(shape.row_packs, 0)) {
+  if (RARELY(shape.row_packs)) {
     prefetch(residual + start, count);
     prefetch(weight, shape.row_packs);
   }
   const auto emit = [&](u32 index, Pack pack) {
-    if (__builtin_expect(shape.row_packs, 0)) {
-      pack = sum<Dtype, 2>({pack, load(residual + start + index)});
-    }
+    if (RARELY(shape.row_packs)) pack = sum<Dtype, 2>({pack, load(residual + start + index)});
     total[start + index] = call.or_poison(pack);
   };
-  with_gait<kWay>(shape.span, [&](auto gait) {
+  with_gait<kWay>(link, shape.span, [&](auto gait) {
     if constexpr (kShots == 1) {
       one_shot<Dtype, decltype(gait)>(call, input + start, count, shape.cells, emit);
     } else {
       two_shot<Dtype, decltype(gait)>(call, input + start, count, shape.cells, emit);
     }
   });
-  if (shape.row_packs) normalize<Dtype>(total + start, weight, normed + start, count, shape);
+  if (normed) {
+    normalize<Dtype>(total + start, weight, normed + start, count, shape.row_packs, shape.eps);
+  }
+}
+
+template <class Dtype>
+INLINE void norm_alone(const Shape& shape, const Pack* total, const Pack* weight, Pack* normed) {
+  const u32 start = blockIdx.x * shape.row_packs;
+  await_last_kernel();
+  normalize<Dtype>(total + start, weight, normed + start, shape.row_packs, shape.row_packs,
+                   shape.eps);
 }
 
 // Tensors are parameters of their own, which lets the audit prove that they are pointers.
-#define KERNEL(name, ...)                                                                      \
-  extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) graphlife_all_reduce_##name(       \
-      const __grid_constant__ Link link, const __grid_constant__ Shape shape,                  \
-      const Pack* input, Pack* total, const Pack* residual, const Pack* weight, Pack* normed) { \
-    all_reduce<__VA_ARGS__>(link, shape, input, total, residual, weight, normed);              \
+#define KERNEL(name) extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) graphlife_##name
+
+#define ALL_REDUCE(name, ...)                                                                    \
+  KERNEL(all_reduce_##name)(const __grid_constant__ Link link,                                   \
+                            const __grid_constant__ Shape shape, const Pack* input, Pack* total, \
+                            const Pack* residual, const Pack* weight, Pack* normed) {            \
+    all_reduce<__VA_ARGS__>(link, shape, input, total, residual, weight, normed);                \
   }
 
-#define KERNELS(dtype, Dtype)                           \
-  KERNEL(push_##dtype, Dtype, Way::kPush, 1)            \
-  KERNEL(pull_##dtype, Dtype, Way::kPull, 1)            \
-  KERNEL(two_shot_push_##dtype, Dtype, Way::kPush, 2)   \
-  KERNEL(two_shot_pull_##dtype, Dtype, Way::kPull, 2)
+#define KERNELS(dtype, Dtype)                                                                    \
+  ALL_REDUCE(push_##dtype, Dtype, Way::kPush, 1)                                                 \
+  ALL_REDUCE(pull_##dtype, Dtype, Way::kPull, 1)                                                 \
+  ALL_REDUCE(two_shot_push_##dtype, Dtype, Way::kPush, 2)                                        \
+  ALL_REDUCE(two_shot_pull_##dtype, Dtype, Way::kPull, 2)                                        \
+  KERNEL(norm_##dtype)(const Shape shape, const Pack* total, const Pack* weight, Pack* normed) { \
+    norm_alone<Dtype>(shape, total, weight, normed);                                             \
+  }
 
 KERNELS(float16, Float16)
 KERNELS(bfloat16, BFloat16)

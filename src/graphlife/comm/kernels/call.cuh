@@ -1,7 +1,7 @@
 // One call on a channel: which half of it the call uses, and when it gives up on a peer.
 //
-// Calls alternate between two halves, with no closing barrier. Every call needs something from every
-// peer, so a rank that starts call k + 2 knows that all have started k + 1, and so finished k.
+// Calls alternate between two halves, with no closing barrier. Every call needs something from all
+// peers, so a rank that starts call k + 2 knows that all have started k + 1, and so finished k.
 // The epoch that picks the half is on the device, since a graph would freeze a host value.
 //
 // Compiled for each rank: WORLD, RANK and the other upper-case names come from kernels_cuda.py.
@@ -17,7 +17,7 @@ struct Header {
   u32 healthy;
   alignas(128) u32 ready[2][2][MAX_BLOCKS][MAX_RANKS];  // by half, leg, block and sender
 };
-static_assert(sizeof(Header) <= HEADER_BYTES);
+static_assert(sizeof(Header) <= HEADER_BYTES && MAX_BLOCKS <= 32);
 
 // A region is a header, two inboxes that peers push into, and two outboxes that they pull from.
 struct Link {
@@ -29,7 +29,15 @@ struct Link {
   u64 outbox_bytes;
 
   INLINE Header* header(u32 of) const { return reinterpret_cast<Header*>(regions[of]); }
+  INLINE bool is_in_host_memory() const { return local != header(RANK); }
 };
+
+// Every kernel may start before the one ahead of it has ended, so this comes first.
+INLINE void await_last_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
 
 class Call {
  public:
@@ -37,11 +45,7 @@ class Call {
   u32 epoch;
   bool is_healthy;  // may differ between threads, so no barrier depends on it
 
-  INLINE explicit Call(const Link& link) : link(link) {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");  // we may start before the last kernel ends
-#endif
-  }
+  INLINE explicit Call(const Link& link) : link(link) { await_last_kernel(); }
 
   // By the whole block, after its first loads: the two then take one trip to the cache.
   INLINE void read_state() {
@@ -49,9 +53,14 @@ class Call {
     is_healthy = poll(&link.local->healthy) == kEmpty;
   }
 
-  // Once a call, by the whole block. It also steps the copies of blocks that were not launched.
+  // Once a call, by the whole block. The first warp waits until all have read the epoch, and the
+  // others go on. It also steps the copies of blocks that were not launched.
   INLINE void step_epoch() const {
-    __syncthreads();
+    if (threadIdx.x >= 32) {
+      asm volatile("barrier.arrive 1, %0;" :: "r"(blockDim.x) : "memory");
+      return;
+    }
+    asm volatile("barrier.sync 1, %0;" :: "r"(blockDim.x) : "memory");
     const u32 copy = blockIdx.x + threadIdx.x * gridDim.x;
     if (copy < MAX_BLOCKS) link.local->epochs[copy] = epoch + 1;
   }
@@ -75,7 +84,7 @@ class Call {
     for (u32 polls = 1;; ++polls) {
       const u32 missing = attempt();
       if (!missing) return;
-      if (__builtin_expect(polls % kPollsPerCheck == 0, 0) && !may_wait(missing, since, gone)) break;
+      if (RARELY(polls % kPollsPerCheck == 0) && !may_wait(missing, since, gone)) break;
     }
     is_healthy = false;
   }

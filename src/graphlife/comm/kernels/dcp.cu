@@ -123,20 +123,20 @@ INLINE void lse_reduce(Call call, const Shape& shape, const Pack* input, const u
   });
 }
 
-#define KERNEL(name, ...)                                                      \
-  extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) graphlife_##name(  \
+#define KERNEL(name, ...)                                                        \
+  extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) graphlife_##name( \
       const __grid_constant__ Link link, const __grid_constant__ Shape shape, __VA_ARGS__)
 
 #define LSE_REDUCE(name, Dtype, kWay)                                                         \
   KERNEL(lse_reduce_##name, const Pack* input, const u32* lse, Pack* output, float* merged) { \
-    with_gait<kWay>(shape.cells, [&](auto gait) {                                             \
+    with_gait<kWay>(link, shape.cells, [&](auto gait) {                                       \
       lse_reduce<Dtype, decltype(gait)>(Call(link), shape, input, lse, output, merged);       \
     });                                                                                       \
   }
 
 #define KERNELS(schedule, kWay)                                           \
   KERNEL(all_gather_heads_##schedule, const Pack* input, Pack* output) {  \
-    with_gait<kWay>(shape.cells, [&](auto gait) {                         \
+    with_gait<kWay>(link, shape.cells, [&](auto gait) {                   \
       all_gather_heads<decltype(gait)>(Call(link), shape, input, output); \
     });                                                                   \
   }                                                                       \

@@ -43,11 +43,16 @@ struct Gait {
 constexpr int kInFlight = 4;  // packs that a thread of a large call loads at once
 
 template <Way kWay, class Run>
-INLINE void with_gait(u32 packs, Run run) {
+INLINE void with_gait(const Link& link, u32 packs, Run run) {
   if (kWay == Way::kPush && packs <= blockDim.x) {
     run(Gait<kWay, true>{});
   } else {
     run(Gait<kWay, false>{});
+  }
+  // An inbox must be empty before a peer writes to it again. In a GPU's memory both writes meet in
+  // its cache. In the host's they come over different links, and a kernel's end may not order them.
+  if (kWay == Way::kPush && RARELY(link.is_in_host_memory())) {
+    asm volatile("fence.acq_rel.sys;" ::: "memory");
   }
 }
 
@@ -183,7 +188,9 @@ class Leg {
   }
 
   INLINE void write(u32 cell, const Parcel& parts) const {
-    UNROLLED for (int n = 0; n < kSlots; ++n) put(peer(n), cell, parts.packs[kEach ? peer(n) : RANK]);
+    UNROLLED for (int n = 0; n < kSlots; ++n) {
+      put(peer(n), cell, parts.packs[kEach ? peer(n) : RANK]);
+    }
     if (kNoted && parts.has_note) {
       UNROLLED for (int n = 0; n < kSlots; ++n) {
         post(note(RANK, peer(n), cell), min(parts.notes[peer(n)], kEscape));

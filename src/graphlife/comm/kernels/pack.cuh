@@ -5,6 +5,7 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 
 #define INLINE __device__ __forceinline__
+#define RARELY(condition) __builtin_expect(bool(condition), 0)
 #define UNROLLED _Pragma("unroll")
 
 constexpr u32 kNan = 0x7FFF7FFFu;  // in fp32, in both 16-bit types and in both 8-bit ones
