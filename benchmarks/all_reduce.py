@@ -95,9 +95,8 @@ def latency():
 def _add_rms_norm(x, residual, weight):
     total = x + residual
     wide = total.float()
-    return (wide * wide.square().mean(-1, keepdim=True).add(EPS).rsqrt() * weight).to(
-        x.dtype
-    ), total
+    scale = wide.square().mean(-1, keepdim=True).add(EPS).rsqrt()
+    return (wide * scale * weight).to(x.dtype), total
 
 
 def _race_norm(me):

@@ -25,11 +25,7 @@ FINALISTS = 2
 def on_ranks(job, world_size):
     """What ``job`` returns, and a remark on the link between its ranks."""
     with shared_gpu(world_size) as mps:
-        env = {
-            **mps,
-            "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
-            "TORCHINDUCTOR_COMPILE_THREADS": "1",  # a pool of compilers would outlive its rank
-        }
+        env = {**mps, "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}
         result = run_ranks(job, world_size, device="cuda", env=env, timeout=600)[0]
     return result, f"{world_size} ranks, {'sharing a GPU' if mps else 'a GPU each'}"
 

@@ -14,6 +14,16 @@ from torch.distributed import _symmetric_memory as symmetric_memory
 
 HERE = Path(__file__).parent
 BUILD = HERE.parent.parent / "build" / "rivals"
+DOWNLOAD = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--only-binary=:all:"]
+NVCC = [
+    "nvcc",
+    "-O3",
+    "-std=c++17",
+    "--expt-relaxed-constexpr",
+    "-w",
+    "-shared",
+    "-Xcompiler=-fPIC",
+]
 
 
 def _without_torch(source):
@@ -41,28 +51,12 @@ def build(name, architecture=None):
     library = BUILD / f"{requirement.replace('==', '-')}-{architecture}-{digest}.so"
     if not library.exists():
         with tempfile.TemporaryDirectory() as folder:
-            pip = [
-                sys.executable,
-                "-m",
-                "pip",
-                "download",
-                "-q",
-                "--no-deps",
-                "--only-binary=:all:",
-            ]
-            subprocess.run([*pip, "-d", folder, requirement], check=True, timeout=900)
+            subprocess.run([*DOWNLOAD, "-d", folder, requirement], check=True, timeout=900)
             with zipfile.ZipFile(next(Path(folder).glob("*.whl"))) as wheel:
                 Path(folder, "source.cuh").write_text(trim(wheel.read(member).decode()))
             BUILD.mkdir(parents=True, exist_ok=True)
-            nvcc = [
-                "nvcc",
-                "-O3",
-                "-std=c++17",
-                "--expt-relaxed-constexpr",
-                f"-arch={architecture}",
-            ]
-            nvcc += ["-w", "-shared", "-Xcompiler=-fPIC", "-I", folder, "-o", library, wrapper]
-            subprocess.run(nvcc, check=True, timeout=900)
+            options = [f"-arch={architecture}", "-I", folder, "-o", library, wrapper]
+            subprocess.run([*NVCC, *options], check=True, timeout=900)
     return library
 
 
