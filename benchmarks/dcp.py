@@ -12,7 +12,12 @@ from graphlife.comm.schedules import Operation
 
 HEADS, DIM, QUERY_DIM = 32, 512, 576
 BATCHES = (1, 2, 4, 8, 16, 32)
-B12X_GRIDS = list(itertools.product((4, 8, 16), (64, 128, 256, 512)))
+
+
+def _b12x_grids(world):
+    """Up to its limit of 64 blocks, as long as those of all ranks fit on one GPU."""
+    grids = itertools.product((4, 8, 16, 32, 64), (64, 128, 256, 512))
+    return [(blocks, threads) for blocks, threads in grids if blocks * world <= 128]
 
 
 def _race(library, me):
@@ -20,50 +25,57 @@ def _race(library, me):
     geometry = {"num_heads": HEADS, "head_dim": DIM, "query_dim": QUERY_DIM}
     make = functools.partial(graphlife.DcpExchange, me.group, max_tokens=BATCHES[-1], **geometry)
 
-    def race(name, inputs, expected, **options):
-        result = torch.empty_like(expected)
+    def race(name, inputs, expected, is_chained, **options):
+        result, used = torch.empty_like(expected), torch.empty_like(expected)
+
+        def entrant(collective, *arguments, **keywords):
+            call = functools.partial(collective, *arguments, **keywords)
+            return (lambda: torch.mul(call(), 1, out=used)) if is_chained else call
 
         def theirs(*grid):
             b12x.launch(name, *inputs, result, *inputs[0].shape, *grid)
             return result
 
         schedules = {
-            schedule: functools.partial(getattr(exchange, name), *inputs, **options)
+            schedule: entrant(getattr(exchange, name), *inputs, **options)
             for schedule, exchange in ours.items()
         }
         teams = {
             "default": {"": schedules.pop("default")},
             "graphlife": schedules,
-            "b12x": {grid: functools.partial(theirs, *grid) for grid in B12X_GRIDS},
+            "b12x": {grid: entrant(theirs, *grid) for grid in _b12x_grids(me.world_size)},
         }
         return track.race(teams, expected)
 
-    def gather(tokens):
+    def gather(tokens, is_chained):
         queries = every_rank(me, tokens, share, QUERY_DIM)
-        return race("all_gather_heads", [queries[me.rank]], torch.cat(list(queries), dim=1))
+        expected = torch.cat(list(queries), dim=1)
+        return race("all_gather_heads", [queries[me.rank]], expected, is_chained)
 
-    def merge(tokens):
+    def merge(tokens, is_chained):
         outs = every_rank(me, tokens, HEADS, DIM)
         lses = every_rank(me, tokens, HEADS, dtype=torch.float32)
         merged = (outs * lses.softmax(0).unsqueeze(-1)).sum(0).to(outs.dtype)
         expected = merged[:, me.rank * share :][:, :share].contiguous()
-        return race("lse_reduce", [outs[me.rank], lses[me.rank]], expected, base="e")
+        return race("lse_reduce", [outs[me.rank], lses[me.rank]], expected, is_chained, base="e")
 
     with Track(me) as track:
         ours = track.variants(make, [Operation.ALL_GATHER_HEADS, Operation.LSE_REDUCE])
-        return {(op.__name__, tokens): op(tokens) for op in (gather, merge) for tokens in BATCHES}
+        cells = itertools.product((gather, merge), BATCHES, (False, True))
+        return {(operation.__name__, *cell): operation(*cell) for operation, *cell in cells}
 
 
 def latency():
     job, ratios = functools.partial(_race, rivals.build("b12x")), {"graphlife": [], "default": []}
     for world_size in WORLDS:
         cells, where = on_ranks(job, world_size)
-        for (operation, tokens), best in cells.items():
+        for (operation, tokens, is_chained), best in cells.items():
             us = {team: time for team, (_, time) in best.items()}
             for team, found in ratios.items():
                 found.append(us["b12x"] / us[team])
             yield (
-                f"DCP {operation}, {where}, batch {tokens}: b12x {us['b12x']:.2f} us "
+                f"DCP {operation}, {where}, batch {tokens}, "
+                f"{'chained' if is_chained else 'back to back'}: b12x {us['b12x']:.2f} us "
                 f"{best['b12x'][0]}, graphlife {us['graphlife']:.2f} ({best['graphlife'][0]}), "
                 f"uncalibrated {us['default']:.2f}",
                 None,

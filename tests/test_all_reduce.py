@@ -78,15 +78,17 @@ def test_out_may_overlap_a_strided_input(run, max_bytes):
             assert torch.equal(reduce.all_reduce(square.T, square), total(me, (8, 8)).T)
 
 
-def test_a_dtype_that_no_backend_sums_is_refused(run):
-    @run(2)
+def test_only_a_dtype_that_a_backend_cannot_sum_is_refused(run, device):
+    @run(2, backend="nccl" if device == "cuda" else "gloo")
     def _(me):
         reduce = communicator(me)
-        for dtype in (torch.int16, torch.float8_e4m3fn, torch.bool):
-            with pytest.raises(UsageError, match=r"x of 'all_reduce#0' is .* Pass one of float16"):
-                reduce.all_reduce(part(me, dtype=dtype))
-        for dtype in (torch.float64, torch.uint8, torch.int8, torch.int64):
-            assert reduce.all_reduce(torch.ones(4, device=me.device, dtype=dtype)).eq(2).all()
+        for dtype in (torch.int16, torch.float8_e4m3fn):
+            for call in (reduce.all_reduce, reduce.route):
+                with pytest.raises(UsageError, match=r"x of 'all_reduce#0' is .* Pass one of"):
+                    call(part(me, dtype=dtype))
+        for dtype in (torch.float64, torch.bool, torch.int8, torch.int64, torch.complex64):
+            x = torch.eye(3, device=me.device).to(dtype)
+            assert torch.equal(reduce.all_reduce(x[me.rank]), x[0] + x[1])
 
 
 def test_a_peer_that_never_comes_to_the_fallback_breaks_it(run, tmp_path):
@@ -98,6 +100,33 @@ def test_a_peer_that_never_comes_to_the_fallback_breaks_it(run, tmp_path):
                 reduce.all_reduce(part(me))
             (tmp_path / "broken").touch()
         wait_for(tmp_path / "broken")
+
+
+@pytest.mark.cpu
+def test_a_peer_that_never_replays_the_fallback_breaks_it(run, tmp_path):
+    @run(2)
+    def _(me):
+        reduce, x = communicator(me, max_bytes=0), part(me)
+        with session(me, timeout=SHORT) as boot, boot.capture("step") as graph:
+            reduce.all_reduce(x)
+        if me.rank == 0:
+            with pytest.raises(ChannelBroken, match="failed in a replay"):
+                graph.replay()
+            (tmp_path / "broken").touch()
+        wait_for(tmp_path / "broken")
+        boot.close()
+
+
+def test_an_eager_fallback_never_pairs_with_a_captured_one(run, device):
+    @run(2, backend="nccl" if device == "cuda" else "gloo")
+    def _(me):
+        reduce, x = communicator(me, max_bytes=0), part(me)
+        with pytest.raises(CaptureAborted, match="the capture of"), session(me) as boot:
+            for _ in range(2 - me.rank):
+                reduce.all_reduce(x)
+            with boot.capture("step"):
+                reduce.all_reduce(x)
+        assert torch.equal(reduce.all_reduce(x), total(me))
 
 
 def test_a_rank_that_fails_before_a_captured_fallback_of_a_new_size_is_named(run, device):

@@ -167,6 +167,7 @@ def test_every_kernel_gives_up_on_a_peer_that_never_comes(run_together, tmp_path
             (communicator, references.sum_case(me, 64, torch.float32)),
             (communicator, references.sum_case(me, 1 << 17, torch.float32)),
             (communicator, references.norm_case(me, (3, 64), torch.float16)),
+            (communicator, references.norm_case(me, (33, 4096), torch.float32)),
             (exchange, references.gather_case(me, (3, 2, 16), torch.float8_e4m3fn)),
             (exchange, references.merge_case(me, (3, 6, 16), torch.float16, "e", return_lse=True)),
         ]
@@ -175,7 +176,7 @@ def test_every_kernel_gives_up_on_a_peer_that_never_comes(run_together, tmp_path
         for number, trial in enumerate(trials):
             (transport, schedule, (make, case)), broken = trial, tmp_path / f"broken-{number}"
             timeout = SHORT if trial in overdue else 60
-            sizes = {"max_bytes": 1 << 19} if make is communicator else {}
+            sizes = {"max_bytes": 1 << 20} if make is communicator else {}
             with scheduled(schedule):
                 made = make(me, transport=transport, timeout=timeout, **sizes)
             inputs = case.inputs(0)

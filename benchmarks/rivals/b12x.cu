@@ -4,6 +4,7 @@
 namespace rival = pcie_dcp_a2a;
 
 constexpr int64_t kLseCapacity = 1 << 14;
+constexpr int64_t kSignalBytes = (sizeof(rival::Signal) + 255) / 256 * 256;
 
 static int64_t slot_bytes(int64_t capacity) { return 2 * capacity + 4 * kLseCapacity; }
 
@@ -12,14 +13,14 @@ static rival::PCIeDCPA2A launcher(char* const* slabs, int world, int rank, int64
   std::vector<std::array<void*, 2>> slots;
   for (int peer = 0; peer < world; ++peer) {
     signals.push_back(reinterpret_cast<rival::Signal*>(slabs[peer]));
-    char* const first = slabs[peer] + sizeof(rival::Signal);
+    char* const first = slabs[peer] + kSignalBytes;
     slots.push_back({first, first + slot_bytes(capacity)});
   }
   return {signals.data(), slots, capacity, 2 * capacity, kLseCapacity, rank, world};
 }
 
 extern "C" int64_t slab_bytes(int64_t, int64_t capacity) {
-  return sizeof(rival::Signal) + 2 * slot_bytes(capacity);
+  return kSignalBytes + 2 * slot_bytes(capacity);
 }
 
 extern "C" int64_t all_gather_heads(char* const* slabs, int64_t world, int64_t rank,

@@ -61,7 +61,7 @@ class OneShotAllReduce(Communicator):
 
     def route(self, x: Tensor) -> Route:
         """Where a sum of ``x`` goes. Only dtype and size count, so ranks agree."""
-        self._check_tensor(x, "x")
+        self._check_summable(x)
         return self._route(_SUM, x)
 
     def all_reduce(self, x: Tensor, out: Tensor | None = None) -> Tensor:
@@ -73,9 +73,7 @@ class OneShotAllReduce(Communicator):
             ChannelBroken: A call on this channel gave up on a peer, and its result is NaN. On a
                 GPU, calls are asynchronous, so it is a later call or replay that raises.
         """
-        self._check_tensor(x, "x")
-        if x.dtype not in SUMMABLE:
-            raise self._refuse(x, "x", f"one of {', '.join(map(dtype_name, SUMMABLE))}")
+        self._check_summable(x)
         if out is not None:
             self._check_like(x, out, "out")
         if not torch.compiler.is_compiling():
@@ -145,6 +143,11 @@ class OneShotAllReduce(Communicator):
 
     def _connect(self, fallback: Fallback, site: Site) -> None:
         fallback.all_reduce(site, torch.zeros(1, device=self._device.name))
+
+    def _check_summable(self, x: Tensor) -> None:
+        self._check_tensor(x, "x")
+        if x.dtype not in SUMMABLE:
+            raise self._refuse(x, "x", f"one of {', '.join(map(dtype_name, SUMMABLE))}")
 
     def _check_like(self, x: Tensor, other: Tensor, role: str) -> None:
         self._check_tensor(other, role)

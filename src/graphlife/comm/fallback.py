@@ -19,7 +19,8 @@ from graphlife.core.owner import Owner
 
 SUMMABLE = (
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-    *(torch.uint8, torch.int8, torch.int32, torch.int64),
+    *(torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64),
+    *(torch.complex64, torch.complex128),
 )
 """What both NCCL and gloo add up, on every GPU."""
 
@@ -62,7 +63,8 @@ class Fallback:
     def all_reduce(self, site: Site, tensor: Tensor) -> None:
         """In place."""
         if len(self._ranks) > 1:
-            self._run(site, c10d.AllreduceOptions(), self._group.allreduce, [tensor])
+            real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+            self._run(site, c10d.AllreduceOptions(), self._group.allreduce, [real])
 
     def all_gather(self, site: Site, row: Tensor) -> Tensor:
         """Every rank's flat ``row``, stacked."""
@@ -85,7 +87,8 @@ class Fallback:
         if owner is not None and (capture is None or text not in self._captured.get(owner, ())):
             # Nothing can call a rank back out of the group's collective, so none enters alone. A
             # captured one waits too, at any new size, for which NCCL may connect another algorithm.
-            owner.agree(text, ranks=self._ranks, compare=False)
+            step = text if capture is None else f"the capture of {text}"
+            owner.agree(step, ranks=self._ranks, compare=False)
             if capture is not None:
                 self._captured.setdefault(owner, set()).add(text)
         options.asyncOp = False

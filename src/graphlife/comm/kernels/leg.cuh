@@ -49,11 +49,9 @@ INLINE void with_gait(const Link& link, u32 packs, Run run) {
   } else {
     run(Gait<kWay, false>{});
   }
-  // An inbox must be empty before a peer writes to it again. In a GPU's memory both writes meet in
-  // its cache. In the host's they come over different links, and a kernel's end may not order them.
-  if (kWay == Way::kPush && RARELY(link.is_in_host_memory())) {
-    asm volatile("fence.acq_rel.sys;" ::: "memory");
-  }
+  // A cell or a flag must be empty before a peer writes it again. In a GPU's memory the two writes
+  // meet in its cache. To the host's they take different links, and a kernel's end may not wait.
+  if (RARELY(link.is_in_host_memory())) asm volatile("fence.acq_rel.sys;" ::: "memory");
 }
 
 template <class Gait, Fan kFan, Cargo kCargo, Stage kStage = Stage::kOnly>

@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from graphlife.core.errors import ChannelBroken, summarize
 from graphlife.devices.patches import Patches
 from graphlife.devices.storages import Sighting
 
@@ -150,7 +151,13 @@ class CpuRecording:
 
         def run() -> None:
             handle = tree_leaves(op(*args, **kwargs))[-1]
-            Work.unbox(handle).wait(self._timeout)
+            try:
+                Work.unbox(handle).wait(self._timeout)
+            except RuntimeError as error:
+                raise ChannelBroken(
+                    f"{op} failed in a replay: {summarize(error)}. Check that every rank replays "
+                    "the same graphs, then make a new process group."
+                ) from error
 
         self.steps.append(run)
         finished: torch.futures.Future[None] = torch.futures.Future()
