@@ -93,10 +93,10 @@ def synchronize(me):
         torch.cuda.synchronize()
 
 
-def command(*words, status=0, env=None, **options):
+def command(*words, status=0, env=None, timeout=900, **options):
     """Run a program to its end. ``env`` is added to ours; a ``status`` of ``None`` accepts any."""
-    options.update(capture_output=True, text=True, timeout=900, env={**os.environ, **(env or {})})
-    done = subprocess.run(list(map(str, words)), **options)
+    options.update(capture_output=True, text=True, env={**os.environ, **(env or {})})
+    done = subprocess.run(list(map(str, words)), timeout=timeout, **options)
     assert status in (None, done.returncode), done.stdout + done.stderr
     return done
 
@@ -118,7 +118,7 @@ def read_events(folder, rank):
 
 
 def refused(match):
-    return pytest.raises(UsageError, match=match)
+    return pytest.raises(UsageError, match=rf"^\[rank \d\] .*{match}")
 
 
 def logged(folder, name):

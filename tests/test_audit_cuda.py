@@ -366,6 +366,7 @@ graph.replay()
 print(y.mean().item(), boot.verify(), [resource.kind for resource in boot.resources])
 boot.close()
 """
-    done = python("-c", program, env={"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"})
+    env = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
+    done = python("-c", program, env=env, timeout=300)
     assert done.stdout.startswith("2.0 [] ['pinned', "), done.stderr
     assert done.stderr.count("the audit") == done.stderr.count("sees only part") == 1

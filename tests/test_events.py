@@ -93,6 +93,6 @@ def test_an_error_reaches_standard_error_without_any_set_up():
         "    with graphlife.CaptureSession('boot', device='cpu'): raise KeyError('lost')\n"
         "except KeyError: pass\n"
     )
-    done = python("-c", program, env={"RANK": "5"})
+    done = python("-c", program, env={"RANK": "5"}, timeout=120)
     assert done.stdout == ""
     assert "[rank 5] 'boot' failed with KeyError: 'lost'" in done.stderr

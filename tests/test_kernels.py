@@ -27,9 +27,9 @@ def test_the_kernels_compile(source, architecture, world_size):
     assert cubin.startswith(b"\x7fELF") and b"pull_bfloat16" in cubin
 
 
-def compiled(body="", header=""):
+def compiled(body="", header="", options=()):
     files = {"small.cu": f'#include "small.cuh"\n__global__ void f(int* x) {{ {body} }}'}
-    return compile_cubin("small", {**files, "small.cuh": header}, "sm_90", [])
+    return compile_cubin("small", {**files, "small.cuh": header}, "sm_90", options)
 
 
 def test_the_cache_is_used_and_survives_damage(cache):
@@ -40,6 +40,7 @@ def test_the_cache_is_used_and_survives_damage(cache):
     stored.write_bytes(stored.read_bytes()[:1000])
     assert compiled("*x = N;", "#define N 1") == cubin
     assert compiled("*x = N;", "#define N 2") != cubin
+    assert compiled("*x = N;", options=["-DN=1"]) != compiled("*x = N;", options=["-DN=2"])
 
 
 def test_an_unwritable_cache_only_warns(cache, caplog):

@@ -8,9 +8,11 @@ from helpers import ROOT, command, python
 
 import graphlife
 
+TIMEOUT = 600
+
 
 def wheel(source, folder):
-    python("-m", "build", "--outdir", folder, source)  # by way of the sdist
+    python("-m", "build", "--outdir", folder, source, timeout=TIMEOUT)  # by way of the sdist
     (built,) = folder.glob("*.whl")
     files = set(zipfile.ZipFile(built).namelist())
     assert {
@@ -23,7 +25,7 @@ def wheel(source, folder):
 def git_url(source, folder):
     git = "git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.invalid"
     for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message", "Copy"]):
-        command(*git, *words)
+        command(*git, *words, timeout=TIMEOUT)
     return f"git+{source.as_uri()}"
 
 
@@ -34,10 +36,10 @@ def test_the_demo_runs_from_an_installed_copy(package, tmp_path):
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
     requirement = package(source, tmp_path / "dist")
-    python("-m", "pip", "install", "--no-deps", "--target", site, requirement)
+    python("-m", "pip", "install", "--no-deps", "--target", site, requirement, timeout=TIMEOUT)
     shutil.rmtree(source)
 
-    elsewhere = {"cwd": tmp_path, "env": {"PYTHONPATH": str(site)}}
+    elsewhere = {"cwd": tmp_path, "env": {"PYTHONPATH": str(site)}, "timeout": TIMEOUT}
     program = "import graphlife; print(graphlife.__file__)"
     assert python("-c", program, **elsewhere).stdout.startswith(str(site))
     assert command(site / "bin" / "graphlife", "demo", **elsewhere).stdout.count("\nok: ") == 3

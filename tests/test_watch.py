@@ -62,7 +62,7 @@ PROGRAMS = {  # the program, its exit status, and a line of its summary
 
 def run_script(folder, program, *before, after=()):
     (script := folder / "script.py").write_text(textwrap.dedent(program))
-    return python(*before, script, *after, status=None)
+    return python(*before, script, *after, status=None, timeout=300)
 
 
 @pytest.mark.cuda
@@ -90,7 +90,7 @@ def test_a_script_runs_as_it_would_alone(tmp_path):
 
 
 def test_a_missing_script_is_named(tmp_path):
-    done = python("-m", "graphlife", "run", tmp_path / "absent.py", status=1)
+    done = python("-m", "graphlife", "run", tmp_path / "absent.py", status=1, timeout=300)
     assert "absent.py" in done.stderr and "audit" not in done.stderr
 
 
