@@ -23,7 +23,6 @@ from graphlife.testing import Rank, run_ranks
 
 _LARGEST = 4 << 20
 _HEADS, _DIM = 4, 512  # of one rank, so a token is 4 KiB
-_TOKEN_BYTES = _HEADS * _DIM * torch.bfloat16.itemsize
 _CALLS = 10
 _ROUNDS = 5
 _ROUND_SECONDS = 0.005
@@ -94,7 +93,7 @@ class _Heat:
         self._me = me
         self._operation = operation
         self._heads = _HEADS * (me.world_size if operation is Operation.LSE_REDUCE else 1)
-        least = _TOKEN_BYTES * self._heads // _HEADS
+        least = self._heads * _DIM * torch.bfloat16.itemsize
         self.sizes = [least << n for n in range((_LARGEST // least).bit_length())]
         self.backend = str(dist.get_backend(me.group))
         plans = {self.backend: Plan(always(schedules[0]).steps, cutoff=0)}

@@ -88,15 +88,12 @@ class Communicator(abc.ABC):
         self._limits: dict[Operation, int] = {}
         if met.topology is not None:
             transport, measured = met.topology.transport, met.calibration
+            stored = measured.plans if measured else {}
+            is_same_backend = measured is not None and measured.backend == fallback.backend
             for operation, capacity in capacities.items():
-                plan = measured.plans.get(operation) if measured else None
-                applies = plan and measured and measured.backend == fallback.backend
-                self._plans[operation] = self._runnable(
-                    plan or default_plan(operation, self._world, transport)
-                )
-                self._limits[operation] = _limit(
-                    capacity, plan.cutoff if plan and applies else None
-                )
+                plan = stored.get(operation) or default_plan(operation, self._world, transport)
+                self._plans[operation] = self._runnable(plan)
+                self._limits[operation] = _limit(capacity, plan.cutoff if is_same_backend else None)
         self._above = {  # made now, since torch.compile cannot put a number into words
             operation: Route("fallback", f"the tensor is above {operation}'s cutoff of {n} bytes")
             for operation, n in self._limits.items()

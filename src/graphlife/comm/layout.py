@@ -79,8 +79,8 @@ class Layout:
         for operation, schedule, nbytes in calls:
             packs = _parts(nbytes, PACK_BYTES)
             packs += _parts(packs, MAX_BLOCKS)  # the last block may be all but empty
-            is_split = operation is Operation.LSE_REDUCE or schedule.shots == 2
-            cells = _whole(_parts(packs, world if is_split else 1), _WARP) + MAX_BLOCKS * _WARP
+            share = _parts(packs, operation.shares(schedule, world))
+            cells = _whole(share, _WARP) + MAX_BLOCKS * _WARP
             needed = box_bytes(operation, schedule, world, cells)
             most[schedule.pushes] = max(most[schedule.pushes], needed)
         return cls(most[True], most[False])

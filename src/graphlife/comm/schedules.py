@@ -42,6 +42,10 @@ class Operation(enum.StrEnum):
     def schedules(self) -> tuple[Schedule, ...]:
         return tuple(s for s in Schedule if s.shots == 1 or self is Operation.ALL_REDUCE)
 
+    def shares(self, schedule: Schedule, world: int) -> int:
+        """Into how many parts an input is cut, of which a peer gets one at a time."""
+        return world if self is Operation.LSE_REDUCE or schedule.shots == 2 else 1
+
 
 @attrs.frozen
 class Plan:
@@ -74,9 +78,7 @@ def traffic(
     operation: Operation, schedule: Schedule, world: int, transport: str
 ) -> tuple[Fraction, Fraction]:
     """The bytes that leave and enter a GPU for each byte of input, without flags and polls."""
-    peers = world - 1
-    is_split = operation is Operation.LSE_REDUCE or schedule.shots == 2
-    incoming = Fraction(peers * schedule.shots, world if is_split else 1)
+    incoming = Fraction((world - 1) * schedule.shots, operation.shares(schedule, world))
     if transport == "peer":
         return incoming, incoming
     if schedule.pushes:
