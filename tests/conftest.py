@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import logging
+import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -79,6 +81,23 @@ def run(device):
             return testing.run_ranks(main, world_size, device=device, **options)
 
         return start
+
+    return on_ranks
+
+
+@pytest.fixture
+def run_pausable(run):
+    """Like ``run``, with NCCL and torch_memory_saver."""
+    utils = pytest.importorskip("torch_memory_saver.utils")
+    library = utils.get_binary_path_from_package("torch_memory_saver_hook_mode_preload")
+    # It is loaded before torch, which would otherwise bring the CUDA runtime along.
+    mapped = Path("/proc/self/maps").read_text().split()
+    runtime = next(Path(path).parent for path in mapped if "/libcudart." in path)
+    search = os.pathsep.join(filter(None, [str(runtime), os.environ.get("LD_LIBRARY_PATH")]))
+
+    def on_ranks(world_size=1, *, env=None, **options):
+        env = {"LD_PRELOAD": str(library), "LD_LIBRARY_PATH": search, **(env or {})}
+        return run(world_size, backend="nccl", env=env, **options)
 
     return on_ranks
 

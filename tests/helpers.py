@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from graphlife import CaptureSession, DcpExchange, OneShotAllReduce, UsageError
 from graphlife.comm import calibration
@@ -32,6 +33,26 @@ def communicator(me, **options):
 def exchange(me, **options):
     geometry = {"max_tokens": 8, "num_heads": 2 * me.world_size, "head_dim": 16}
     return DcpExchange(me.group, device=me.device, **{"timeout": 60, **geometry, **options})
+
+
+def backend_for(device):
+    """The one whose collectives that device can capture."""
+    return "nccl" if device == "cuda" else "gloo"
+
+
+def capture_sum(me, owner, label="sum", group=None, style="own"):
+    """A graph with torch's own all-reduce, and its result."""
+    x = torch.ones(64, device=me.device)
+
+    def work():
+        y = x * 1
+        dist.all_reduce(y, group=group)
+        return y
+
+    work()
+    graph, result = capture_in(owner, style, label, work)
+    result.input = x
+    return graph, result
 
 
 def schedules(me):

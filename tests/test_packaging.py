@@ -63,7 +63,10 @@ def test_the_public_names():
         "configure_logging",
         "current_session",
         "live_resources",
+        "nccl",
+        "shutdown",
         "testing",
         "watch",
     ]
+    assert graphlife.nccl.__all__ == ["configure_graph_registration"]
     assert all(hasattr(graphlife, name) for name in graphlife.__all__)

@@ -21,7 +21,9 @@ from graphlife import (
 )
 from graphlife.testing import STEPS, assert_no_leaks, inject, usage
 
-RELEASE_STEPS = [step for step in STEPS if step.startswith("release.")]
+# A registration needs NCCL, so that step is tested in test_registrations.py.
+PLAIN_STEPS = [step for step in STEPS if step != "release.registrations"]
+RELEASE_STEPS = [step for step in PLAIN_STEPS if step.startswith("release.")]
 
 
 def fill(me, reduce, undone):
@@ -123,7 +125,7 @@ def test_ctrl_c_at_any_step_leaves_one_decision_and_a_true_ledger(run):
     def states(me):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         reduce, x, seen = communicator(me), part(me), {}
-        for step in STEPS:
+        for step in PLAIN_STEPS:
             undone, boot, raised = [], session(me), None
             try:
                 with inject(step, ctrl_c, rank=1):
@@ -131,6 +133,9 @@ def test_ctrl_c_at_any_step_leaves_one_decision_and_a_true_ledger(run):
                         boot.defer("undo", lambda undone=undone: undone.append(1))
                         with boot.capture("decode"):
                             reduce.all_reduce(x)
+                    if step in ("suspend", "resume"):
+                        boot.suspend()
+                        boot.resume()
                     boot.close()
             except (KeyboardInterrupt, CaptureAborted) as error:
                 raised = type(error)

@@ -2,7 +2,8 @@
 
 from graphlife import audit as _audit
 from graphlife import devices as _devices
-from graphlife import testing
+from graphlife import nccl, testing
+from graphlife import resources as _resources
 from graphlife.audit.watch import watch
 from graphlife.comm.all_reduce import OneShotAllReduce
 from graphlife.comm.dcp import DcpExchange
@@ -18,6 +19,7 @@ from graphlife.core.events import configure_logging
 from graphlife.core.graph import Graph
 from graphlife.core.ledger import Resource, live_resources
 from graphlife.core.session import CaptureSession, current_session
+from graphlife.resources.teardown import shutdown
 from graphlife.resources.workspace import Workspace
 
 __all__ = [
@@ -36,9 +38,12 @@ __all__ = [
     "configure_logging",
     "current_session",
     "live_resources",
+    "nccl",
+    "shutdown",
     "testing",
     "watch",
 ]
 
 _devices.register()
+_resources.register()
 _audit.register()

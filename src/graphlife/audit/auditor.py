@@ -12,7 +12,7 @@ from graphlife.audit import footprint, leftovers
 from graphlife.audit.footprint import Footprint, examine
 from graphlife.audit.targets import Traced
 from graphlife.core import events
-from graphlife.core.auditing import Finding, Mode
+from graphlife.core.auditing import Finding, Mode, Slumber
 from graphlife.core.capture import Capture
 from graphlife.core.device import Device
 from graphlife.core.errors import summarize
@@ -35,10 +35,13 @@ class _Tracer(Protocol):
     """The module `graphlife.audit.cuda` or `graphlife.audit.cpu`."""
 
     Trace: Callable[[Capture], _Trace]
+    Slumber: Callable[[Sequence[Owner]], Slumber]
 
     def guard(self, survivors: list[Footprint]) -> Callable[[], None]: ...
 
     def bytes_in(self, pools: Collection[Any]) -> int: ...
+
+    def losses(self, owner: Owner) -> list[Finding]: ...
 
 
 def _tracer(device: Device) -> _Tracer:
@@ -133,7 +136,8 @@ class Auditor:
         return _CaptureAudit(capture)
 
     def verify(self, owner: Owner) -> list[Finding]:
-        return [*examine(_within(owner)), *leftovers.findings(owner)]
+        losses = (loss for inner in owner.tree() for loss in _tracer(inner.device).losses(inner))
+        return [*examine(_within(owner)), *leftovers.findings(owner), *losses]
 
     def veto(self, owner: Owner) -> Finding | None:
         """Other owners' graphs are looked at too, but refusing this commit would not mend them."""
@@ -144,6 +148,11 @@ class Auditor:
                     footprint.blame(finding)
                     return finding
         return None
+
+    def slumber(self, owners: Sequence[Owner]) -> Slumber:
+        # Only a GPU's memory can be paused, and one slumber serves all GPUs.
+        sleepers = [owner for owner in owners if owner.device.name.type == "cuda"] or owners
+        return _tracer(sleepers[0].device).Slumber(sleepers)
 
     @contextlib.contextmanager
     def releasing(

@@ -1,11 +1,13 @@
 """Traces a graph on the CPU, whose recorded operators say exactly what it points at."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import cast
 
 from graphlife.audit.footprint import Footprint
 from graphlife.audit.targets import Pinned, Target, Traced
+from graphlife.core.auditing import Finding
 from graphlife.core.capture import Capture
+from graphlife.core.owner import Owner
 from graphlife.devices.cpu.recording import CpuRecording
 from graphlife.resources import holds
 
@@ -44,3 +46,19 @@ def guard(survivors: list[Footprint]) -> Callable[[], None]:
 def bytes_in(pools: Collection[object]) -> int:
     """There are no pools."""
     return 0
+
+
+class Slumber:
+    """The CPU's memory cannot be paused, so there is nothing to keep."""
+
+    def __init__(self, owners: Sequence[Owner]) -> None:
+        pass
+
+    def begin(self) -> None:
+        pass
+
+    restore = register = end = begin
+
+
+def losses(owner: Owner) -> list[Finding]:
+    return []

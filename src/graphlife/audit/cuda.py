@@ -7,6 +7,8 @@ from typing import Protocol, cast
 import torch
 
 from graphlife.audit import census
+from graphlife.audit.cuda_contents import losses
+from graphlife.audit.cuda_slumber import Slumber
 from graphlife.audit.cuda_survey import Survey, owner_of
 from graphlife.audit.cuda_targets import DriverMemory, TorchBlock
 from graphlife.audit.footprint import Footprint
@@ -18,6 +20,8 @@ from graphlife.devices.cuda.allocator import DEFAULT_POOL, Block, Blocks, Pool
 from graphlife.devices.cuda.inspection import Reading, read_capture
 from graphlife.devices.storages import Sighting
 from graphlife.resources import holds
+
+__all__ = ["Slumber", "Trace", "bytes_in", "guard", "losses"]
 
 _ALIGNMENT = 256  # of every allocation
 
@@ -51,6 +55,7 @@ class Trace:
 
     def read(self) -> None:
         self._reading = read_capture(self._recording.stream.cuda_stream)
+        self._capture.nccl_words = self._reading.nccl_words()
 
     def settle(self) -> Traced:
         traced, pool = self._traced, self._recording.pool
@@ -117,9 +122,9 @@ class Trace:
         tensors = self._survey.find([*foreign, *pageable], census.around, on_host=True)
         self._pin(tensors.values())
         for allocation in {known[address] for address in foreign if address not in tensors}:
-            self._use_unpinned(DriverMemory(allocation))
+            self._use_unpinned(DriverMemory.of(allocation))
         aliased = (a for a in foreign if a in tensors and not tensors[a].is_owner)
-        self._traced.uses.update(DriverMemory(known[address]) for address in aliased)
+        self._traced.uses.update(DriverMemory.of(known[address]) for address in aliased)
         self._traced.unattributed += (
             f"memory at {address:#x} that the driver does not know, in memcpy"
             for address in pageable
@@ -154,6 +159,7 @@ class Trace:
                 info = ResourceInfo(holds.PINNED, f"pool {pool}", bytes_in([pool]), key[0].name)
                 hold = holds.Hold(key, info, capture.owner, let_go)
             hold.serve(capture.graph, capture.on_end)
+        self._traced.borrowed.add(pool)
         return True
 
 

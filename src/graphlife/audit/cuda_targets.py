@@ -1,9 +1,10 @@
 """GPU memory with no tensor behind it. It cannot be pinned, but it can be missed."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from graphlife.audit.targets import Moment
 from graphlife.core.auditing import Kind
+from graphlife.devices.cuda import pages
 from graphlife.devices.cuda.allocator import DEFAULT_POOL, Block, Blocks
 from graphlife.devices.cuda.memory import Allocation, allocations
 
@@ -35,9 +36,17 @@ class TorchBlock(NamedTuple):
 
 
 class DriverMemory(NamedTuple):
-    """Allocated without torch. The driver never reuses an allocation's number."""
+    """Allocated without torch. The driver never reuses an allocation's number.
+
+    Memory that is mapped page by page gets a new number when it resumes, and is no worse for it.
+    """
 
     allocation: Allocation
+    is_paged: bool
+
+    @classmethod
+    def of(cls, allocation: Allocation) -> Self:
+        return cls(allocation, pages.kind_of(allocation.address) is not pages.Kind.FIXED)
 
     @property
     def address(self) -> int:
@@ -48,7 +57,10 @@ class DriverMemory(NamedTuple):
         return self.allocation.nbytes
 
     def trouble(self, now: Moment) -> Kind | None:
-        return None if self.allocation in allocations([self.address]).values() else "freed"
+        found = allocations([self.address]).get(self.address)
+        if found is not None and self.is_paged:
+            found = found._replace(number=self.allocation.number)
+        return None if found == self.allocation else "freed"
 
     def describe(self, now: Moment) -> str:
         return f"{self.nbytes} bytes from the driver at {self.address:#x}"

@@ -53,7 +53,7 @@ def is_fatal(finding: Finding) -> bool:
 
 def examine(footprints: Iterable["Footprint"]) -> list[Finding]:
     """Log what is new, and have a graph with a dangling pointer look again before it replays."""
-    footprints, now = list(footprints), Moment()
+    footprints, now = [each for each in footprints if not each.pauses], Moment()
     targets: set[Target] = set().union(*(footprint.uses for footprint in footprints))
     troubles = {target: kind for target in targets if (kind := target.trouble(now))}
     if not troubles:
@@ -71,6 +71,7 @@ class Footprint:
 
     Attributes:
         is_armed: Whether its next replay is checked.
+        pauses: While there are any, its memory may be away without being gone.
     """
 
     def __init__(self, capture: Capture, traced: Traced) -> None:
@@ -82,8 +83,10 @@ class Footprint:
         self._pooled = traced.pooled
         self._witness = traced.witness
         self.pools = traced.pools
+        self.borrowed = traced.borrowed
         self.unattributed = traced.unattributed
         self.is_armed = False
+        self.pauses: set[object] = set()
         self._is_strict = self.owner.audit is Mode.STRICT
         self._alarm = (ALWAYS, self._before_replay)
         self._findings: dict[tuple[Target, Kind], Finding] = {}

@@ -60,6 +60,7 @@ class Traced:
         pooled: The addresses of pinned storages that a graph's pool would keep valid anyway.
         outputs: Storages made in the capture and alive at its end.
         pools: Where the capture allocated.
+        borrowed: Other graphs' pools that it points into.
         gaps: What could not be read.
     """
 
@@ -70,6 +71,7 @@ class Traced:
     pooled: set[int] = attrs.Factory(set)
     outputs: list[Sighting] = attrs.Factory(list)
     pools: set[Any] = attrs.Factory(set)
+    borrowed: set[Any] = attrs.Factory(set)
     gaps: set[str] = attrs.Factory(set)
 
 

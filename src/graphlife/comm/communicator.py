@@ -18,7 +18,7 @@ from graphlife.comm.fallback import Fallback, Site
 from graphlife.comm.handshake import shake_hands
 from graphlife.comm.layout import Layout
 from graphlife.comm.schedules import DEFAULT_CUTOFF, Operation, Plan, always, default_plan
-from graphlife.core import events
+from graphlife.core import events, ledger
 from graphlife.core.capture import locate
 from graphlife.core.deadline import checked_timeout
 from graphlife.core.device import TRANSPORTS, DeviceLike, resolve
@@ -109,6 +109,7 @@ class Communicator(abc.ABC):
         )
         self._turn = _turn_of(self._device.name)
         by_name[met.name] = self
+        ledger.closers[self] = Communicator._stop
         weakref.finalize(self, _warn_if_unclosed, met.name, self._channels)
         events.info(
             "communicator.opened",
@@ -141,10 +142,8 @@ class Communicator(abc.ABC):
         if self._device.is_capturing():
             raise UsageError(f"cannot close {self._name!r} during a capture. Close it afterwards.")
         self._channels.require_unused()
-        was_open, self._fallback = self._fallback is not None, None
+        self._stop()
         self._channels.close()
-        if was_open:
-            events.info("communicator.closed", name=self._name)
 
     def __repr__(self) -> str:
         where = f"on {self._device.name}, ranks {self._ranks}"
@@ -153,6 +152,11 @@ class Communicator(abc.ABC):
     @abc.abstractmethod
     def _connect(self, fallback: Fallback, site: Site) -> None:
         """Run each collective that this communicator may fall back on."""
+
+    def _stop(self) -> None:
+        if self._fallback is not None:
+            self._fallback = None
+            events.info("communicator.closed", name=self._name)
 
     def _runnable(self, plan: Plan) -> Plan:
         schedules = self._kernels.schedules

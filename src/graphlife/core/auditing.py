@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from graphlife.core.capture import Capture
     from graphlife.core.owner import Owner
 
-Kind = Literal["freed", "moved", "orphaned", "leaked"]
+Kind = Literal["freed", "moved", "orphaned", "leaked", "lost"]
 
 
 @attrs.frozen
@@ -23,7 +23,7 @@ class Finding:
     """Something wrong with the memory of a graph.
 
     Attributes:
-        kernel: What points at the buffer. ``None`` for memory that outlived its graph.
+        kernel: What points at the buffer. ``None`` for memory that is leaked or lost.
         is_proven: False where the matching word might be padding or a number.
     """
 
@@ -66,6 +66,22 @@ class CaptureAudit(Protocol):
         """Surrounds its being thrown away."""
 
 
+class Slumber(Protocol):
+    """The memory and registrations of suspended graphs. Each method can be repeated."""
+
+    def begin(self) -> None:
+        """The ranks have agreed to suspend: let go of what a pause would spoil."""
+
+    def restore(self) -> None:
+        """Put contents back, or raise if the graphs could not run. It is local."""
+
+    def register(self) -> None:
+        """Take again what `begin` let go of. It may be collective."""
+
+    def end(self) -> None:
+        """The ranks have agreed to resume."""
+
+
 class Auditor(Protocol):
     def follow(self, capture: "Capture") -> CaptureAudit:
         """``capture`` has just begun."""
@@ -74,6 +90,9 @@ class Auditor(Protocol):
 
     def veto(self, owner: "Owner") -> Finding | None:
         """What forbids ``owner`` to commit."""
+
+    def slumber(self, owners: Sequence["Owner"]) -> Slumber:
+        """Get ready for a pause, or raise `UsageError` if their graphs would not survive one."""
 
     def releasing(
         self, owners: Sequence["Owner"], entries: list[Entry], undone_since: int | None

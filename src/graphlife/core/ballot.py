@@ -12,7 +12,7 @@ from typing import Any
 
 from torch._C._distributed_c10d import Store
 
-from graphlife.core import events
+from graphlife.core import events, faults
 from graphlife.core.deadline import Deadline
 from graphlife.core.errors import summarize
 from graphlife.core.team import STORE_PATIENCE, Team
@@ -25,12 +25,17 @@ _DEPARTURE = 1 << 24
 
 
 class Ballot:
-    """``is_read_by_all`` is false where a rank that fails may never come to this ballot."""
+    """``is_read_by_all`` is false where a rank that fails may never come to this ballot.
+
+    Attributes:
+        trouble: What broke this rank's connection while it voted.
+    """
 
     def __init__(
         self, team: Team, ranks: tuple[int, ...], key: str, *, is_read_by_all: bool = True
     ) -> None:
         self.key = key
+        self.trouble: str | None = None
         self._is_read_by_all = is_read_by_all
         self._team = team
         self._ranks = ranks
@@ -54,10 +59,16 @@ class Ballot:
             # Longer than the deadline: the proposal below ends this wait, without torch's noise.
             patience = datetime.timedelta(seconds=deadline.seconds + 2 * STORE_PATIENCE)
             store.wait([self._decision], patience)
+            faults.reach("ballot.read")
             self._read_and_leave(store, store.get(self._decision))
 
         waiting = self._team.start(take_part)
         deadline.wait(waiting, give_up)
+        if waiting.done() and (error := waiting.exception()) is not None:
+            # The vote may have been counted, so only the store can say what was decided.
+            self.trouble = summarize(error).splitlines()[0]
+            events.info("store.retried", key=self.key, error=self.trouble)
+            return self.veto(otherwise([]))
         if self._outcome is None:
             self._call_off(otherwise)
             Deadline(STORE_PATIENCE).wait(waiting)
@@ -116,7 +127,10 @@ class Ballot:
 
     def _cast(self, store: Store, vote: Json, tally: Tally) -> None:
         store.append(self._votes, json.dumps([self._team.rank, vote]) + "\n")  # type: ignore[attr-defined]
-        if store.add(self._counter, 1) % _DEPARTURE >= len(self._ranks):
+        faults.reach("ballot.count")
+        arrivals = store.add(self._counter, 1) % _DEPARTURE
+        faults.reach("ballot.tally")
+        if arrivals >= len(self._ranks):
             votes = self._read_votes(store)
             if len(votes) == len(self._ranks):  # a repeated arrival counts twice above
                 self._propose(store, tally(votes))

@@ -16,6 +16,9 @@ from graphlife.core.ledger import Entry, Phase, ResourceInfo, Step, run_once
 from graphlife.core.manifest import Item, Ranks
 from graphlife.core.owner import Owner, current_owner
 
+followers: list[Callable[["Capture"], contextlib.AbstractContextManager[object]]] = []
+"""What the layers above enter around each capture."""
+
 
 def prepare(owner: Owner, what: str) -> None:
     """Refuse a capture that cannot start, and get the process ready for one that can."""
@@ -48,6 +51,8 @@ class Capture:
 
     Attributes:
         on_end: Run when the capture fails, or else when its graph leaves the ledger.
+        entry: Its graph's, if it has finished.
+        nccl_words: What its NCCL kernels were passed. ``None`` unless the audit has read it.
     """
 
     def __init__(self, owner: Owner, label: str, recording: Recording) -> None:
@@ -55,6 +60,8 @@ class Capture:
         self.owner = owner
         self.recording = recording
         self.on_end: list[Callable[[], object]] = []
+        self.entry: Entry | None = None
+        self.nccl_words: set[int] | None = None
         self._audit: auditing.CaptureAudit
         self._items = [Item(f"graph {label!r}", owner.ranks)]
         self._alarms: list[Alarm] = []
@@ -84,6 +91,8 @@ class Capture:
         faults.reach("capture.begin")
         with contextlib.ExitStack() as stack:
             stack.enter_context(collector.paused())
+            for follow in followers:
+                stack.enter_context(follow(self))
             self.recording.begin()
             self.owner.capture = self
             stack.callback(setattr, self.owner, "capture", None)
@@ -99,19 +108,19 @@ class Capture:
             self.discard(error)
             raise
         graph, recording = self.graph, self.recording
-        graph._launch, graph._alarms[:] = launch, self._alarms
+        graph._launch, graph._alarms[:], graph._pool = launch, self._alarms, recording.pool
         with self._running:
             self._audit.settle()
-        entry = Entry(
-            ResourceInfo("graph", self.label, recording.nbytes, self.owner.name),
-            [Step(Phase.GRAPHS, lambda deadline: recording.reset())],
-            retire=lambda: graph._refuse("it was rolled back or closed"),
-            subject=graph,
-            on_close=self.on_end,
-        )
-        self.owner.add(entry)
-        self.owner.graphs[self.label] = (graph, entry)
-        self.owner.manifest += self._items
+            entry = self.entry = Entry(
+                ResourceInfo("graph", self.label, recording.nbytes, self.owner.name),
+                [Step(Phase.GRAPHS, lambda deadline: recording.reset())],
+                retire=lambda: graph._refuse("it was rolled back or closed"),
+                subject=graph,
+                on_close=self.on_end,
+            )
+            self.owner.add(entry)
+            self.owner.graphs[self.label] = (graph, entry)
+            self.owner.manifest += self._items
         events.info("capture.finished", seconds=time.monotonic() - self._began, **self._fields)
         return entry
 

@@ -1,6 +1,7 @@
 """Waits that end, also around calls that take no timeout of their own."""
 
 import concurrent.futures
+import ctypes
 import threading
 import time
 from collections.abc import Callable
@@ -39,8 +40,19 @@ def in_background(job: Callable[[], _T]) -> Future[_T]:
         except BaseException as error:  # noqa: BLE001 - whoever reads the future gets it
             future.set_exception(error)
 
-    threading.Thread(target=run, name="graphlife-wait", daemon=True).start()
+    try:
+        threading.Thread(target=run, name="graphlife-wait", daemon=True).start()
+    except RuntimeError:
+        if threading.main_thread().is_alive() or not _start_at_exit(run):
+            raise
     return future
+
+
+def _start_at_exit(run: Callable[[], None]) -> bool:
+    """Python 3.12 starts no thread for an ``atexit`` handler, which is where programs close."""
+    start = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: run())
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(start))  # the thread may outlive every module
+    return not ctypes.CDLL(None).pthread_create(ctypes.byref(ctypes.c_ulong()), None, start, None)
 
 
 class Deadline:

@@ -22,6 +22,10 @@ class Recording(Protocol):
 
     nbytes: int
 
+    @property
+    def pool(self) -> object:
+        """Where it allocates. It may be known only once the capture has ended."""
+
     def begin(self) -> None:
         """Start to capture. If this raises, nothing is left to undo."""
 

@@ -21,11 +21,11 @@ class UsageError(GraphlifeError):
 
 
 class StaleGraph(GraphlifeError):
-    """The graph was rolled back, closed or dropped, or it points at memory that is gone."""
+    """The graph is suspended or has ended, or it points at memory that is gone."""
 
 
 class CaptureAborted(GraphlifeError):
-    """The ranks decided not to commit.
+    """The ranks decided not to commit, suspend or resume.
 
     Attributes:
         rank: The global rank that failed, or ``None`` where no single rank can be named.

@@ -1,7 +1,8 @@
 """A captured graph, as its user holds it."""
 
+import contextlib
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from graphlife.core.errors import StaleGraph
@@ -18,11 +19,12 @@ class Graph:
     It comes from `CaptureSession.capture` or `CaptureSession.graphs`.
     """
 
-    __slots__ = ("__weakref__", "_alarms", "_label", "_launch", "_owner")
+    __slots__ = ("__weakref__", "_alarms", "_label", "_launch", "_owner", "_pool")
 
     def __init__(self, label: str, owner: str) -> None:
         self._label = label
         self._owner = owner
+        self._pool: object = None
         self._alarms: list[Alarm] = []  # changed only in place, since a foreign graph shares it
         self._launch: Callable[[], None]
         self._refuse("its capture has not finished")
@@ -35,7 +37,7 @@ class Graph:
         """Run the graph on the current stream.
 
         Raises:
-            StaleGraph: It was rolled back, closed or dropped.
+            StaleGraph: It is suspended, or was rolled back, closed or dropped.
             ChannelBroken: An earlier collective on one of its channels gave up.
         """
         for word, check in self._alarms:
@@ -45,6 +47,17 @@ class Graph:
 
     def __repr__(self) -> str:
         return f"<Graph {self._label!r} of {self._owner!r}>"
+
+    @contextlib.contextmanager
+    def _checking(self, check: Callable[[], None]) -> Iterator[None]:
+        """While entered, each replay calls ``check`` before anything else."""
+        alarm = (ALWAYS, check)
+        self._alarms.insert(0, alarm)
+        try:
+            yield
+        finally:
+            if alarm in self._alarms:
+                self._alarms.remove(alarm)
 
     def _refuse(self, why: str) -> None:
         message = f"graph {self._label!r} of {self._owner!r} cannot replay: {why}."

@@ -3,14 +3,18 @@
 import enum
 import itertools
 import threading
+import weakref
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 import attrs
 
 from graphlife.core import events
 from graphlife.core.deadline import Deadline
 from graphlife.core.manifest import Ranks
+
+if TYPE_CHECKING:
+    from graphlife.core.owner import Owner
 
 
 @runtime_checkable
@@ -44,6 +48,7 @@ class Phase(enum.Enum):
     """Release runs one phase for all entries before it starts the next."""
 
     GRAPHS = "release.graphs"
+    REGISTRATIONS = "release.registrations"
     IMPORTS = "release.imports"
     AGREE = "release.agree"
     EXPORTS = "release.exports"
@@ -61,6 +66,9 @@ def _nothing() -> None:
 
 _serials = itertools.count()
 _live: dict[int, "Entry"] = {}
+
+closers: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
+"""Objects that make entries on demand, and what makes each stop at shutdown without waiting."""
 
 
 def next_serial() -> int:
@@ -80,6 +88,7 @@ class Entry:
         check: Raises if the resource has failed or was cancelled.
         outlasts_checkpoints: It was taken for an older graph, and ends with that instead.
         on_close: Run once it has left the ledger. Like `close`, they must suit a finaliser.
+        owner: Set by `Owner.add`.
         releasing: Held while a step runs, against a second ``close()`` from within it or beside it.
     """
 
@@ -93,6 +102,7 @@ class Entry:
     outlasts_checkpoints: bool = False
     on_close: list[Callable[[], object]] = attrs.Factory(list)
     serial: int = attrs.field(factory=next_serial, init=False)
+    owner: "Owner | None" = attrs.field(default=None, init=False)
     releasing: threading.Lock = attrs.field(factory=threading.Lock, init=False)
 
     @property
@@ -106,7 +116,7 @@ class Entry:
     def close(self) -> None:
         """Safe in a finaliser: it touches neither a device nor a peer."""
         if _live.pop(self.serial, None) is not None:
-            self.steps, self.subject = [], None
+            self.steps, self.subject, self.owner = [], None, None
             events.info("resource.released", **self.fields())
             run_once(self.on_close)
 

@@ -6,6 +6,7 @@ This is the side that devices and communicators talk to. `graphlife.core.transac
 import contextlib
 import contextvars
 import enum
+import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Self
 
@@ -30,6 +31,7 @@ from graphlife.core.team import Team
 
 if TYPE_CHECKING:
     from graphlife.core.capture import Capture
+    from graphlife.core.suspension import Suspension
 
 
 class State(enum.StrEnum):
@@ -38,6 +40,7 @@ class State(enum.StrEnum):
     OPEN = "open"
     COMMITTED = "committed"
     ROLLED_BACK = "rolled_back"
+    SUSPENDED = "suspended"
     CLOSED = "closed"
     BROKEN = "broken"
 
@@ -45,6 +48,13 @@ class State(enum.StrEnum):
 innermost: contextvars.ContextVar["Owner | None"] = contextvars.ContextVar(
     "graphlife_owner", default=None
 )
+
+
+roots: "weakref.WeakSet[Owner]" = weakref.WeakSet()
+"""The outermost owners. One that the program has dropped is kept by its live entries."""
+
+while_open: list[Callable[["Owner"], contextlib.AbstractContextManager[object]]] = []
+"""What the layers above keep in force for each open ``CaptureSession``."""
 
 
 def current_owner() -> "Owner | None":
@@ -62,6 +72,7 @@ class Owner:
         abort: Why it can no longer commit, if so.
         is_announced: Whether the peers' rounds already hold that abort.
         is_watch: Whether it stands in for a ``CaptureSession`` that the program never opened.
+        settings: What must be equal at its commit, on the ranks that have it.
         while_open: Undoes what is in force only until it commits or rolls back.
     """
 
@@ -83,6 +94,8 @@ class Owner:
         self.entries: list[Entry] = []
         self.graphs: dict[str, tuple[Graph, Entry]] = {}
         self.manifest: list[Item] = []
+        self.settings: dict[str, str] = {}
+        self.suspension: Suspension | None = None
         self.capture: Capture | None = None
         self.abort: Abort | None = None
         self.is_announced = False
@@ -90,6 +103,8 @@ class Owner:
         self.restore: list[Callable[[], None]] = []
         self._shared: list[Entry] = []
         self._has_collected = False
+        if parent is None:
+            roots.add(self)
 
     @classmethod
     def outermost(cls, name: str, team: Team, device: Device, timeout: float) -> Self:
@@ -122,6 +137,7 @@ class Owner:
 
     def add(self, entry: Entry) -> None:
         self.entries.append(entry)
+        entry.owner = self
         if entry.ranks:
             self._shared.append(entry)
         entry.open()
@@ -185,8 +201,8 @@ class Owner:
         """Meet ``ranks`` (by default all), or raise `CaptureAborted` and never commit."""
         self.raise_if_doomed()
         rounds = self.rounds.among(ranks or self.ranks)
-        items = self.manifest if compare else []
-        outcome = rounds.agree(self.path, purpose, payload, items, self.timeout)
+        items, settings = (self.manifest, self.settings) if compare else ([], None)
+        outcome = rounds.agree(self.path, purpose, payload, items, self.timeout, settings)
         if isinstance(outcome, Agreed):
             return outcome
         self.abort = outcome

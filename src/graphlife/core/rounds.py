@@ -67,9 +67,18 @@ class Rounds:
         return self._narrower.setdefault(ranks, Rounds(self.team, ranks, key, self))
 
     def agree(
-        self, path: Path, purpose: str, payload: object, items: list[Item], timeout: float
+        self,
+        path: Path,
+        purpose: str,
+        payload: object,
+        items: list[Item],
+        timeout: float,
+        settings: dict[str, str] | None = None,
     ) -> Agreed | Abort:
-        """Wait until all ranks are at the same ``purpose``, with the same manifest."""
+        """Wait until all ranks are at the same ``purpose``, with the same manifest.
+
+        Each of ``settings`` must be equal on the ranks that have it.
+        """
         ballot = self._next()
         if len(self.ranks) == 1:
             return Agreed({self.team.rank: payload}, ballot.key)
@@ -77,6 +86,7 @@ class Rounds:
             "path": path,
             "purpose": purpose,
             "payload": payload,
+            "settings": settings or {},
             "digest": manifest.digest(manifest.view(items, self.ranks)),
             "subgroups": [
                 (ranks, manifest.digest(manifest.view(items, ranks)))
@@ -87,6 +97,9 @@ class Rounds:
         events.info("vote.cast", digest=vote["digest"], **where)
 
         def otherwise(missing: list[int]) -> Json:
+            if ballot.trouble is not None:
+                reason = f"rank {self.team.rank} failed in {purpose} with {ballot.trouble}"
+                return Abort(path, self.team.rank, reason).as_outcome()
             abort = self._wider_abort(path) or self._impatience(path, purpose, missing, timeout)
             return abort.as_outcome()
 
@@ -103,7 +116,8 @@ class Rounds:
                 abort = self._explain(abort, ballot.key, items, **outcome["compare"])
         except RuntimeError as error:
             abort = self._store_lost(path, error)
-        events.info("vote.decided", agreed=False, culprit=abort.rank, reason=abort.reason, **where)
+        event = "vote.unknown" if isinstance(abort, StoreLost) else "vote.decided"
+        events.info(event, agreed=False, culprit=abort.rank, reason=abort.reason, **where)
         return abort
 
     def veto(self, abort: Abort) -> Abort:
@@ -209,6 +223,15 @@ def _tally(votes: dict[int, Json]) -> Json:
     for ranks, reported in digests.items():
         if split := _odd_one_out({rank: reported.get(rank) for rank in ranks}):
             return mismatch(*split, ranks, "the ranks recorded different work")
+
+    for name in sorted({name for vote in votes.values() for name in vote["settings"]}):
+        values = {
+            r: vote["settings"][name] for r, vote in votes.items() if name in vote["settings"]
+        }
+        if split := _odd_one_out(values):
+            found = " but ".join(f"{values[rank]} on rank {rank}" for rank in split[0])
+            reason = f"{name} is {found}. Give it one value on all ranks, and restart them"
+            return Abort(scope, split[1], reason).as_outcome()
 
     payloads = [(rank, vote["payload"]) for rank, vote in votes.items()]
     return {"payloads": [pair for pair in payloads if pair[1] is not None]}

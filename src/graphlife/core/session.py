@@ -9,7 +9,7 @@ from typing import Self, TypeVar
 
 import torch.distributed as dist
 
-from graphlife.core import auditing, events, faults, interrupts, ledger, transaction
+from graphlife.core import auditing, events, faults, interrupts, ledger, suspension, transaction
 from graphlife.core.auditing import Finding, checked_mode, default_mode
 from graphlife.core.capture import CaptureBlock
 from graphlife.core.deadline import DEFAULT_TIMEOUT, checked_timeout
@@ -18,7 +18,7 @@ from graphlife.core.errors import UsageError, checked_name
 from graphlife.core.graph import Graph
 from graphlife.core.interrupts import shielded, shielded_enter
 from graphlife.core.ledger import Entry, Phase, Resource, ResourceInfo, Step
-from graphlife.core.owner import Owner, State, current_owner, innermost
+from graphlife.core.owner import Owner, State, current_owner, innermost, while_open
 from graphlife.core.release import as_error
 from graphlife.core.team import solo, team_of
 from graphlife.core.transaction import Checkpoint
@@ -187,9 +187,32 @@ class CaptureSession:
     def verify(self) -> list[Finding]:
         """What is wrong with the memory of its graphs, nested sessions included. It is local.
 
-        After a rollback, that is the tensors which have outlived their graphs.
+        After a rollback, that is the tensors which have outlived their graphs. After `resume`, it
+        includes the buffers that lost their contents and have not been written since.
         """
         return auditing.auditor.verify(self._entered) if self._entered else []
+
+    @shielded
+    def suspend(self) -> None:
+        """Call it before the graphs' memory is paused. Until `resume`, they refuse to replay.
+
+        Collective and repeatable. It covers nested sessions, and all ranks suspend or none does.
+
+        Raises:
+            UsageError: It is not committed, or a pause would leave NCCL a stale registration.
+            CaptureAborted: Another rank refused, or did not come.
+        """
+        suspension.suspend(self._owner)
+
+    @shielded
+    def resume(self) -> None:
+        """Call it once all of the graphs' memory is back. Collective and repeatable.
+
+        Raises:
+            UsageError: Some memory is still paused. All ranks stay suspended.
+            CaptureAborted: Another rank refused, or did not come.
+        """
+        suspension.resume(self._owner)
 
     @shielded
     def close(self) -> None:
@@ -260,6 +283,8 @@ class CaptureSession:
         owner.restore = [owner.device.save_stream(), owner.device.save_random_state()]
         owner.while_open.enter_context(interrupts.relaying())
         owner.while_open.enter_context(owner.device.watching())
+        for keep_in_force in while_open:
+            owner.while_open.enter_context(keep_in_force(owner))
         _open_sessions[owner] = self
         owner.while_open.callback(_open_sessions.pop, owner)
         innermost.set(owner)

@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
-from graphlife.core.deadline import Deadline, in_background
+from graphlife.core.deadline import GRACE, Deadline, in_background
 from graphlife.core.errors import GraphlifeError, UsageError
 from graphlife.core.identity import global_rank
 
@@ -35,6 +35,7 @@ class Team:
         self.rank = rank
         self.absent: set[int] = set()
         self._store = store
+        self._has_failed = False
         self._idle: list[Store] = []
         self._uses: collections.Counter[str] = collections.Counter()
         self._unread: collections.deque[str] = collections.deque(maxlen=16)
@@ -54,14 +55,24 @@ class Team:
 
         def run() -> _T:
             store = self._connect()
-            result = job(store)
+            try:
+                result = job(store)
+            except dist.DistNetworkError:
+                self._has_failed = True
+                raise
+            self._has_failed = False
             self._idle.append(store)  # not after an error, which may leave a reply half read
             return result
 
         return in_background(run)
 
     def call(self, job: Callable[[Store], _T]) -> _T:
-        return Deadline(STORE_PATIENCE).result(self.start(job), "the group's store")
+        """A store that has failed gets only a moment, since a release asks it many things."""
+        deadline = Deadline(GRACE if self._has_failed else STORE_PATIENCE)
+        asking = self.start(job)
+        if not deadline.wait(asking):
+            self._has_failed = True
+        return deadline.result(asking, "the group's store")
 
     def _connect(self) -> Store:
         if self._store is None:
@@ -92,6 +103,21 @@ class Team:
             return True
         waiting = self.start(wait)
         return deadline.wait(waiting) and waiting.exception() is None and waiting.result()
+
+    def part(self, deadline: Deadline) -> bool:
+        """Say that this rank is done with the store. Rank 0 waits until all are."""
+        key = self.next_key("shutdown")
+
+        def sign_off(store: Store) -> bool:
+            store.add(key, 1)
+            if self.rank != 0:
+                return True
+            are_done = deadline.poll(lambda: store.add(key, 0) == len(self.ranks))
+            return are_done and store.delete_key(key)
+
+        waiting = self.start(sign_off)
+        patience = deadline if self.rank == 0 else Deadline(min(deadline.seconds, STORE_PATIENCE))
+        return patience.wait(waiting) and waiting.exception() is None and waiting.result()
 
 
 _teams: weakref.WeakKeyDictionary[dist.ProcessGroup, Team] = weakref.WeakKeyDictionary()

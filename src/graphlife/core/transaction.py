@@ -7,6 +7,7 @@ import attrs
 from graphlife.core import auditing, events, faults, interrupts
 from graphlife.core.deadline import GRACE, Deadline
 from graphlife.core.errors import CaptureAborted, ChannelBroken, UsageError, summarize
+from graphlife.core.ledger import Entry
 from graphlife.core.manifest import Item
 from graphlife.core.owner import Owner, State
 from graphlife.core.release import Problem, as_error, release
@@ -44,7 +45,7 @@ def commit(owner: Owner) -> None:
     owner.state = State.COMMITTED
     events.info("session.committed", session=owner.name, provisional=owner.parent is not None)
     if owner.parent is None:
-        _linger(owner, Deadline(owner.timeout))
+        linger(owner, Deadline(owner.timeout))
     else:
         owner.parent.manifest.append(Item(f"CaptureSession {owner.name!r}", owner.ranks))
 
@@ -104,12 +105,33 @@ def roll_back_to(owner: Owner, checkpoint: Checkpoint) -> None:
         raise error
 
 
-def close(*owners: Owner) -> list[Problem]:
+def close(*owners: Owner, timeout: float | None = None) -> list[Problem]:
     """Release the owners as one, so that no rank waits on one before it has let go of the rest."""
     for owner in owners:
         if outer := next((o for o in owner.lineage() if o.state is State.OPEN), None):
             outer.manifest.append(Item(f"the closing of {owner.name!r}", owner.ranks))
-    return _release(owners, State.CLOSED, owners[0].timeout)
+    timeout = timeout or owners[0].timeout
+    return _release(owners, State.CLOSED, timeout, timeout)
+
+
+def release_early(entries: list[Entry], timeout: float) -> list[Problem]:
+    """Release entries that need no peer, and leave their owners as they are."""
+    owners = list(dict.fromkeys(entry.owner for entry in entries if entry.owner is not None))
+    devices, peers = {owner.device for owner in owners}, Deadline(timeout)
+    if not owners:
+        return release(entries, devices, timeout, peers, lambda: None)
+    with auditing.auditor.releasing(owners, entries, None) as after_graphs:
+        return release(entries, devices, timeout, peers, after_graphs)
+
+
+def patience_of(owner: Owner) -> float:
+    """A rank that has just missed one deadline is not given a second."""
+    return min(GRACE, owner.timeout) if owner.rounds.team.absent else owner.timeout
+
+
+def linger(owner: Owner, deadline: Deadline) -> None:
+    if not owner.rounds.team.linger(deadline):
+        events.info("store.unread", session=owner.name)
 
 
 def _vote(owner: Owner) -> None:
@@ -127,9 +149,7 @@ def _vote(owner: Owner) -> None:
 
 
 def _roll_back(owner: Owner) -> list[Problem]:
-    # A rank that has just missed one deadline is not given a second.
-    patience = min(GRACE, owner.timeout) if owner.rounds.team.absent else owner.timeout
-    problems = _release((owner,), State.ROLLED_BACK, patience)
+    problems = _release((owner,), State.ROLLED_BACK, owner.timeout, patience_of(owner))
     for restore in owner.restore:
         try:
             restore()
@@ -138,7 +158,9 @@ def _roll_back(owner: Owner) -> list[Problem]:
     return problems
 
 
-def _release(owners: tuple[Owner, ...], goal: State, patience: float) -> list[Problem]:
+def _release(
+    owners: tuple[Owner, ...], goal: State, timeout: float, patience: float
+) -> list[Problem]:
     entries = [entry for owner in owners for entry in owner.live_entries()]
     devices = {inner.device for owner in owners for inner in owner.tree()}
     peers = Deadline(patience)
@@ -150,11 +172,12 @@ def _release(owners: tuple[Owner, ...], goal: State, patience: float) -> list[Pr
                 inner.state = State.BROKEN
     since = owners[0].serial if goal is State.ROLLED_BACK else None
     with auditing.auditor.releasing(owners, entries, since) as after_graphs:
-        problems = release(entries, devices, owners[0].timeout, peers, after_graphs)
+        problems = release(entries, devices, timeout, peers, after_graphs)
     for owner in owners:
         _settle(owner, goal)
-    if not any(outer.state is State.OPEN for outer in owners[0].lineage()):
-        _linger(owners[0], peers)
+    for owner in owners:
+        if not any(outer.state is State.OPEN for outer in owner.lineage()):
+            linger(owner, peers)
     return problems
 
 
@@ -162,13 +185,8 @@ def _settle(owner: Owner, goal: State) -> None:
     for child in list(owner.children):
         _settle(child, goal)
     owner.forget_released()
-    owner.manifest = []
+    owner.manifest, owner.suspension = [], None
     owner.state = State.BROKEN if owner.entries or owner.children else goal
     events.info(f"session.{owner.state}", session=owner.name)
     if owner.state is goal and owner.parent is not None and owner in owner.parent.children:
         owner.parent.children.remove(owner)
-
-
-def _linger(owner: Owner, deadline: Deadline) -> None:
-    if not owner.rounds.team.linger(deadline):
-        events.info("store.unread", session=owner.name)

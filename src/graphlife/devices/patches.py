@@ -2,11 +2,19 @@
 
 import contextlib
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 Method = Callable[..., Any]
+
+
+class _Patch(NamedTuple):
+    original: Method
+    patched: Method
+    stored: object
+    """What the host itself held. For a pybind11 class, only that binds to an instance."""
 
 
 class Patches:
@@ -14,12 +22,12 @@ class Patches:
 
     def __init__(self, wrappers: dict[tuple[object, str], Method]) -> None:
         self._wrappers = wrappers
-        self._installed: dict[tuple[object, str], tuple[Method, Method]] = {}
+        self._installed: dict[tuple[object, str], _Patch] = {}
         self._users = 0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a finaliser may leave while this thread enters
 
     def original(self, host: object, name: str) -> Method:
-        return self._installed[host, name][0]
+        return self._installed[host, name].original
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -33,17 +41,17 @@ class Patches:
         finally:
             with self._lock:
                 self._users -= 1
-                for (host, name), (original, patched) in list(self._installed.items()):
+                for (host, name), (_, patched, stored) in list(self._installed.items()):
                     if not self._users and getattr(host, name) is patched:
-                        setattr(host, name, original)
+                        setattr(host, name, stored)
                         del self._installed[host, name]
 
     def _install(self, host: object, name: str, wrapper: Method) -> None:
-        original = getattr(host, name)
+        original, stored = getattr(host, name), inspect.getattr_static(host, name)
 
         @functools.wraps(original)
         def patched(*args: Any, **kwargs: Any) -> Any:
             return wrapper(original, *args, **kwargs)
 
         setattr(host, name, patched)
-        self._installed[host, name] = (original, patched)
+        self._installed[host, name] = _Patch(original, patched, stored)

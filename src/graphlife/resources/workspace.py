@@ -13,7 +13,7 @@ from graphlife.core.capture import locate
 from graphlife.core.device import DeviceLike, resolve
 from graphlife.core.errors import UsageError, checked_name
 from graphlife.core.interrupts import shielded
-from graphlife.core.ledger import ResourceInfo
+from graphlife.core.ledger import ResourceInfo, closers
 from graphlife.core.owner import Owner
 from graphlife.devices.storages import Sighting
 from graphlife.resources import holds
@@ -42,6 +42,7 @@ class Workspace:
         self._device = resolve(device, f"Workspace {name!r}")
         self._lanes: dict[Hashable, _Lane] = {}
         self._is_closed = False
+        closers[self] = Workspace.close
         weakref.finalize(self, _warn_if_unclosed, name, self._lanes)
 
     def get(self, shape: int | Sequence[int], dtype: torch.dtype) -> torch.Tensor:

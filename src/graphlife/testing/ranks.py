@@ -11,7 +11,7 @@ import socket
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
@@ -77,7 +77,8 @@ def run_ranks(
         device: ``"cpu"`` or ``"cuda"``. Each rank has a GPU of its own while there are enough.
         backend: ``"gloo"`` or ``"nccl"``.
         timeout: Seconds until the ranks print their stacks and are killed.
-        env: Variables to set in the ranks before they start CUDA.
+        env: Variables to set in the ranks before they start CUDA. With the loader's, such as
+            ``LD_PRELOAD``, each rank starts a new interpreter, which is slower.
         may_die: Ranks that the test kills. Their result is ``None``.
 
     Raises:
@@ -88,8 +89,10 @@ def run_ranks(
     if device not in ("cpu", "cuda") or (device == "cuda" and not torch.cuda.device_count()):
         raise UsageError(f"there is no device {device!r} here. Pass 'cpu', or 'cuda' with a GPU.")
     deadline = Deadline(checked_timeout(timeout, "run_ranks"))
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])  # so torch is imported once, not once per rank
+    loader = {name: value for name, value in (env or {}).items() if name.startswith("LD_")}
+    forking = multiprocessing.get_context("forkserver")
+    forking.set_forkserver_preload([__name__])  # so torch is imported once, not once per rank
+    context = multiprocessing.get_context("spawn") if loader else forking
     processes: list[BaseProcess] = []
     pipes: list[Connection] = []
     try:
@@ -100,7 +103,7 @@ def run_ranks(
             for rank in range(world_size):
                 ours, theirs = context.Pipe()
                 pipes.append(ours)
-                with theirs:
+                with theirs, _inherited(loader):
                     arguments = (plan, rank, theirs, None if rank else listener)
                     process = context.Process(target=_serve, args=arguments, name=f"rank-{rank}")
                     process.start()
@@ -114,6 +117,19 @@ def run_ranks(
             started.join(leaving.remaining)
             started.kill()
             started.join(_TO_EXIT)
+
+
+@contextlib.contextmanager
+def _inherited(variables: dict[str, str]) -> Iterator[None]:
+    """`multiprocessing` cannot give a new interpreter an environment other than our own."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _collect(

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch._C._distributed_c10d import Work, _create_work_from_future  # type: ignore[attr-defined]
 from torch._ops import OpOverload
+from torch.distributed import ProcessGroup
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -64,13 +65,15 @@ class CpuRecording:
     Attributes:
         inputs: Each storage from outside its pool, as it was when the first operator used it.
         outputs: The storages that its operators made.
+        groups: The process groups of its collectives.
     """
 
     def __init__(self, timeout: float, pool: object) -> None:
         self.nbytes = 0
         self.inputs: dict[tuple[int, int], tuple[Sighting, str]] = {}
         self.outputs: list[Sighting] = []
-        self._pool = object() if pool is None else pool
+        self.groups: list[ProcessGroup] = []
+        self.pool = object() if pool is None else pool
         self.steps: list[Callable[[], object]] = []
         self._timeout = datetime.timedelta(seconds=timeout)
         self._capturing = contextlib.ExitStack()
@@ -97,6 +100,7 @@ class CpuRecording:
 
     def reset(self) -> None:
         self.steps.clear()
+        self.groups.clear()
 
     def refuse(self, operation: object) -> RuntimeError:
         self._invalidated = RuntimeError(
@@ -108,7 +112,7 @@ class CpuRecording:
     def note_inputs(self, operator: str, tree: Any) -> None:
         for tensor in _tensors(tree):
             storage = tensor.untyped_storage()
-            if storage.nbytes() and _pool_of.get(storage) != self._pool:
+            if storage.nbytes() and _pool_of.get(storage) != self.pool:
                 whole = tensor if tensor._base is None else tensor._base
                 key = id(storage), storage.data_ptr()
                 self.inputs.setdefault(key, (Sighting.of(storage, whole), operator))
@@ -123,7 +127,7 @@ class CpuRecording:
             return self._record_collective(op, *_frozen((args, kwargs)))
 
         if op is torch.ops.aten.lift_fresh.default:  # torch.tensor() has just made its argument
-            _pool_of[args[0].untyped_storage()] = self._pool
+            _pool_of[args[0].untyped_storage()] = self.pool
 
         written = list(_written(op, args, kwargs))
         for tensor in written:
@@ -138,7 +142,7 @@ class CpuRecording:
         for tensor in fresh.values():
             self.nbytes += tensor.nbytes
             self.outputs.append(Sighting.of(tensor.untyped_storage(), tensor))
-            _pool_of[tensor.untyped_storage()] = self._pool
+            _pool_of[tensor.untyped_storage()] = self.pool
             if tensor.is_floating_point():
                 self._undo.callback(tensor.fill_, torch.nan)
         if written or fresh:
@@ -160,6 +164,8 @@ class CpuRecording:
                 ) from error
 
         self.steps.append(run)
+        boxed = (argument for argument in args if isinstance(argument, torch.ScriptObject))
+        self.groups.append(ProcessGroup.unbox(next(boxed)))  # a reduction's operator comes later
         finished: torch.futures.Future[None] = torch.futures.Future()
         finished.set_result(None)
         work = _create_work_from_future(finished).boxed()

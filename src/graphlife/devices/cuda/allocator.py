@@ -25,6 +25,7 @@ class Block(NamedTuple):
     pool: Pool
     stream: int
     device: int
+    is_expandable: bool
 
 
 class Blocks:
@@ -40,6 +41,7 @@ class Blocks:
                 segment["segment_pool_id"],
                 segment["stream"],
                 segment["device"],
+                segment["is_expandable"],
             )
             for segment in _segments(pool)
             for block in segment["blocks"]

@@ -10,7 +10,7 @@ from graphlife.core.deadline import Deadline, in_background
 from graphlife.core.device import Transport
 from graphlife.core.errors import DeadlineExceeded, GraphlifeError
 from graphlife.core.owner import Owner
-from graphlife.devices.cuda import foreign, repair
+from graphlife.devices.cuda import foreign, pages, repair
 from graphlife.devices.cuda.allocator import empty_caches, reserved_bytes
 from graphlife.devices.cuda.driver import call, context, cu, outside_capture
 from graphlife.devices.cuda.memory import MappedMailbox
@@ -78,7 +78,8 @@ class CudaDevice:
     def allocate(self, nbytes: int) -> torch.UntypedStorage:
         # torch draws on a graph's pool for the streams that are capturing it, and only for those.
         aside = service_stream(self._index) if self.is_capturing() else None
-        with outside_capture(self._index), torch.cuda.stream(aside):
+        staying = pages.unpausable() if aside else contextlib.nullcontext()
+        with outside_capture(self._index), torch.cuda.stream(aside), staying:
             return torch.UntypedStorage(nbytes, device=self.name)
 
     def note_use(self, tensor: torch.Tensor) -> None:

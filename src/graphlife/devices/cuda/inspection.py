@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from graphlife.devices.cuda.native import Words, peek
 
 _LOWEST_ADDRESS = 1 << 32
 _FEW = 512
+_NCCL_KERNEL = re.compile(r"nccl(Dev|Sym\w*Dev)?Kernel")
 _TYPE = cu.CUgraphNodeType
 _POINTERLESS = {
     int(getattr(_TYPE, f"CU_GRAPH_NODE_TYPE_{name}"))
@@ -69,6 +71,11 @@ class Reading:
         words = np.concatenate([np.zeros(0, np.int64), *(found.words for found in self.arguments)])
         words = np.sort(words[(words >= _LOWEST_ADDRESS) & (words < native.HIGHEST_ADDRESS)])
         return {*words[np.diff(words, prepend=0) != 0].tolist(), *self.operands}
+
+    def nccl_words(self) -> set[int]:
+        """What NCCL's kernels were passed: their buffers, unless one kernel has very many."""
+        ours = (found for found in self.arguments if _NCCL_KERNEL.search(found.symbol))
+        return {word for found in ours for word in found.words.tolist()}
 
     def witness(self, start: int, nbytes: int) -> Witness:
         """The best evidence that the graph points into this range. It is slow, and seldom asked."""

@@ -1,0 +1,117 @@
+"""What graphs' memory held before a pause: put back if it is in their pools, else reported."""
+
+import weakref
+from typing import NamedTuple
+
+import attrs
+import torch
+
+from graphlife.audit.cuda_needs import Needs, PageMap
+from graphlife.core import events
+from graphlife.core.auditing import Finding
+from graphlife.core.deadline import Deadline
+from graphlife.core.owner import Owner, State
+from graphlife.devices.cuda.allocator import Block
+from graphlife.devices.cuda.pages import Contents, contents_of, words_of
+
+
+class _Loss(NamedTuple):
+    finding: Finding
+    left: Contents
+
+
+@attrs.define
+class _Losses:
+    unwritten: dict[Block, _Loss] = attrs.Factory(dict)
+    told: set[Block] = attrs.Factory(set)
+
+
+_losses: weakref.WeakKeyDictionary[Owner, _Losses] = weakref.WeakKeyDictionary()
+
+
+class Keepsake:
+    """Weights and caches are too large to copy, and a program often means to replace them."""
+
+    def __init__(self, needs: list[Needs], then: PageMap) -> None:
+        self._then = then
+        self._users: dict[Block, list[tuple[Needs, int]]] = {}
+        self._lost: dict[Block, Contents] = {}
+        for each in needs:
+            for address in each.buffers:
+                if (block := then.blocks.at(address)) is not None and block.is_active:
+                    self._users.setdefault(block, []).append((each, address))
+        mapped = [block for block in self._users if then.allocation(block.address)]
+        pools = {each.graph._pool for each in needs}
+        self._before = contents_of(mapped)
+        self._copies = {block: words_of(block).cpu() for block in mapped if block.pool in pools}
+
+    def restore(self, now: PageMap) -> None:
+        """Only blank memory is written, so nothing that the program has put there since is lost."""
+        moved = [
+            block
+            for block in self._users
+            if _is_there(block, now) and self._then.has_moved(block.address, now)
+        ]
+        self._lost = {}
+        for block, found in contents_of(moved).items():
+            if found.is_blank and block in self._copies:
+                words_of(block).copy_(self._copies[block])
+            elif found != self._before[block] if block in self._before else found.is_blank:
+                self._lost[block] = found
+        for device in {block.device for block in moved}:
+            torch.cuda.current_stream(device).synchronize()  # graphs may replay on any stream
+
+    def report(self) -> None:
+        by_owner: dict[Owner, dict[Block, _Loss]] = {}
+        for block, left in self._lost.items():
+            for each, address in reversed(self._users[block]):
+                if each.is_live:
+                    by_owner.setdefault(each.owner, {})[block] = _loss(each, address, block, left)
+        for owner, lost in by_owner.items():
+            _log(owner, lost)
+
+
+def losses(owner: Owner) -> list[Finding]:
+    """The losses that nothing has been written over."""
+    if owner.state is State.SUSPENDED or not (known := _losses.get(owner)):
+        return []
+    if known.unwritten and not owner.device.is_capturing():
+        owner.device.synchronize(Deadline(owner.timeout))
+        now = PageMap()
+        there = [b for b in known.unwritten if _is_there(b, now) and now.allocation(b.address)]
+        kept = {b for b, found in contents_of(there).items() if found == known.unwritten[b].left}
+        known.unwritten = {b: loss for b, loss in known.unwritten.items() if b in kept}
+    live = {label for label, (_, entry) in owner.graphs.items() if entry.is_live}
+    return [loss.finding for loss in known.unwritten.values() if loss.finding.graph in live]
+
+
+def _is_there(block: Block, now: PageMap) -> bool:
+    return now.blocks.at(block.address) == block
+
+
+def _loss(needs: Needs, address: int, block: Block, left: Contents) -> _Loss:
+    buffer = needs.describe(address)
+    fate = "lost its contents in a pause" if left.is_blank else "changed while it was suspended"
+    message = (
+        f"{needs} points at {buffer}, which {fate}. Write it before the next replay, or have the "
+        "memory saver back it up."
+    )
+    names = needs.owner.name, needs.graph.label
+    return _Loss(
+        Finding("lost", *names, None, buffer, block.requested, left.is_blank, message), left
+    )
+
+
+def _log(owner: Owner, lost: dict[Block, _Loss]) -> None:
+    """A cache is dropped in every sleep, so a buffer is worth only one warning."""
+    known = _losses.setdefault(owner, _Losses())
+    known.unwritten |= lost
+    new = [loss.finding for block, loss in lost.items() if block not in known.told]
+    known.told.update(lost)
+    nbytes = sum(block.requested for block in lost)
+    fields = {"session": owner.name, "buffers": len(lost), "nbytes": nbytes}
+    if new:
+        more = f" verify() lists {len(new) - 1} more." if len(new) > 1 else ""
+        events.warning("memory.lost", new[0].message + more, **fields)
+    else:
+        events.info("memory.lost", **fields)

@@ -1,0 +1,149 @@
+"""Which of a graph's memory a pause can take away, and whether that is back."""
+
+import collections
+from collections.abc import Iterable
+
+import attrs
+
+from graphlife.audit import footprint
+from graphlife.audit.footprint import Footprint
+from graphlife.audit.targets import Moment, Target
+from graphlife.core.graph import Graph
+from graphlife.core.owner import Owner
+from graphlife.devices.cuda import pages
+from graphlife.devices.cuda.allocator import Block, Blocks
+from graphlife.devices.cuda.memory import Allocation, allocations
+from graphlife.devices.cuda.pages import Kind
+from graphlife.resources import groups, nccl_variable, registrations
+
+_AT_CAPTURE = (
+    "NCCL's graph registration was on when it was captured. Call graphlife.nccl."
+    "configure_graph_registration(pausable_pool=True) before NCCL starts, in a new process"
+)
+
+
+class PageMap:
+    """What is mapped where, at one moment."""
+
+    def __init__(self) -> None:
+        self.blocks = Blocks()
+        self.pools: dict[object, list[Block]] = collections.defaultdict(list)
+        for block in self.blocks.all:
+            self.pools[block.pool].append(block)
+        self._found: dict[int, Allocation | None] = {}
+        self._kinds: dict[int, Kind] = {}
+
+    def allocation(self, address: int) -> Allocation | None:
+        if address not in self._found:
+            self._found[address] = allocations([address]).get(address)
+        return self._found[address]
+
+    def kind(self, address: int) -> Kind:
+        """What torch holds and the driver does not know is paused already."""
+        if address not in self._kinds:
+            block = self.blocks.at(address)
+            if block is not None and block.is_expandable:
+                self._kinds[address] = Kind.FIXED
+            elif block is not None and self.allocation(address) is None:
+                self._kinds[address] = Kind.PAUSABLE
+            else:
+                self._kinds[address] = pages.kind_of(address)
+        return self._kinds[address]
+
+    def movable(self, addresses: Iterable[int]) -> list[int]:
+        """It also fixes where each is mapped, for later questions."""
+        found = [address for address in addresses if self.kind(address) is not Kind.FIXED]
+        for address in found:
+            self.allocation(address)
+        return found
+
+    def of_pool(self, pool: object) -> list[int]:
+        return self.movable(block.address for block in self.pools.get(pool, ()))
+
+    def has_moved(self, address: int, now: "PageMap") -> bool:
+        return self.allocation(address) != now.allocation(address)
+
+
+@attrs.frozen(eq=False)
+class Needs:
+    """The movable memory of one graph.
+
+    Attributes:
+        then: The memory as it was before the pause.
+        buffers: By address. ``None`` stands for a part of a graph's pool.
+        registered: The addresses whose pages NCCL relies on, each with the cause and its remedy.
+    """
+
+    owner: Owner
+    graph: Graph
+    footprint: Footprint | None
+    then: PageMap
+    buffers: dict[int, Target | None]
+    registered: dict[int, str]
+
+    def __str__(self) -> str:
+        return f"graph {self.graph.label!r} of {self.owner.name!r}"
+
+    @property
+    def is_live(self) -> bool:
+        graph, entry = self.owner.graphs.get(self.graph.label, (None, None))
+        return graph is self.graph and entry is not None and entry.is_live
+
+    def describe(self, address: int) -> str:
+        target = self.buffers.get(address)
+        return target.describe(Moment(is_brief=True)) if target else f"its pool, at {address:#x}"
+
+    def hazard(self) -> str | None:
+        """Why a pause would ruin the graph."""
+        for address, cause in self.registered.items():
+            if self.then.kind(address) is Kind.PAUSABLE:
+                return (
+                    f"{self} holds NCCL on pausable memory ({self.describe(address)}), and would "
+                    f"hang on the new pages. {cause}."
+                )
+        return None
+
+    def absence(self, now: PageMap) -> str | None:
+        """What is still paused. What torch has freed meanwhile is for the audit to report."""
+        for address in self.buffers:
+            is_freed = self.then.blocks.at(address) and not now.blocks.at(address)
+            if now.allocation(address) is None and not is_freed:
+                return f"{self} points at paused memory ({self.describe(address)})"
+        return None
+
+    def staleness(self, now: PageMap) -> str | None:
+        for address, cause in self.registered.items():
+            if self.then.has_moved(address, now):
+                return (
+                    f"{self} holds NCCL on memory that has new pages ({self.describe(address)}), "
+                    f"and would hang. {cause}."
+                )
+        return None
+
+
+def needs_of(graphs: Iterable[tuple[Owner, Graph]], then: PageMap) -> list[Needs]:
+    footprints = {each.graph: each for each in footprint.live()}
+    return [_needs(owner, graph, footprints.get(graph), then) for owner, graph in graphs]
+
+
+def _needs(owner: Owner, graph: Graph, traced: Footprint | None, then: PageMap) -> Needs:
+    pool = then.of_pool(graph._pool)
+    buffers: dict[int, Target | None] = dict.fromkeys(pool)
+    if traced is not None:
+        targets = {target.address: target for target in traced.uses if target.nbytes}
+        buffers |= {address: targets[address] for address in then.movable(sorted(targets))}
+        buffers |= {address: None for other in traced.borrowed for address in then.of_pool(other)}
+
+    registered: dict[int, str] = {}
+    if (use := groups.use_of(graph)) is None:
+        # Unread, it may have NCCL's kernels from a communicator that torch does not know.
+        if traced is None and len(owner.ranks) > 1 and nccl_variable.in_force().is_on:
+            registered = dict.fromkeys(pool, _AT_CAPTURE)
+    elif use.is_registered:
+        passed = filter(None, map(then.blocks.at, sorted(use.words or ())))
+        registered = dict.fromkeys([*then.movable(b.address for b in passed), *pool], _AT_CAPTURE)
+    for registration in registrations.live():
+        if use in registration.users:
+            cause = f"It captured {registration}. Allocate that pool outside the memory saver"
+            registered |= dict.fromkeys(then.of_pool(registration.pool.id), cause)
+    return Needs(owner, graph, traced, then, buffers, registered)

@@ -1,0 +1,136 @@
+"""How a committed owner goes to sleep and wakes: on all ranks, or on none."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple, NoReturn
+
+import attrs
+
+from graphlife.core import auditing, events, faults, interrupts
+from graphlife.core.deadline import Deadline
+from graphlife.core.errors import CaptureAborted, StaleGraph, UsageError, summarize
+from graphlife.core.owner import Owner, State
+from graphlife.core.rounds import Abort
+from graphlife.core.transaction import linger, patience_of
+
+
+class _Change(NamedTuple):
+    verb: str
+    purpose: str
+    otherwise: str
+
+
+_SUSPEND = _Change("suspend", "the suspension", "is not suspended")
+_RESUME = _Change("resume", "the resumption", "stays suspended")
+_REGISTER = _RESUME._replace(purpose="the end of the resumption")
+
+
+@attrs.frozen
+class Suspension:
+    """What one ``suspend()`` did. Closing ``barred`` lets the graphs replay again."""
+
+    owners: list[Owner]
+    slumber: auditing.Slumber
+    barred: contextlib.ExitStack
+
+
+def suspend(owner: Owner) -> None:
+    _require_committed(owner, _SUSPEND)
+    if owner.state is State.COMMITTED:
+        awake = [inner for inner in owner.tree() if inner.state is State.COMMITTED]
+        with contextlib.ExitStack() as barred:
+            with _deciding(owner, _SUSPEND):
+                faults.reach("suspend")
+                for inner in awake:
+                    for label, (graph, _) in inner.graphs.items():
+                        refuse = functools.partial(_refuse_replay, label, inner.name, owner.name)
+                        barred.enter_context(graph._checking(refuse))
+                _wait_for_devices(owner)
+                slumber = auditing.auditor.slumber(awake)
+            owner.suspension = Suspension(awake, slumber, barred.pop_all())
+        _move(awake, State.COMMITTED, State.SUSPENDED, "session.suspended")
+    for suspension in _suspensions(owner):
+        suspension.slumber.begin()
+
+
+def resume(owner: Owner) -> None:
+    _require_committed(owner, _RESUME)
+    if owner.parent is not None and owner.parent.state is State.SUSPENDED:
+        raise UsageError(
+            f"cannot resume {owner.name!r} while {owner.parent.name!r} around it is suspended. "
+            "Resume that."
+        )
+    if not (suspensions := _suspensions(owner)):
+        return
+    with _deciding(owner, _RESUME):
+        faults.reach("resume")
+        _wait_for_devices(owner)
+        for suspension in suspensions:
+            suspension.slumber.restore()
+    with contextlib.ExitStack() as undo:
+        # Registering can be collective, so no rank starts before all are awake, and after a
+        # failure all start from nothing.
+        with _deciding(owner, _REGISTER):
+            for suspension in suspensions:
+                undo.callback(suspension.slumber.begin)
+                suspension.slumber.register()
+        undo.pop_all()
+    for suspension in suspensions:
+        suspension.slumber.end()
+        suspension.barred.close()
+        suspension.owners[0].suspension = None
+        _move(suspension.owners, State.SUSPENDED, State.COMMITTED, "session.resumed")
+
+
+def _require_committed(owner: Owner, change: _Change) -> None:
+    action = f"cannot {change.verb} {owner.name!r}"
+    if owner.root.state is State.OPEN:
+        raise UsageError(f"{action} while {owner.root.name!r} is open. Leave its with block first.")
+    if owner.state not in (State.COMMITTED, State.SUSPENDED):
+        raise UsageError(f"{action}: it is {owner.state}. Use a committed CaptureSession.")
+    owner.require_no_capture(f"{change.verb}()")
+
+
+@contextlib.contextmanager
+def _deciding(owner: Owner, change: _Change) -> Iterator[None]:
+    """Vote on whether the block went well. Unlike a commit's, a failure here ends nothing."""
+    rank, lead = owner.rounds.team.rank, f"{owner.name!r} {change.otherwise}"
+    try:
+        try:
+            yield
+            if (interrupt := interrupts.take()) is not None:
+                raise interrupt
+        except BaseException as error:
+            fields = {"session": owner.name, "purpose": change.purpose, "error": summarize(error)}
+            events.error("sleep.failed", f"{lead}: {summarize(error)}", **fields)
+            owner.rounds.veto(Abort(owner.path, rank, f"rank {rank} failed with {fields['error']}"))
+            raise
+        outcome = owner.rounds.agree(owner.path, change.purpose, None, [], owner.timeout)
+        if isinstance(outcome, Abort):
+            raise CaptureAborted(f"{lead}: {outcome.reason}", outcome.rank)
+    finally:
+        linger(owner, Deadline(patience_of(owner)))
+
+
+def _wait_for_devices(owner: Owner) -> None:
+    for outermost in {inner.device: inner for inner in reversed(list(owner.tree()))}.values():
+        outermost.wait_for_device()
+
+
+def _suspensions(owner: Owner) -> list[Suspension]:
+    return [inner.suspension for inner in owner.tree() if inner.suspension is not None]
+
+
+def _move(owners: list[Owner], old: State, new: State, event: str) -> None:
+    for owner in owners:
+        if owner.state is old:  # a nested one may have been closed meanwhile
+            owner.state = new
+            events.info(event, session=owner.name)
+
+
+def _refuse_replay(label: str, owner: str, suspended: str) -> NoReturn:
+    raise StaleGraph(
+        f"graph {label!r} of {owner!r} cannot replay: it is suspended. Resume its memory, then "
+        f"call resume() of {suspended!r} on every rank."
+    )

@@ -1,0 +1,112 @@
+"""Makes graphs and registrations go before their process group, whoever ends that."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from graphlife.core import events, ledger, transaction
+from graphlife.core.deadline import GRACE, Deadline, in_background
+from graphlife.core.device import Device
+from graphlife.core.errors import DeadlineExceeded, GraphlifeError, summarize
+from graphlife.core.interrupts import shielded
+from graphlife.core.ledger import Entry
+from graphlife.core.release import as_error
+from graphlife.devices.patches import Method, Patches
+from graphlife.resources import groups
+
+_first: dict[Entry, weakref.WeakSet[ProcessGroup]] = {}
+
+
+def put_first(entry: Entry, held: Iterable[ProcessGroup]) -> None:
+    """Release ``entry`` before any of ``held`` ends; if it is empty, before the default group."""
+    patched = contextlib.ExitStack()
+    patched.enter_context(_patches.applied())
+    _first[entry] = weakref.WeakSet(held)
+    entry.on_close += (lambda: _first.pop(entry), patched.close)
+
+
+def holders(group: ProcessGroup | None = None) -> list[Entry]:
+    """What must go before ``group``, or before any."""
+    is_default = group is not None and group is dist.group.WORLD
+    pairs = _first.copy().items()
+    return [e for e, held in pairs if group is None or group in held or (is_default and not held)]
+
+
+def devices_of(entries: Iterable[Entry]) -> set[Device]:
+    return {entry.owner.device for entry in entries if entry.owner is not None}
+
+
+def are_stuck(devices: set[Device], timeout: float) -> bool:
+    """Whether work is still running after ``timeout``, even once our own kernels have given up."""
+    if not _are_busy(devices, Deadline(timeout)):
+        return False
+    for entry in ledger.live_entries():
+        entry.cancel()
+    return _are_busy(devices, Deadline(GRACE))
+
+
+def abort(group: ProcessGroup, why: str) -> Future[object]:
+    """Stop the group's kernels now. The future ends only once its graphs are gone."""
+    name = groups.describe(group)
+    events.warning("group.aborted", f"aborting {name}, because {why}.", group=name)
+    with _patches.applied():
+        return in_background(functools.partial(_patches.original(ProcessGroup, "abort"), group))
+
+
+def await_end(ending: Future[object], name: str, timeout: float) -> None:
+    if not Deadline(timeout).wait(ending):
+        raise DeadlineExceeded(
+            f"{name} has not ended after {timeout:g} s. NCCL waits for every graph that captured "
+            "it: reset those that were made outside any CaptureSession."
+        )
+    ending.result()
+
+
+def _are_busy(devices: set[Device], deadline: Deadline) -> bool:
+    for device in devices:
+        try:
+            device.synchronize(deadline)
+        except DeadlineExceeded:
+            return True
+        except GraphlifeError as error:  # the release that follows meets it again, and raises it
+            events.info("device.unready", device=str(device.name), error=summarize(error))
+    return False
+
+
+@shielded
+def _end(original: Method, group: ProcessGroup, *, is_abort: bool) -> None:
+    if not (entries := holders(group)):
+        original(group)
+        return
+    name, timeout = groups.describe(group), max(e.owner.timeout for e in entries if e.owner)
+    for entry in entries:
+        if entry.owner is not None:
+            entry.owner.require_no_capture(f"end {name}")
+    first = f"{entries[0].info.kind} {entries[0].info.name!r} of {entries[0].info.owner!r}"
+    more = f" and {len(entries) - 1} more" if len(entries) > 1 else ""
+    message = f"releasing {first}{more}, since {name} is ending. Call graphlife.shutdown() first."
+    events.warning("group.ending", message, group=name, serials=[e.serial for e in entries])
+
+    end: Callable[[], object] = functools.partial(original, group)
+    aborting = in_background(end) if is_abort else None
+    if aborting is None and are_stuck(devices_of(entries), timeout):
+        aborting = abort(group, f"the device is still busy after {timeout:g} s")
+    problems = transaction.release_early(entries, timeout)
+    if any(entry.is_live and entry.info.kind == "graph" for entry in entries):
+        raise as_error(name, problems)
+    for entry in entries:  # a registration ends with its communicator
+        entry.close()
+    await_end(aborting or in_background(end), name, timeout)
+
+
+_patches = Patches(
+    {
+        (ProcessGroup, "shutdown"): functools.partial(_end, is_abort=False),
+        (ProcessGroup, "abort"): functools.partial(_end, is_abort=True),
+    }
+)

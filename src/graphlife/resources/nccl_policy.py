@@ -1,0 +1,82 @@
+"""When NCCL's graph registration is turned off."""
+
+import os
+
+import attrs
+import torch.distributed as dist
+
+from graphlife.core import events
+from graphlife.core.errors import UsageError
+from graphlife.resources import groups, nccl_variable
+from graphlife.resources.nccl_variable import NAME, Setting
+
+_PAUSABLE = "the graph pool is pausable, and a registration would describe pages that are gone"
+_MULTI_RANK = "several ranks capture, and registration is known to hang some collectives"
+_EARLY = "Call configure_graph_registration() before the first process group is made"
+
+
+@attrs.frozen
+class Decision:
+    """Whether NCCL registers the buffers of captured collectives in this process, and why."""
+
+    enabled: bool
+    reason: str
+
+
+def configure_graph_registration(
+    *, pausable_pool: bool, off_if_multi_rank: bool = False, world_size: int | None = None
+) -> Decision:
+    """Set ``NCCL_GRAPH_REGISTER=0`` where registration is a hazard, unless it is set already.
+
+    Call it before any process group is made, or before the ranks are started: they inherit it.
+
+    Args:
+        pausable_pool: Whether a memory saver is on, and covers the graphs' pools.
+        off_if_multi_rank: Also turn it off wherever several ranks capture.
+        world_size: For that rule. By default torch's, else ``WORLD_SIZE``, else several.
+    """
+    for name, flag in (("pausable_pool", pausable_pool), ("off_if_multi_rank", off_if_multi_rank)):
+        if not isinstance(flag, bool):
+            raise UsageError(f"{name} of the NCCL policy is {flag!r}. Pass True or False.")
+    if world_size is not None and (type(world_size) is not int or world_size < 1):
+        raise UsageError(f"world_size of the NCCL policy is {world_size!r}. Pass 1 or more.")
+    is_wide = off_if_multi_rank and not _is_alone(world_size)
+    decision, remedy = _apply(_PAUSABLE if pausable_pool else _MULTI_RANK if is_wide else None)
+    fields = attrs.asdict(decision)
+    if remedy is None:
+        events.info("nccl.configured", **fields)
+    else:
+        message = f"NCCL's graph registration is {Setting(decision.enabled)}: {decision.reason}."
+        events.warning("nccl.configured", f"{message} {remedy}.", **fields)
+    return decision
+
+
+def _apply(hazard: str | None) -> tuple[Decision, str | None]:
+    """The decision, and a remedy if it deserves a warning."""
+    is_connected = groups.is_nccl_connected()
+    if is_connected and not nccl_variable.read("NCCL_LOCAL_REGISTER").is_on:
+        nccl_variable.freeze()  # NCCL then reads it as it connects
+    chosen, frozen = nccl_variable.read(NAME), nccl_variable.frozen
+    if hazard is not None and chosen.source is None:
+        os.environ[NAME] = "0"  # even if it is too late here, processes started later inherit it
+
+    if frozen is not None and frozen.is_on != nccl_variable.read(NAME).is_on:
+        reason = f"it is too late to change it, since NCCL has read {NAME} in this process"
+        return Decision(frozen.is_on, reason), _EARLY
+    if chosen.source is not None:
+        reason = f"it follows {chosen.source}"
+        if hazard is not None and chosen.is_on:
+            return Decision(True, f"{reason}, although {hazard}"), "Unset that, or make it 0"
+        return Decision(chosen.is_on, reason), None
+    if hazard is None:
+        return Decision(True, "it is NCCL's default, and the graph pool is not pausable"), None
+    if is_connected and frozen is None:
+        late = "NCCL is running, so this is too late if any graph has captured a collective"
+        return Decision(False, f"{hazard}; but {late}"), _EARLY
+    return Decision(False, hazard), None
+
+
+def _is_alone(world_size: int | None) -> bool:
+    if world_size is None and dist.is_initialized():
+        world_size = dist.get_world_size()
+    return os.environ.get("WORLD_SIZE") == "1" if world_size is None else world_size == 1

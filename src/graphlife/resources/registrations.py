@@ -1,0 +1,140 @@
+"""Puts the pools that a program registers with torch's ``register_mem_pool`` in the ledger."""
+
+import contextlib
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from graphlife.core import events
+from graphlife.core.deadline import Deadline
+from graphlife.core.errors import GraphlifeError, UsageError
+from graphlife.core.interrupts import shielded
+from graphlife.core.ledger import Entry, Phase, ResourceInfo, Step
+from graphlife.core.manifest import Item
+from graphlife.core.owner import Owner, current_owner
+from graphlife.devices.patches import Method, Patches
+from graphlife.resources import disbanding, groups
+from graphlife.resources.groups import Use
+
+REGISTRATION = "registration"
+
+_Backend: Any = getattr(dist, "ProcessGroupNCCL", None)
+_live: dict[tuple[int, object], "Registration"] = {}
+
+
+class Registration:
+    """One pool on one group.
+
+    Attributes:
+        users: Graphs that have captured NCCL on it. They keep handles that nothing can renew.
+    """
+
+    def __init__(
+        self, owner: Owner, group: ProcessGroup, backend: Any, pool: Any, is_symmetric: bool
+    ) -> None:
+        self.owner = owner
+        self.group = group
+        self.pool = pool
+        self.users: set[Use] = set()
+        self.is_active = True
+        self._backend = backend
+        self._is_symmetric = is_symmetric
+        name = f"pool {pool.id} on {groups.describe(group)}"
+        nbytes = sum(block.size for block in self._blocks().all)
+        self.entry = Entry(
+            ResourceInfo(REGISTRATION, name, nbytes, owner.name),
+            [Step(Phase.REGISTRATIONS, self._release)],
+            subject=pool,
+        )
+        key, patched = (backend.uid, pool.id), contextlib.ExitStack()
+        patched.enter_context(_patches.applied())
+        _live[key] = self
+        self.entry.on_close += (lambda: _live.pop(key), patched.close)
+        owner.add(self.entry)
+        disbanding.put_first(self.entry, [group])
+
+    def drop(self) -> None:
+        if self.is_active:
+            _patches.original(_Backend, "deregister_mem_pool")(self._backend, self.pool)
+            self.is_active = False
+            events.info("registration.dropped", **self.entry.fields())
+
+    def redo(self) -> None:
+        if not self.is_active:
+            register = _patches.original(_Backend, "register_mem_pool")
+            register(self._backend, self.pool, self._is_symmetric)
+            self.is_active = True
+            events.info("registration.redone", **self.entry.fields())
+
+    def note(self, use: Use) -> None:
+        if self.group in use.groups and (
+            use.words is None
+            or use.graph._pool == self.pool.id
+            or any(map(self._blocks().at, use.words))
+        ):
+            self.users.add(use)
+            use.entry.on_close.append(lambda: self.users.discard(use))
+
+    def __str__(self) -> str:
+        return f"the registration of {self.entry.info.name} in {self.owner.name!r}"
+
+    def _blocks(self) -> Any:
+        from graphlife.devices.cuda.allocator import Blocks  # only CUDA needs NVIDIA's packages
+
+        return Blocks(self.pool.id)
+
+    def _release(self, deadline: Deadline) -> None:
+        if users := sorted(map(str, self.users.copy())):
+            raise GraphlifeError(f"{users[0]} still uses it. Close that graph's session first.")
+        self.drop()
+
+
+def live() -> list[Registration]:
+    return list(_live.values())
+
+
+def note(use: Use) -> None:
+    for registration in live():
+        registration.note(use)
+
+
+def watching(owner: Owner) -> contextlib.AbstractContextManager[object]:
+    is_needed = _Backend is not None and owner.device.name.type == "cuda"
+    return _patches.applied() if is_needed else contextlib.nullcontext()
+
+
+@shielded
+def _register(original: Method, backend: Any, pool: Any, symm: bool = False) -> None:
+    owner = current_owner()
+    group = next((g for g, its in groups.nccl_backends().items() if its is backend), None)
+    if known := _live.get((backend.uid, getattr(pool, "id", None))):
+        original(backend, pool, symm)
+        known.is_active = True
+    elif owner is None or group is None or owner.device.name.type != "cuda":
+        original(backend, pool, symm)
+    else:
+        owner.require_no_capture("register a pool")
+        ranks = tuple(sorted({*dist.get_process_group_ranks(group)} & {*owner.ranks}))
+        text = f"a {'symmetric ' if symm else ''}registration on {groups.describe(group)}"
+        if symm:  # it is collective, and nothing can call a rank back out of it
+            owner.agree(text, ranks=ranks, compare=False)
+        original(backend, pool, symm)
+        Registration(owner, group, backend, pool, symm)
+        owner.manifest.append(Item(text, ranks))
+
+
+@shielded
+def _deregister(original: Method, backend: Any, pool: Any) -> None:
+    if (known := _live.get((backend.uid, getattr(pool, "id", None)))) is None:
+        original(backend, pool)
+    elif users := sorted(map(str, known.users.copy())):
+        raise UsageError(f"cannot end {known}: {users[0]} uses it. Close or drop that graph first.")
+    else:
+        known.drop()
+        known.entry.close()
+
+
+_patches = Patches(
+    {(_Backend, "register_mem_pool"): _register, (_Backend, "deregister_mem_pool"): _deregister}
+)

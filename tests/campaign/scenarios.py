@@ -1,0 +1,86 @@
+"""What the ranks do. Faults can strike from the call of ``arm`` on."""
+
+import torch
+import torch.distributed as dist
+
+import graphlife
+from graphlife import CaptureSession, OneShotAllReduce
+
+
+class Planned(Exception):
+    """Starts the rollback that a scenario is about."""
+
+
+class Runner:
+    """One rank's program. ``undone`` counts the calls of each undo."""
+
+    def __init__(self, me, timeout, arm):
+        self.me, self.timeout, self.arm = me, timeout, arm
+        self.x = torch.ones(64, device=me.device)
+        self.undone = []
+
+    def connect(self):
+        self.arm()
+        self._communicator().all_reduce(self.x)
+
+    def commit(self):
+        reduce = self._communicator()
+        self.arm()
+        with self._session() as boot:
+            self._model("target", reduce)
+            self._model("draft", reduce)
+        boot.suspend()
+        boot.resume()
+        boot.close()
+
+    def checkpoint(self):
+        reduce = self._communicator()
+        with self._session(disposable=True) as boot:
+            self._model("target", reduce)
+            mark = boot.checkpoint()
+            self._model("draft", reduce)
+            self.arm()
+            boot.rollback(mark)
+
+    def rollback(self):
+        reduce = self._communicator()
+        with self._session():
+            self._model("target", reduce)
+            with CaptureSession("draft") as draft:
+                self._capture(draft, reduce)
+                self.arm()
+                if self.me.rank == 1:
+                    raise Planned
+
+    def shutdown(self):
+        reduce = self._communicator()
+        reduce.warmup()
+        with self._session() as boot:
+            self._capture(boot, reduce)
+        boot.suspend()
+        self.arm()
+        graphlife.shutdown(timeout=self.timeout)
+
+    def _communicator(self):
+        return OneShotAllReduce(self.me.group, device=self.me.device, timeout=self.timeout)
+
+    def _session(self, **options):
+        me = self.me
+        return CaptureSession(
+            "boot", group=me.group, device=me.device, timeout=self.timeout, **options
+        )
+
+    def _model(self, name, reduce):
+        with CaptureSession(name) as owner:
+            self._capture(owner, reduce)
+
+    def _capture(self, owner, reduce):
+        self.undone.append(calls := [])
+        owner.defer("undo", lambda: calls.append(1))
+        if self.me.device.type == "cuda":
+            self.me.group._get_backend(self.me.device).register_mem_pool(torch.cuda.MemPool())
+        with owner.capture("decode"):
+            dist.all_reduce(reduce.all_reduce(self.x))
+
+
+SCENARIOS = ("connect", "commit", "checkpoint", "rollback", "shutdown")

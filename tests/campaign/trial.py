@@ -1,0 +1,167 @@
+"""Runs a scenario with one fault, and leaves the evidence in the ranks' logs."""
+
+import collections
+import contextlib
+import gc
+import logging
+import os
+import re
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from helpers import backend_for, read_events, wait_for
+
+import graphlife
+from campaign.scenarios import SCENARIOS, Planned, Runner
+from graphlife.comm.backend import load_kernels
+from graphlife.core import events, faults, ledger
+from graphlife.core.device import resolve
+from graphlife.core.team import team_of
+from graphlife.devices.cpu.memory import NAME
+from graphlife.testing import InjectedFault, inject, run_ranks
+
+RANKS = 3
+TIMEOUTS = {"cpu": 2.0, "cuda": 5.0}
+KINDS = ("exception", "stall", "sigterm", "sigkill", "freeze")
+"""A stall stops one thread. A freeze stops rank 0, and so the store, for good."""
+
+
+class Fault(NamedTuple):
+    scenario: str
+    step: str
+    skip: int
+    rank: int
+    kind: str
+
+    @property
+    def is_fatal(self):
+        return self.kind in ("sigterm", "sigkill", "freeze")
+
+    def __str__(self):
+        return "-".join(map(str, self))
+
+
+def every_fault(device):
+    """A run without a fault tells how often each rank passes each step."""
+    return [
+        Fault(scenario, step, skip, rank, kind)
+        for scenario in SCENARIOS
+        for rank, counts in enumerate(_launch(device, lambda me, s=scenario: _count(me, s)))
+        for step, count in sorted(counts.items())
+        for skip in range(count)
+        for kind in KINDS
+        if kind != "freeze" or rank == 0
+    ]
+
+
+def attempt(fault, device, folder):
+    """Each rank's events."""
+    may_die = [fault.rank] if fault.is_fatal else []
+    _launch(device, lambda me: _suffer(me, fault, folder), may_die=may_die)
+    return [read_events(folder, rank) for rank in range(RANKS)]
+
+
+def _launch(device, body, **options):
+    def main(me):
+        logging.getLogger("graphlife").disabled = True
+        gc.freeze()  # so that a collection takes no time from a deadline
+        load_kernels("all_reduce", me.device, team_of(me.group, "the campaign"), 1)
+        warm = torch.ones(64, device=me.device)
+        with graphlife.CaptureSession("warm", group=me.group, device=me.device) as first:
+            dist.all_reduce(warm)
+            with first.capture("warm"):
+                dist.all_reduce(warm)
+        first.close()
+        return body(me)
+
+    env = {"TORCH_CPP_LOG_LEVEL": "ERROR", "PYTHONWARNINGS": "ignore"}
+    return run_ranks(main, RANKS, device=device, backend=backend_for(device), env=env, **options)
+
+
+def _count(me, scenario):
+    steps = []
+    with contextlib.suppress(Planned, graphlife.CaptureAborted):
+        getattr(Runner(me, 60, lambda: faults.hooks.append(steps.append)), scenario)()
+    return collections.Counter(steps)
+
+
+def _suffer(me, fault, folder):
+    timeout, is_victim = TIMEOUTS[me.device.type], me.rank == fault.rank
+    graphlife.configure_logging(folder)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # as a server's handler does
+    _log_regions(me)
+    striking = inject(fault.step, lambda: _strike(fault, timeout), rank=fault.rank, skip=fault.skip)
+    with contextlib.ExitStack() as armed:
+        runner = Runner(me, timeout, lambda: armed.enter_context(striking))
+        _try(getattr(runner, fault.scenario))
+    _try(lambda: graphlife.shutdown(timeout=timeout, destroy_groups=False))
+    events.info("campaign.waiting")
+
+    (folder / f"done-{me.rank}").touch()
+    if not (is_victim and fault.is_fatal):
+        for rank in range(RANKS):
+            if not (fault.is_fatal and rank == fault.rank):
+                wait_for(folder / f"done-{rank}")
+    if not fault.is_fatal:
+        graphlife.shutdown(timeout=60, destroy_groups=False)
+    events.info(
+        "campaign.finished",
+        live=[entry.fields() for entry in ledger.live_entries()],
+        undone=[len(calls) for calls in runner.undone],
+        mappings=Path("/proc/self/maps").read_text().count(NAME),
+        files=_shared_files(),
+    )
+    if is_victim and fault.is_fatal:
+        os._exit(1)
+    if fault.kind == "freeze" and me.rank == 1:
+        os.kill(read_events(folder, 0)[0]["pid"], signal.SIGKILL)
+
+
+def _try(call):
+    try:
+        call()
+    except (Planned, InjectedFault, graphlife.GraphlifeError, SystemExit) as error:
+        events.info("campaign.raised", type=type(error).__name__, text=str(error))
+
+
+def _strike(fault, timeout):
+    events.info("campaign.struck", files=_shared_files())
+    if fault.kind == "exception":
+        raise InjectedFault(str(fault))
+    if fault.kind == "stall":
+        time.sleep(timeout + 1.5)
+    else:
+        numbers = {"sigterm": signal.SIGTERM, "sigkill": signal.SIGKILL, "freeze": signal.SIGSTOP}
+        os.kill(os.getpid(), numbers[fault.kind])
+
+
+def _shared_files():
+    return re.findall(r"/dev/shm/\S+$", Path("/proc/self/maps").read_text(), re.MULTILINE)
+
+
+def _log_regions(me):
+    """Below the ledger, so that its word need not be taken for what was freed, and when."""
+    transport = type(resolve(me.device, "the campaign").transports["peer"])
+    export, attach = transport.export, transport.attach
+
+    def logged(region, handle, is_ours):
+        close = region.close
+
+        def logged_close():
+            if is_ours:
+                events.info("region.freed", handle=handle)
+            close()
+            if not is_ours:
+                events.info("region.unmapped", handle=handle)
+
+        region.close = logged_close
+        events.info("region.exported" if is_ours else "region.mapped", handle=handle)
+        return region
+
+    transport.export = lambda *args: logged(made := export(*args), made.handle, True)
+    transport.attach = lambda self, handle: logged(attach(self, handle), handle, False)

@@ -1,0 +1,108 @@
+"""Reads from the logs of one trial whether the guarantees held."""
+
+import collections
+import itertools
+from pathlib import Path
+
+from campaign.trial import TIMEOUTS
+from graphlife.core.deadline import GRACE
+from graphlife.core.team import STORE_PATIENCE
+
+SLACK = 1.5
+"""Less than any timeout here, so a wait that runs twice is noticed."""
+
+DECISIONS = ("session.committed", "session.suspended", "session.resumed")
+
+
+def violations(fault, device, logs):
+    if not named(logs[fault.rank], "campaign.struck"):
+        return ["the fault was never reached"]
+    return [
+        *_splits(fault, logs),
+        *_overruns(fault, device, logs),
+        *_bad_frees(logs),
+        *_leftovers(fault, device, logs),
+    ]
+
+
+def named(log, name):
+    return [event for event in log if event["event"] == name]
+
+
+def in_doubt(logs):
+    """Ranks that lost the store in a vote which another rank saw pass."""
+    passed = {e["ballot"] for log in logs for e in named(log, "vote.decided") if e["agreed"]}
+    unknown = [{event["ballot"] for event in named(log, "vote.unknown")} for log in logs]
+    return {rank for rank, ballots in enumerate(unknown) if ballots & passed}
+
+
+def longest_wait(fault, logs):
+    """A wait ends in an event. The fault's own delay, and the trial's, do not count."""
+    waits = [0]
+    for rank, log in enumerate(logs):
+        if rank != fault.rank or fault.kind in ("exception", "sigterm"):
+            times = [event["time"] for event in log]
+            end = [event["event"] for event in log].index("campaign.waiting")
+            waits += (b - a for a, b in itertools.pairwise(times[: end + 1]))
+    return max(waits)
+
+
+def _splits(fault, logs):
+    outcomes = collections.defaultdict(set)
+    for event in itertools.chain(*(named(log, "vote.decided") for log in logs)):
+        outcomes[event["ballot"]].add(event["agreed"])
+    yield from (f"{ballot} is split" for ballot, seen in outcomes.items() if len(seen) > 1)
+
+    doubters = in_doubt(logs)
+    if doubters and not (fault.rank == 0 and fault.kind in ("sigkill", "freeze")):
+        yield f"ranks {doubters} missed a decision, although the store's host was not struck down"
+    taken = [{(e["event"], e["session"]) for e in log if e["event"] in DECISIONS} for log in logs]
+    for rank, log in enumerate(logs):
+        missed = set().union(*taken) - taken[rank]
+        if missed and named(log, "campaign.finished") and rank not in doubters:
+            yield f"rank {rank} lacks {missed}"
+
+
+def _overruns(fault, device, logs):
+    limit = TIMEOUTS[device] + SLACK + (STORE_PATIENCE + GRACE if fault.kind == "freeze" else 0)
+    if (longest := longest_wait(fault, logs)) > limit:
+        yield f"a wait took {longest:.1f} s"
+
+
+def _bad_frees(logs):
+    exported, mapped = set(), set()
+    for event in sorted(itertools.chain(*logs), key=lambda event: event["time"]):
+        handle = event.get("handle")
+        match event["event"]:
+            case "region.exported":
+                exported.add(handle)
+            case "region.mapped":
+                mapped.add((handle, event["rank"]))
+            case "region.unmapped" if (handle, event["rank"]) in mapped:
+                mapped.remove((handle, event["rank"]))
+            case "region.freed" if handle in exported and all(h != handle for h, _ in mapped):
+                exported.remove(handle)
+            case "region.unmapped" | "region.freed":
+                yield f"{event} came twice, or while a peer mapped the region"
+    for log in logs:
+        serials = [event["serial"] for event in named(log, "resource.released")]
+        undone = [count for end in named(log, "campaign.finished") for count in end["undone"]]
+        if len(serials) != len(set(serials)) or set(undone) - {1}:
+            yield f"rank {log[0]['rank']} released {serials}, and undid {undone} times"
+
+
+def _leftovers(fault, device, logs):
+    for event in itertools.chain(*logs):
+        yield from (f"{path} is left" for path in event.get("files", ()) if Path(path).exists())
+    for rank, log in enumerate(logs):
+        for end in named(log, "campaign.finished"):
+            kept = {event["serial"] for event in named(log, "resource.kept")}
+            for entry in end["live"]:
+                if not (fault.is_fatal and entry["kind"] == "channel" and entry["serial"] in kept):
+                    yield f"rank {rank} still has {entry}"
+            count = collections.Counter(event["event"] for event in log)
+            exports = count["region.exported"] - count["region.freed"]
+            if count["region.mapped"] != count["region.unmapped"] or exports > len(end["live"]):
+                yield f"rank {rank} has regions that the ledger does not list as kept"
+            if device == "cpu" and end["mappings"] != exports:
+                yield f"rank {rank} has {end['mappings']} mappings for {exports} kept regions"

@@ -1,0 +1,43 @@
+"""A seeded share of the fault campaign, and proof that its verdicts can fail."""
+
+import copy
+
+import pytest
+from campaign import verdict
+from campaign.run import conduct, sample
+from campaign.trial import Fault, attempt, every_fault
+
+from graphlife.testing import STEPS
+
+ALONE_ON_CUDA = pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.alone])
+
+
+@pytest.mark.parametrize("target", ["cpu", ALONE_ON_CUDA])
+def test_a_share_of_all_faults(target):
+    faults = sample(every_fault(target), 60, seed=0)
+    unreached = set() if target == "cuda" else {"release.registrations"}
+    assert {fault.step for fault in faults} == set(STEPS) - unreached
+    results = conduct(faults, target, jobs=4)
+    assert [result for result in results if result.violations] == []
+
+
+def test_the_verdict_notices_each_kind_of_violation(tmp_path):
+    fault = Fault("commit", "release.imports", 0, 2, "sigkill")
+    real = attempt(fault, "cpu", tmp_path)
+    assert verdict.violations(fault, "cpu", real) == []
+
+    def found(name, spoil):
+        logs = copy.deepcopy(real)
+        spoil(logs[1], verdict.named(logs[1], name))
+        return " ".join(verdict.violations(fault, "cpu", logs))
+
+    def free_early(log, exports):
+        log.append({**exports[-1], "event": "region.freed", "time": log[-1]["time"]})
+
+    assert "is split" in found("vote.decided", lambda _, votes: votes[-1].update(agreed=False))
+    assert "lacks" in found("session.resumed", lambda log, events: log.remove(events[0]))
+    assert "a wait took" in found("campaign.waiting", lambda _, events: events[0].update(time=9e9))
+    assert "while a peer mapped" in found("region.exported", free_early)
+    assert "came twice" in found("region.unmapped", lambda log, events: log.append(events[-1]))
+    assert "released" in found("resource.released", lambda log, events: log.append(events[0]))
+    assert "still has" in found("resource.kept", lambda log, events: [*map(log.remove, events)])

@@ -1,0 +1,155 @@
+"""When NCCL's graph registration is turned off, and how its variable is read."""
+
+import itertools
+import os
+import pwd
+import types
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import capture_sum, refused, session
+
+from graphlife.nccl import configure_graph_registration
+from graphlife.resources import nccl_variable
+
+NAME = "NCCL_GRAPH_REGISTER"
+
+
+@pytest.fixture(autouse=True)
+def files(monkeypatch, tmp_path):
+    """NCCL's three files, none of which exists yet."""
+    for name in (NAME, "NCCL_CONF_FILE", "NCCL_LOCAL_REGISTER", "WORLD_SIZE"):
+        monkeypatch.setenv(name, "")  # so that what the policy sets is undone
+        monkeypatch.delenv(name)
+    monkeypatch.setattr(pwd, "getpwuid", lambda uid: types.SimpleNamespace(pw_dir=str(tmp_path)))
+    monkeypatch.setattr(nccl_variable, "SYSTEM_FILE", tmp_path / "system.conf")
+    names = {"home": ".nccl.conf", "system": "system.conf", "chosen": "chosen.conf"}
+    return {place: tmp_path / name for place, name in names.items()}
+
+
+HAZARDS = {  # (pausable_pool, off_if_multi_rank, world_size)
+    (False, False, 1): False,
+    (False, False, 2): False,  # data-parallel attention is this row
+    (False, False, None): False,
+    (False, True, 1): False,
+    (False, True, 2): True,
+    (False, True, None): True,
+    (True, False, 1): True,
+    (True, False, 2): True,
+    (True, False, None): True,
+    (True, True, 1): True,
+    (True, True, 2): True,
+    (True, True, None): True,
+}
+CHOICES = [
+    (None, None),
+    ("environment", ""),
+    *itertools.product(["environment", "chosen", "home", "system"], ["0", "1"]),
+]
+
+
+@pytest.mark.parametrize(("place", "value"), CHOICES)
+@pytest.mark.parametrize("case", HAZARDS, ids=str)
+def test_the_truth_table(case, place, value, files, monkeypatch, caplog):
+    if place == "environment":
+        monkeypatch.setenv(NAME, value)
+    elif place is not None:
+        files[place].write_text(f"{NAME}={value}\n")
+    if place == "chosen":
+        monkeypatch.setenv("NCCL_CONF_FILE", str(files[place]))
+    before, is_hazard = os.environ.get(NAME), HAZARDS[case]
+
+    options = dict(zip(("pausable_pool", "off_if_multi_rank", "world_size"), case, strict=True))
+    decision = configure_graph_registration(**options)
+
+    assert decision.enabled == (value == "1" if value else not is_hazard)
+    assert os.environ.get(NAME) == ("0" if is_hazard and not value else before)
+    assert ("Unset that" in caplog.text) == bool(caplog.text) == (is_hazard and value == "1")
+    if value:
+        assert f"{NAME}='{value}' in {files.get(place, 'the environment')}" in decision.reason
+    else:
+        cause = "is pausable" if case[0] else "several ranks" if is_hazard else "NCCL's default"
+        assert cause in decision.reason
+    assert configure_graph_registration(**options).enabled == decision.enabled
+
+
+SPELLINGS = {
+    **dict.fromkeys(["1", "2", "-1", " 1", "0x1", "010", "1 # on", "1\r", "9" * 30], True),
+    **dict.fromkeys(["0", "00", "0x0", "08", "0.5", "true", "on", '"1"', " "], False),
+}
+
+
+@pytest.mark.parametrize("text", SPELLINGS)
+def test_a_value_is_a_number_as_c_reads_it(text, monkeypatch):
+    monkeypatch.setenv(NAME, text)
+    assert configure_graph_registration(pausable_pool=True).enabled == SPELLINGS[text]
+
+
+def test_the_first_place_that_has_the_variable_wins(files, monkeypatch):
+    def is_on():
+        return configure_graph_registration(pausable_pool=False).enabled
+
+    files["system"].write_bytes(b"\xff\n" + f"{NAME}=0\n{NAME}=1".encode())
+    files["home"].write_text(f"#{NAME}=1\n {NAME}=1\n{NAME} =1\nexport {NAME}=1\n{NAME}S=1\n")
+    assert not is_on()
+    files["home"].write_text(f"{NAME}=1")
+    assert is_on()
+    monkeypatch.setenv("NCCL_CONF_FILE", str(files["chosen"]))  # instead of the home folder's
+    assert not is_on()
+    monkeypatch.setenv(NAME, "")
+    assert is_on()
+
+
+def test_a_launcher_can_tell_that_there_is_one_rank(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    assert configure_graph_registration(pausable_pool=False, off_if_multi_rank=True).enabled
+
+
+@pytest.mark.parametrize(
+    "options", [{"pausable_pool": "no"}, {"off_if_multi_rank": 1}, {"world_size": 0}]
+)
+def test_bad_arguments_change_nothing(options):
+    with refused(f"{next(iter(options))} of the NCCL policy"):
+        configure_graph_registration(**{"pausable_pool": True, **options})
+    assert NAME not in os.environ
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("text", "number"), [("true", 0), ("0x10", 16)])
+def test_nccl_reads_the_file_as_we_do(run, text, number, files, tmp_path):
+    files["chosen"].write_text(f"# {NAME}=7\n{NAME}={text}\n{NAME}=9\n")
+    log = {
+        "NCCL_DEBUG": "INFO",
+        "NCCL_DEBUG_SUBSYS": "ENV",
+        "NCCL_DEBUG_FILE": f"{tmp_path}/%p.log",
+    }
+
+    @run(2, backend="nccl", env={"NCCL_CONF_FILE": str(files["chosen"]), **log})
+    def decisions(me):
+        with session(me, disposable=True) as boot:
+            capture_sum(me, boot)
+        return configure_graph_registration(pausable_pool=False).enabled
+
+    assert decisions == [bool(number)] * 2
+    told = [
+        f"{NAME} set by environment to {number}." in f.read_text() for f in tmp_path.glob("*.log")
+    ]
+    assert told == [True, True]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("when", ["connected", "captured", "connected without local registration"])
+def test_a_late_call_says_so(run, when):
+    @run(2, backend="nccl", env={"NCCL_LOCAL_REGISTER": "0"} if "without" in when else {})
+    def decisions(me):
+        dist.all_reduce(torch.ones(1, device=me.device))
+        if when == "captured":
+            with session(me, disposable=True) as boot:
+                capture_sum(me, boot)
+        decision = configure_graph_registration(pausable_pool=True)
+        return decision.enabled, decision.reason
+
+    for is_enabled, reason in decisions:
+        assert is_enabled == (when != "connected")
+        assert ("too late to change" if is_enabled else "too late if") in reason

@@ -1,0 +1,275 @@
+"""Nothing hangs at the end: not shutdown(), not torch's own teardown, not the interpreter's."""
+
+import concurrent.futures
+import gc
+import os
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import (
+    SHORT,
+    SLACK,
+    backend_for,
+    capture_foreign,
+    capture_sum,
+    communicator,
+    exchange,
+    logged,
+    part,
+    python,
+    read_events,
+    refused,
+    session,
+    synchronize,
+    wait_for,
+)
+
+import graphlife
+from graphlife import (
+    CaptureSession,
+    GraphlifeError,
+    StaleGraph,
+    Workspace,
+    configure_logging,
+    live_resources,
+    shutdown,
+)
+
+
+def test_one_call_closes_everything_in_order(run, device, style, tmp_path):
+    @run(2, backend=backend_for(device))
+    def _(me):
+        configure_logging(tmp_path)
+        reduce, dropped, scratch = communicator(me), exchange(me), Workspace("w", device=me.device)
+        reduce.all_reduce(part(me))
+        dropped.warmup()
+        Workspace("dropped", device=me.device).get(8, torch.uint8)
+        scratch.get(8, torch.uint8)
+        sessions, kept = [session(me, "first"), session(me, "asleep"), session(me, "dropped")], []
+        for owner in sessions:
+            with owner:
+                reduce.warmup()
+                owner.defer("undo", lambda: kept.append(dist.is_initialized()))
+                kept.append(capture_sum(me, owner, style=style))
+        sessions[1].suspend()
+        del sessions[2], owner, dropped
+        gc.collect()
+
+        shutdown()
+        assert not dist.is_initialized() and kept[3:] == [True] * 3
+        assert [owner.state for owner in sessions] == ["closed"] * 2
+        with refused("is closed"):
+            reduce.all_reduce(part(me))
+        with refused("is closed"):
+            scratch.get(8, torch.uint8)
+        shutdown()
+        reduce.close()
+
+    released = [event["kind"] for event in logged(tmp_path, "resource.released")[2:]]
+    order = [kind for kind in released if kind in ("graph", "channel", "deferred")]
+    assert order == ["graph"] * 3 + ["channel"] * 5 + ["deferred"] * 3
+    assert logged(tmp_path, "group.ending") == []
+
+
+def test_the_groups_can_be_kept(run, device):
+    @run(2, backend=backend_for(device))
+    def _(me):
+        for _ in range(2):
+            with session(me) as boot:
+                graph, result = capture_sum(me, boot)
+            graph.replay()
+            assert result.eq(2).all()
+            shutdown(destroy_groups=False)
+            assert boot.state == "closed"
+
+
+def test_shutdown_refuses_and_changes_nothing(run):
+    @run()
+    def _(me):
+        with session(me, "old") as old:
+            old.defer("undo", lambda: None)
+        with session(me), refused("while 'boot' is open"):
+            shutdown()
+        with refused("the timeout of shutdown"):
+            shutdown(timeout=0)
+        with refused("destroy_groups of shutdown"):
+            shutdown(destroy_groups="no")
+        assert old.state == "committed" and dist.is_initialized()
+        shutdown()
+
+
+@pytest.mark.cuda
+def test_shutdown_ends_watched_graphs(run):
+    @run(2, backend="nccl")
+    def _(me):
+        x = part(me)
+        with graphlife.watch():
+            kept = capture_foreign(lambda: dist.all_reduce(x))
+        shutdown(timeout=30)
+        with pytest.raises(RuntimeError, match="without a preceding successful capture"):
+            kept[0].replay()
+
+
+@pytest.mark.parametrize("end", ["destroy", "abort"])
+def test_ending_a_group_releases_the_graphs_that_hold_it_first(run, device, style, end, tmp_path):
+    @run(2, backend=backend_for(device))
+    def _(me):
+        configure_logging(tmp_path)
+        torchs, second, reduce = dict(vars(dist.ProcessGroup)), dist.new_group(), communicator(me)
+        finish = dist.distributed_c10d._abort_process_group
+        finish = finish if end == "abort" else dist.destroy_process_group
+        with session(me) as boot:
+            reduce.warmup()
+            kept = [
+                capture_sum(me, boot, "a", None, style),
+                capture_sum(me, boot, "b", second, style),
+            ]
+        survivor, victim = boot.graphs.values()
+        finish(second)
+        with pytest.raises(StaleGraph):
+            victim.replay()
+        survivor.replay()
+        assert kept[0][1].eq(2).all()
+        finish()
+        assert not boot.graphs and vars(dist.ProcessGroup) == torchs
+        boot.close()  # its channel needs only the store
+
+    ended = [event["group"] for event in logged(tmp_path, "group.ending")]
+    assert ended == ["group '1' of ranks [0, 1]", "group '0' of ranks [0, 1]"]
+
+
+@pytest.mark.cuda
+def test_a_graph_that_we_never_saw_makes_an_error_and_no_hang(run):
+    @run(2, backend="nccl")
+    def _(me):
+        x = part(me)
+        unseen = capture_foreign(lambda: dist.all_reduce(x))
+        began = time.monotonic()
+        with pytest.raises(GraphlifeError, match="made outside any CaptureSession"):
+            shutdown(timeout=SHORT)
+        assert time.monotonic() - began < 2 * SHORT + SLACK
+        unseen[0].reset()
+
+
+@pytest.mark.parametrize("end", ["shutdown", "destroy"])
+@pytest.mark.parametrize("is_replaying", [False, True], ids=["idle", "replaying"])
+def test_a_dead_peer_costs_only_the_deadline(run, device, end, is_replaying, tmp_path):
+    if is_replaying and device == "cpu":
+        pytest.skip("a replay on the CPU is over when it returns")
+
+    @run(2, backend=backend_for(device), may_die=[1], leaks=True)
+    def _(me):
+        configure_logging(tmp_path)
+        reduce = communicator(me)
+        with session(me, timeout=SHORT) as boot:
+            reduce.warmup()
+            graph, _ = capture_sum(me, boot)
+        graph.replay()
+        synchronize(me)
+        (tmp_path / str(me.rank)).touch()
+        wait_for(tmp_path / str(1 - me.rank))
+        if me.rank == 1:
+            os._exit(1)
+        if is_replaying:
+            graph.replay()  # NCCL's kernel now waits for ever
+
+        began, waits = time.monotonic(), 1 + is_replaying
+        if end == "destroy":
+            dist.destroy_process_group()
+        with pytest.raises(GraphlifeError, match="rank 1 may still map it"):
+            shutdown(timeout=SHORT) if end == "shutdown" else boot.close()
+        # Our own kernels get a second to give up, and the peer another to sign off.
+        assert time.monotonic() - began < waits * (SHORT + 1) + SLACK
+        assert not dist.is_initialized()
+        assert [resource.kind for resource in live_resources()] == ["channel"]
+        assert torch.ones(1, device=me.device).item() == 1
+
+    assert [event["kind"] for event in logged(tmp_path, "resource.kept")] == ["channel"]
+    assert len(logged(tmp_path, "group.aborted")) == is_replaying
+
+
+def test_a_last_reference_dropped_after_the_group_only_warns(run, device, tmp_path):
+    @run(2, backend=backend_for(device), leaks=True)
+    def _(me):
+        configure_logging(tmp_path)
+        store, reduce = me.group.get_group_store(), communicator(me)
+        reduce.warmup()
+        with session(me) as boot, CaptureSession("target") as target:
+            reduce.warmup()
+            capture_sum(me, target)
+        dist.destroy_process_group()
+        if me.rank == 1:
+            wait_for(tmp_path / "dropped")
+            return
+        before = store.num_keys(), read_events(tmp_path, 0), live_resources()
+        with pytest.warns(ResourceWarning) as caught:
+            del boot, target, reduce
+            gc.collect()
+        assert len(caught) == 2
+        assert (store.num_keys(), read_events(tmp_path, 0), live_resources()) == before
+        (tmp_path / "dropped").touch()
+
+
+PROGRAM = """
+import atexit, ctypes, os, sys, time
+import torch, torch.distributed as dist
+
+rank, device, ending, folder = int(sys.argv[1]), *sys.argv[2:]
+if ending == "destroy at exit":
+    atexit.register(dist.destroy_process_group)
+import graphlife
+
+if device == "cuda":
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+backend = "nccl" if device == "cuda" else "gloo"
+dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=2)
+x = torch.ones(64, device=device)
+reduce = graphlife.OneShotAllReduce(dist.group.WORLD, device=device, timeout=600)
+with graphlife.CaptureSession("boot", group=dist.group.WORLD, device=device) as boot:
+    dist.all_reduce(x)
+    with boot.capture("torch's") as torchs:
+        dist.all_reduce(x)
+    with boot.capture("ours") as ours:
+        reduce.all_reduce(x)
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(boot))  # as an extension module might keep it
+torchs.replay()
+x.sum().item()
+if ending == "shutdown at exit":
+    atexit.register(lambda: (graphlife.shutdown(), print("shut down")))
+elif ending == "raise":
+    raise KeyError
+elif ending.startswith("alone"):
+    time.sleep(1)
+    if rank == 1:
+        os._exit(0)
+    (ours if ending == "alone in our kernel" else torchs).replay()
+"""
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "return",
+        "raise",
+        "destroy at exit",
+        "shutdown at exit",
+        "alone in NCCL",
+        "alone in our kernel",
+    ],
+)
+def test_the_interpreter_exits(device, ending, tmp_path):
+    if ending.startswith("alone") and device == "cpu":
+        pytest.skip("a replay on the CPU is over when it returns")
+
+    def start(rank):
+        env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+        env["NCCL_HOSTID"] = f"rank-{rank}"
+        words = "-c", PROGRAM, rank, device, ending, tmp_path
+        return python(*words, status=int(ending == "raise"), env=env, timeout=100)
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        for done in pool.map(start, range(2)):
+            assert "atexit" not in done.stderr
+            assert ("shut down" in done.stdout) == (ending == "shutdown at exit")

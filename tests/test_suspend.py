@@ -1,0 +1,133 @@
+"""Suspending and resuming are decisions of all ranks. test_saver.py pauses memory too."""
+
+import time
+
+import pytest
+import torch
+from helpers import SHORT, SLACK, capture_in, communicator, part, refused, session, total, wait_for
+
+from graphlife import CaptureAborted, CaptureSession, StaleGraph
+from graphlife.testing import InjectedFault, inject
+
+
+def boot_two(me, reduce, style="own", **options):
+    """A committed session, its two nested ones, and for each a check that its graph replays."""
+    x, nested, checks = part(me), [], []
+    with session(me, **options) as boot:
+        for name in ("target", "draft"):
+            with CaptureSession(name) as owner:
+                graph, out = capture_in(owner, style, "decode", lambda: reduce.all_reduce(x))
+
+            def check(graph=graph, out=out):
+                out.zero_()
+                graph.replay()
+                assert torch.equal(out, total(me))
+
+            nested.append(owner)
+            checks.append(check)
+    return boot, nested, checks
+
+
+def assert_refused(check):
+    with pytest.raises(StaleGraph, match=r"it is suspended.*call resume\(\)"):
+        check()
+
+
+def test_graphs_refuse_to_replay_from_suspend_to_resume(run, style):
+    @run(2)
+    def _(me):
+        reduce = communicator(me)
+        boot, nested, checks = boot_two(me, reduce, style)
+        resources = boot.resources
+        for _ in range(3):
+            boot.suspend()
+            boot.suspend()
+            assert {owner.state for owner in (boot, *nested)} == {"suspended"}
+            for check in checks:
+                assert_refused(check)
+            assert torch.equal(reduce.all_reduce(part(me)), total(me))
+            boot.resume()
+            boot.resume()
+            assert {owner.state for owner in (boot, *nested)} == {"committed"}
+            for check in checks:
+                check()
+        assert boot.resources == resources
+        boot.close()
+        reduce.close()
+
+
+def test_a_nested_session_sleeps_alone_or_with_the_one_around_it(run):
+    @run(2)
+    def _(me):
+        boot, (target, draft), (check_target, check_draft) = boot_two(me, communicator(me))
+        draft.suspend()
+        assert (boot.state, target.state, draft.state) == ("committed", "committed", "suspended")
+        check_target()
+        assert_refused(check_draft)
+        boot.suspend()
+        with refused("while 'boot' around it is suspended"):
+            draft.resume()
+        target.close()
+        boot.resume()
+        assert (boot.state, target.state, draft.state) == ("committed", "closed", "committed")
+        check_draft()
+        with pytest.raises(StaleGraph, match="rolled back or closed"):
+            check_target()
+        boot.suspend()
+        boot.close()
+        assert draft.state == "closed"
+
+
+@pytest.mark.parametrize("step", ["suspend", "resume"])
+def test_a_failure_on_one_rank_changes_none(run, step):
+    @run(3)
+    def _(me):
+        boot, _, (check, _) = boot_two(me, communicator(me))
+        if step == "resume":
+            boot.suspend()
+        before = boot.state
+        expected = InjectedFault if me.rank == 1 else CaptureAborted
+        with inject(step, rank=1), pytest.raises(expected, match=f"injected at {step} on rank 1"):
+            getattr(boot, step)()
+        assert boot.state == before
+        check() if step == "suspend" else assert_refused(check)
+        boot.suspend()
+        boot.resume()
+        check()
+        boot.close()
+
+
+def test_a_late_rank_is_named_and_reads_the_same_decision(run, tmp_path):
+    @run(2)
+    def _(me):
+        reduce = communicator(me)
+        boot, _, (check, _) = boot_two(me, reduce, timeout=SHORT)
+        if me.rank == 1:
+            wait_for(tmp_path / "given up")
+        began = time.monotonic()
+        with pytest.raises(CaptureAborted, match="is not suspended: rank 1 did not") as raised:
+            boot.suspend()
+        assert (raised.value.rank, boot.state) == (1, "committed")
+        assert time.monotonic() - began < SHORT + SLACK
+        (tmp_path / "given up").touch()
+        check()
+        boot.close()
+
+
+def test_only_a_committed_session_can_be_suspended():
+    boot = CaptureSession("boot", device="cpu")
+    with refused("is not open"):
+        boot.suspend()
+    with boot:
+        with CaptureSession("target") as target:
+            pass
+        for call in (boot.suspend, boot.resume, target.suspend):
+            with refused("while 'boot' is open"):
+                call()
+    other = CaptureSession("other", device="cpu", disposable=True)
+    with other, other.capture("decode"), refused("while graph 'decode' is being captured"):
+        boot.suspend()
+    boot.close()
+    for call in (boot.suspend, boot.resume):
+        with refused("it is closed"):
+            call()
