@@ -7,6 +7,7 @@ import all_reduce
 import capture
 import dcp
 import lifecycle
+import store
 import torch
 
 BENCHMARKS = {
@@ -19,6 +20,7 @@ BENCHMARKS = {
     "norm": all_reduce.norm,
     "host": all_reduce.host,
     "dcp": dcp.latency,
+    "store": store.load,
 }
 MARKS = {True: "ok    ", False: "MISSED", None: "      "}
 
@@ -29,9 +31,10 @@ def main() -> int:
     names = parser.parse_args().names or list(BENCHMARKS)
     if unknown := set(names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {', '.join(unknown)}")
-    if not (count := torch.cuda.device_count()):
-        parser.error("the benchmarks need a GPU")
-    print(f"{count} x {torch.cuda.get_device_name()}, torch {torch.__version__}")
+    if not (count := torch.cuda.device_count()) and names != ["store"]:
+        parser.error("every benchmark but store needs a GPU")
+    machine = f"{count} x {torch.cuda.get_device_name()}" if count else "no GPU"
+    print(f"{machine}, torch {torch.__version__}")
     is_met = True
     for name in names:
         for figure, meets_target in BENCHMARKS[name]():

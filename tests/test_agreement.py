@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -166,6 +167,29 @@ def test_a_rank_that_dies_in_the_warm_up_is_named_and_its_mapping_is_respected(r
 
     kept = [event for event in read_events(tmp_path, 0) if event["event"] == "resource.kept"]
     assert "rank 2 may still map it" in kept[0]["message"]
+
+
+def test_a_rank_that_dies_before_its_memory_is_mapped_is_named(run, tmp_path):
+    @run(2, may_die=[1], leaks=True)
+    def _(me):
+        def meet():
+            if me.rank == 1:
+                os._exit(1)
+            deadline = time.monotonic() + 60
+            while Path("/proc", (tmp_path / "pid").read_text()).exists():
+                assert time.monotonic() < deadline
+                time.sleep(0.02)
+
+        if me.rank == 1:
+            (tmp_path / "pid").write_text(str(os.getpid()))
+        reduce = communicator(me)
+        with (
+            inject("channel.import", meet),
+            pytest.raises(CaptureAborted) as raised,
+            session(me, timeout=SHORT),
+        ):
+            reduce.warmup()
+        assert raised.value.rank == 1
 
 
 def test_a_late_rank_reads_the_decision_made_without_it(run, tmp_path):

@@ -125,17 +125,19 @@ def test_nccl_reads_the_file_as_we_do(run, text, number, files, tmp_path):
         "NCCL_DEBUG_FILE": f"{tmp_path}/%p.log",
     }
 
-    @run(2, backend="nccl", env={"NCCL_CONF_FILE": str(files["chosen"]), **log})
+    # Without local registration, NCCL reads the variable even for a small collective.
+    env = {"NCCL_CONF_FILE": str(files["chosen"]), "NCCL_LOCAL_REGISTER": "0", **log}
+
+    @run(2, backend="nccl", env=env)
     def decisions(me):
         with session(me, disposable=True) as boot:
             capture_sum(me, boot)
         return configure_graph_registration(pausable_pool=False).enabled
 
     assert decisions == [bool(number)] * 2
-    told = [
-        f"{NAME} set by environment to {number}." in f.read_text() for f in tmp_path.glob("*.log")
-    ]
-    assert told == [True, True]
+    first, second = (path.read_text() for path in tmp_path.glob("*.log"))
+    told = f"{NAME} set by environment to {number}."
+    assert told in first and told in second, first
 
 
 @pytest.mark.cuda

@@ -268,7 +268,7 @@ def test_a_sleeping_process_shuts_down(run_pausable):
         saver().pause()
         graphlife.shutdown()
         assert boot.state == "closed" and not dist.is_initialized()
-        assert torch.cuda.memory_reserved() <= 2 << 20
+        assert {part["segment_pool_id"] for part in torch.cuda.memory_snapshot()} == {(0, 0)}
         saver().resume()
         assert x.sum().isfinite() and type(kept) is torch.cuda.CUDAGraph
 

@@ -58,6 +58,10 @@ class DeviceLost(GraphlifeError):
     """The device runs nothing more for this process."""
 
 
+class HandleGone(GraphlifeError):
+    """A transport found nothing behind a peer's handle."""
+
+
 def checked_name(name: str, what: str) -> str:
     if not isinstance(name, str) or not name:
         raise UsageError(f"{what} is {name!r}. Pass a string that is not empty.")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from graphlife.core import events, faults
 from graphlife.core.deadline import GRACE, Deadline
 from graphlife.core.device import Mailbox
-from graphlife.core.errors import CaptureAborted, ChannelBroken
+from graphlife.core.errors import CaptureAborted, ChannelBroken, HandleGone
 from graphlife.core.ledger import Entry, Phase, ResourceInfo, Step
 from graphlife.core.manifest import Item
 from graphlife.resources.mesh import Mesh
@@ -98,8 +98,18 @@ class Channel:
         self.mesh.export()
         for index, handle in self.mesh.trade(f"the opening of channel {self.name!r}").items():
             faults.reach("channel.import")
-            self.mesh.attach(index, handle)
+            self._attach(index, handle)
         self.owner.agree(f"the mapping of channel {self.name!r}", ranks=self.mesh.ranks)
+
+    def _attach(self, index: int, handle: str) -> None:
+        try:
+            self.mesh.attach(index, handle)
+        except HandleGone as error:
+            peer = self.mesh.group[index]
+            raise ChannelBroken(
+                f"the memory of rank {peer} is gone ({error.args[0]}). See why that rank died.",
+                peer,
+            ) from error
 
     def _report(self) -> ChannelBroken:
         failure, index = divmod(self.mailbox.error.value, 1 << 8)

@@ -60,9 +60,9 @@ def _apply(hazard: str | None) -> tuple[Decision, str | None]:
     if hazard is not None and chosen.source is None:
         os.environ[NAME] = "0"  # even if it is too late here, processes started later inherit it
 
-    if frozen is not None and frozen.is_on != nccl_variable.read(NAME).is_on:
-        reason = f"it is too late to change it, since NCCL has read {NAME} in this process"
-        return Decision(frozen.is_on, reason), _EARLY
+    if frozen is not None and frozen.is_on and not nccl_variable.read(NAME).is_on:
+        reason = f"it is too late to change it, since NCCL may have read {NAME} in this process"
+        return Decision(True, reason), _EARLY
     if chosen.source is not None:
         reason = f"it follows {chosen.source}"
         if hazard is not None and chosen.is_on:
@@ -70,7 +70,7 @@ def _apply(hazard: str | None) -> tuple[Decision, str | None]:
         return Decision(chosen.is_on, reason), None
     if hazard is None:
         return Decision(True, "it is NCCL's default, and the graph pool is not pausable"), None
-    if is_connected and frozen is None:
+    if is_connected:
         late = "NCCL is running, so this is too late if any graph has captured a collective"
         return Decision(False, f"{hazard}; but {late}"), _EARLY
     return Decision(False, hazard), None

@@ -26,15 +26,15 @@ class Setting(NamedTuple):
 
 
 frozen: Setting | None = None
-"""What NCCL has read, where we know that it has."""
+"""What it was when NCCL first had cause to read it. Small collectives put the reading off."""
 
 
 def in_force() -> Setting:
-    return frozen or read(NAME)
+    """On, if NCCL has read that or yet may."""
+    return frozen if frozen is not None and frozen.is_on else read(NAME)
 
 
 def freeze() -> None:
-    """NCCL has just been captured."""
     global frozen
     frozen = in_force()
 

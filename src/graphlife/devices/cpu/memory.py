@@ -6,6 +6,7 @@ import os
 from typing import Self
 
 from graphlife.core.deadline import Deadline
+from graphlife.core.errors import HandleGone
 
 NAME = "graphlife-channel"
 
@@ -26,7 +27,11 @@ class SharedRegion:
 
     @classmethod
     def open(cls, handle: str) -> Self:
-        return cls._adopt(os.open(handle, os.O_RDWR), None)
+        try:
+            descriptor = os.open(handle, os.O_RDWR)
+        except (FileNotFoundError, ProcessLookupError, PermissionError) as error:
+            raise HandleGone(str(error)) from error  # a dying process's files belong to root
+        return cls._adopt(descriptor, None)
 
     @classmethod
     def _adopt(cls, descriptor: int, nbytes: int | None) -> Self:

@@ -11,8 +11,9 @@ import mmap
 import attrs
 
 from graphlife.core.deadline import Deadline
+from graphlife.core.errors import HandleGone
 from graphlife.devices.cpu.memory import SharedRegion
-from graphlife.devices.cuda.driver import call, cu, outside_capture
+from graphlife.devices.cuda.driver import DriverError, call, cu, outside_capture
 from graphlife.devices.cuda.memory import OURS, pin, unpin
 from graphlife.devices.cuda.streams import await_service, service_stream
 
@@ -55,7 +56,12 @@ class PeerMemory:
         ctypes.memmove(parsed.getPtr(), bytes.fromhex(handle), cu.CU_IPC_HANDLE_SIZE)
         flags = cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
         with outside_capture(self.index):
-            address = int(call(cu.cuIpcOpenMemHandle, parsed, flags))
+            try:
+                address = int(call(cu.cuIpcOpenMemHandle, parsed, flags))
+            except DriverError as error:
+                if "_INVALID_" in error.args[0]:
+                    raise HandleGone(error.args[0]) from error
+                raise
         return IpcRegion(self.index, address, handle, is_ours=False)
 
 
