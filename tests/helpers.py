@@ -55,6 +55,15 @@ def capture_sum(me, owner, label="sum", group=None, style="own"):
     return graph, result
 
 
+def register_a_pool(me):
+    """With NCCL, on a GPU."""
+    if me.device.type == "cuda":
+        pool = torch.cuda.MemPool()
+        with torch.cuda.use_mem_pool(pool):
+            torch.empty(64, device=me.device)
+        me.group._get_backend(me.device).register_mem_pool(pool)
+
+
 def schedules(me):
     """The CPU has one."""
     return list(Schedule) if me.device.type == "cuda" else [Schedule.PUSH]

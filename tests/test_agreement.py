@@ -13,6 +13,7 @@ from helpers import (
     SHORT,
     SLACK,
     communicator,
+    logged,
     names,
     part,
     read_events,
@@ -190,6 +191,20 @@ def test_a_rank_that_dies_before_its_memory_is_mapped_is_named(run, tmp_path):
         ):
             reduce.warmup()
         assert raised.value.rank == 1
+
+
+@pytest.mark.cuda
+def test_a_rank_whose_device_is_busy_hears_of_a_failure_before_it_is_idle(run, tmp_path):
+    @run(2)
+    def _(me):
+        configure_logging(tmp_path)
+        with pytest.raises(KeyError if me.rank else CaptureAborted), session(me):
+            if me.rank == 1:
+                raise KeyError
+            torch.cuda._sleep(10**10)
+
+    aborted, ended = (logged(tmp_path, f"session.{end}")[0] for end in ("aborted", "rolled_back"))
+    assert aborted["culprit"] == 1 and ended["time"] - aborted["time"] > 1
 
 
 def test_a_late_rank_reads_the_decision_made_without_it(run, tmp_path):

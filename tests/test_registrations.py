@@ -16,7 +16,7 @@ from helpers import (
     session,
 )
 
-from graphlife import CaptureAborted, GraphlifeError, configure_logging
+from graphlife import CaptureAborted, GraphlifeError, configure_logging, nccl
 from graphlife.testing import inject
 
 
@@ -164,6 +164,28 @@ def test_a_registration_is_kept_while_it_is_needed_or_cannot_be_undone(run):
         assert first.state == "broken" and pool.is_registered()
         first.close()
         assert first.state == "closed" and not pool.is_registered()
+
+
+@pytest.mark.cuda
+def test_torchs_debugging_wrapper_hides_nothing(run):
+    @run(2, backend="nccl")
+    def _(me):
+        dist.set_debug_level(dist.DebugLevel.DETAIL)
+        dist.all_reduce(part(me), group=dist.new_group())
+        assert "NCCL is running" in nccl.configure_graph_registration(pausable_pool=True).reason
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("is_symmetric", [False, True])
+def test_both_kinds_of_registration_are_undone(run, is_symmetric):
+    @run(2, backend="nccl")
+    def _(me):
+        backend, pool = me.group._get_backend(me.device), torch.cuda.MemPool()
+        with session(me, disposable=True) as boot:
+            backend.register_mem_pool(pool, symm=is_symmetric)
+            assert len(of_kind("registration", boot)) == 1
+        with pytest.raises(RuntimeError, match="not previously registered"):
+            backend.deregister_mem_pool(pool)
 
 
 @pytest.mark.cuda

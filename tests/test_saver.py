@@ -251,8 +251,10 @@ def test_a_table_in_the_pool_is_restored_and_a_loss_outside_it_is_reported(run_p
         saver().pause()
         saver().resume()
         inside.fill_(5)
+        outside.fill_(6)  # as new weights are loaded
         boot.resume()
-        assert inside.eq(5).all()
+        assert inside.eq(5).all() and outside.eq(6).all()
+        assert [(loss.kind, loss.is_proven) for loss in boot.verify()] == [("lost", False)]
         boot.close()
 
     assert [e["level"] for e in logged(tmp_path, "memory.lost")][:2] == ["warning", "info"]

@@ -21,6 +21,7 @@ from helpers import (
     python,
     read_events,
     refused,
+    register_a_pool,
     session,
     synchronize,
     wait_for,
@@ -126,6 +127,7 @@ def test_ending_a_group_releases_the_graphs_that_hold_it_first(run, device, styl
                 capture_sum(me, boot, "a", None, style),
                 capture_sum(me, boot, "b", second, style),
             ]
+            register_a_pool(me)
         survivor, victim = boot.graphs.values()
         finish(second)
         with pytest.raises(StaleGraph):
@@ -138,6 +140,26 @@ def test_ending_a_group_releases_the_graphs_that_hold_it_first(run, device, styl
 
     ended = [event["group"] for event in logged(tmp_path, "group.ending")]
     assert ended == ["group '1' of ranks [0, 1]", "group '0' of ranks [0, 1]"]
+
+
+@pytest.mark.cpu
+def test_a_group_written_in_python_ends_as_it_would_without_us(run):
+    @run(2)
+    def _(me):
+        class Plain(dist.ProcessGroup):
+            pass
+
+        class Polite(dist.ProcessGroup):
+            def abort(self):
+                super().abort()
+                return "aborted"
+
+        with session(me) as boot:
+            capture_sum(me, boot)
+        Plain(0, 1).abort()
+        Plain(0, 1).shutdown()
+        assert Polite(0, 1).abort() == "aborted" and list(boot.graphs) == ["sum"]
+        boot.close()
 
 
 @pytest.mark.cuda
@@ -166,6 +188,7 @@ def test_a_dead_peer_costs_only_the_deadline(run, device, end, is_replaying, tmp
         with session(me, timeout=SHORT) as boot:
             reduce.warmup()
             graph, _ = capture_sum(me, boot)
+            register_a_pool(me)
         graph.replay()
         synchronize(me)
         (tmp_path / str(me.rank)).touch()

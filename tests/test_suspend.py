@@ -4,6 +4,7 @@ import time
 
 import pytest
 import torch
+import torch.distributed as dist
 from helpers import SHORT, SLACK, capture_in, communicator, part, refused, session, total, wait_for
 
 from graphlife import CaptureAborted, CaptureSession, StaleGraph
@@ -97,21 +98,40 @@ def test_a_failure_on_one_rank_changes_none(run, step):
         boot.close()
 
 
-def test_a_late_rank_is_named_and_reads_the_same_decision(run, tmp_path):
+@pytest.mark.parametrize("step", ["suspend", "resume"])
+def test_a_rank_that_misses_a_call_is_named_and_joins_the_next(run, step, tmp_path):
     @run(2)
     def _(me):
-        reduce = communicator(me)
-        boot, _, (check, _) = boot_two(me, reduce, timeout=SHORT)
-        if me.rank == 1:
-            wait_for(tmp_path / "given up")
-        began = time.monotonic()
-        with pytest.raises(CaptureAborted, match="is not suspended: rank 1 did not") as raised:
+        boot, _, (check, _) = boot_two(me, communicator(me), timeout=SHORT)
+        if step == "resume":
             boot.suspend()
-        assert (raised.value.rank, boot.state) == (1, "committed")
-        assert time.monotonic() - began < SHORT + SLACK
-        (tmp_path / "given up").touch()
+        before, began = boot.state, time.monotonic()
+        if me.rank == 0:
+            with pytest.raises(CaptureAborted, match="suspended: rank 1 did not reach") as raised:
+                getattr(boot, step)()
+            assert (raised.value.rank, boot.state) == (1, before)
+            assert time.monotonic() - began < SHORT + SLACK
+            (tmp_path / "given up").touch()
+        wait_for(tmp_path / "given up")
+        getattr(boot, step)()
+        assert boot.state != before
+        boot.resume()
         check()
         boot.close()
+
+
+def test_all_ranks_resume_what_a_subgroup_has_suspended(run):
+    @run(3)
+    def _(me):
+        pair = dist.new_group([0, 1])
+        with session(me) as boot:
+            if me.rank < 2:
+                with CaptureSession("pair", group=pair) as nested:
+                    pass
+        if me.rank < 2:
+            nested.suspend()
+        boot.resume()
+        assert me.rank == 2 or nested.state == "committed"
 
 
 def test_only_a_committed_session_can_be_suspended():

@@ -2,6 +2,7 @@
 
 import torch
 import torch.distributed as dist
+from helpers import register_a_pool
 
 import graphlife
 from graphlife import CaptureSession, OneShotAllReduce
@@ -77,8 +78,7 @@ class Runner:
     def _capture(self, owner, reduce):
         self.undone.append(calls := [])
         owner.defer("undo", lambda: calls.append(1))
-        if self.me.device.type == "cuda":
-            self.me.group._get_backend(self.me.device).register_mem_pool(torch.cuda.MemPool())
+        register_a_pool(self.me)
         with owner.capture("decode"):
             dist.all_reduce(reduce.all_reduce(self.x))
 

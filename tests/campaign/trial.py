@@ -20,6 +20,7 @@ import graphlife
 from campaign.scenarios import SCENARIOS, Planned, Runner
 from graphlife.comm.backend import load_kernels
 from graphlife.core import events, faults, ledger
+from graphlife.core.deadline import Deadline
 from graphlife.core.device import resolve
 from graphlife.core.team import team_of
 from graphlife.devices.cpu.memory import NAME
@@ -27,8 +28,9 @@ from graphlife.testing import InjectedFault, inject, run_ranks
 
 RANKS = 3
 TIMEOUTS = {"cpu": 2.0, "cuda": 5.0}
-KINDS = ("exception", "stall", "sigterm", "sigkill", "freeze")
-"""A stall stops one thread. A freeze stops rank 0, and so the store, for good."""
+KINDS = ("exception", "stall", "sigterm", "sigkill", "freeze", "thaw")
+"""A stall stops one thread. A freeze stops rank 0, and so the store, for good; a thaw only until
+its peers have given up."""
 
 
 class Fault(NamedTuple):
@@ -41,6 +43,10 @@ class Fault(NamedTuple):
     @property
     def is_fatal(self):
         return self.kind in ("sigterm", "sigkill", "freeze")
+
+    @property
+    def stops_store(self):
+        return self.rank == 0 and self.kind in ("sigkill", "freeze", "thaw")
 
     def __str__(self):
         return "-".join(map(str, self))
@@ -55,7 +61,7 @@ def every_fault(device):
         for step, count in sorted(counts.items())
         for skip in range(count)
         for kind in KINDS
-        if kind != "freeze" or rank == 0
+        if kind not in ("freeze", "thaw") or rank == 0
     ]
 
 
@@ -95,6 +101,7 @@ def _suffer(me, fault, folder):
     graphlife.configure_logging(folder)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # as a server's handler does
     _log_regions(me)
+    (folder / f"pid-{me.rank}").write_text(str(os.getpid()))
     striking = inject(fault.step, lambda: _strike(fault, timeout), rank=fault.rank, skip=fault.skip)
     with contextlib.ExitStack() as armed:
         runner = Runner(me, timeout, lambda: armed.enter_context(striking))
@@ -103,11 +110,15 @@ def _suffer(me, fault, folder):
     events.info("campaign.waiting")
 
     (folder / f"done-{me.rank}").touch()
+    if fault.kind == "thaw" and me.rank == 1:
+        _signal_rank_0(folder, signal.SIGCONT)
     if not (is_victim and fault.is_fatal):
         for rank in range(RANKS):
             if not (fault.is_fatal and rank == fault.rank):
                 wait_for(folder / f"done-{rank}")
-    if not fault.is_fatal:
+    if fault.kind == "thaw":
+        _try(lambda: graphlife.shutdown(timeout=timeout, destroy_groups=False))
+    elif not fault.is_fatal:
         graphlife.shutdown(timeout=60, destroy_groups=False)
     events.info(
         "campaign.finished",
@@ -119,7 +130,15 @@ def _suffer(me, fault, folder):
     if is_victim and fault.is_fatal:
         os._exit(1)
     if fault.kind == "freeze" and me.rank == 1:
-        os.kill(read_events(folder, 0)[0]["pid"], signal.SIGKILL)
+        _signal_rank_0(folder, signal.SIGKILL)
+
+
+def _signal_rank_0(folder, number):
+    wait_for(folder / "done-2")
+    pid = int((folder / "pid-0").read_text())
+    if not Deadline(60).poll(lambda: "T (stopped)" in Path(f"/proc/{pid}/status").read_text()):
+        raise TimeoutError("rank 0 has not stopped")
+    os.kill(pid, number)
 
 
 def _try(call):
@@ -136,8 +155,8 @@ def _strike(fault, timeout):
     if fault.kind == "stall":
         time.sleep(timeout + 1.5)
     else:
-        numbers = {"sigterm": signal.SIGTERM, "sigkill": signal.SIGKILL, "freeze": signal.SIGSTOP}
-        os.kill(os.getpid(), numbers[fault.kind])
+        numbers = {"sigterm": signal.SIGTERM, "sigkill": signal.SIGKILL}
+        os.kill(os.getpid(), numbers.get(fault.kind, signal.SIGSTOP))
 
 
 def _shared_files():

@@ -54,7 +54,7 @@ def _splits(fault, logs):
     yield from (f"{ballot} is split" for ballot, seen in outcomes.items() if len(seen) > 1)
 
     doubters = in_doubt(logs)
-    if doubters and not (fault.rank == 0 and fault.kind in ("sigkill", "freeze")):
+    if doubters and not fault.stops_store:
         yield f"ranks {doubters} missed a decision, although the store's host was not struck down"
     taken = [{(e["event"], e["session"]) for e in log if e["event"] in DECISIONS} for log in logs]
     for rank, log in enumerate(logs):
@@ -64,7 +64,8 @@ def _splits(fault, logs):
 
 
 def _overruns(fault, device, logs):
-    limit = TIMEOUTS[device] + SLACK + (STORE_PATIENCE + GRACE if fault.kind == "freeze" else 0)
+    is_silent = fault.kind in ("freeze", "thaw")
+    limit = TIMEOUTS[device] + SLACK + (STORE_PATIENCE + GRACE if is_silent else 0)
     if (longest := longest_wait(fault, logs)) > limit:
         yield f"a wait took {longest:.1f} s"
 
@@ -97,8 +98,9 @@ def _leftovers(fault, device, logs):
     for rank, log in enumerate(logs):
         for end in named(log, "campaign.finished"):
             kept = {event["serial"] for event in named(log, "resource.kept")}
+            may_keep = fault.is_fatal or fault.stops_store
             for entry in end["live"]:
-                if not (fault.is_fatal and entry["kind"] == "channel" and entry["serial"] in kept):
+                if not (may_keep and entry["kind"] == "channel" and entry["serial"] in kept):
                     yield f"rank {rank} still has {entry}"
             count = collections.Counter(event["event"] for event in log)
             exports = count["region.exported"] - count["region.freed"]

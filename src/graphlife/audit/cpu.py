@@ -7,6 +7,7 @@ from graphlife.audit.footprint import Footprint
 from graphlife.audit.targets import Pinned, Target, Traced
 from graphlife.core.auditing import Finding
 from graphlife.core.capture import Capture
+from graphlife.core.manifest import Item
 from graphlife.core.owner import Owner
 from graphlife.devices.cpu.recording import CpuRecording
 from graphlife.resources import holds
@@ -57,7 +58,10 @@ class Slumber:
     def begin(self) -> None:
         pass
 
-    restore = register = end = begin
+    register = end = begin
+
+    def restore(self) -> list[Item]:
+        return []
 
 
 def losses(owner: Owner) -> list[Finding]:

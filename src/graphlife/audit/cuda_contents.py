@@ -36,17 +36,21 @@ class Keepsake:
         self._then = then
         self._users: dict[Block, list[tuple[Needs, int]]] = {}
         self._lost: dict[Block, Contents] = {}
+        pools = {each.graph._pool for each in needs}
         for each in needs:
             for address in each.buffers:
-                if (block := then.blocks.at(address)) is not None and block.is_active:
+                block = then.blocks.at(address)
+                if block and block.is_active and (each.owner.reports_losses or block.pool in pools):
                     self._users.setdefault(block, []).append((each, address))
         mapped = [block for block in self._users if then.allocation(block.address)]
-        pools = {each.graph._pool for each in needs}
         self._before = contents_of(mapped)
         self._copies = {block: words_of(block).cpu() for block in mapped if block.pool in pools}
 
     def restore(self, now: PageMap) -> None:
-        """Only blank memory is written, so nothing that the program has put there since is lost."""
+        """New pages are blank. What holds anything else, the program has written since.
+
+        In a graph's pool that would be so unusual that it is reported.
+        """
         moved = [
             block
             for block in self._users
@@ -56,7 +60,7 @@ class Keepsake:
         for block, found in contents_of(moved).items():
             if found.is_blank and block in self._copies:
                 words_of(block).copy_(self._copies[block])
-            elif found != self._before[block] if block in self._before else found.is_blank:
+            elif found != self._before.get(block) and (found.is_blank or block in self._copies):
                 self._lost[block] = found
         for device in {block.device for block in moved}:
             torch.cuda.current_stream(device).synchronize()  # graphs may replay on any stream
@@ -65,7 +69,7 @@ class Keepsake:
         by_owner: dict[Owner, dict[Block, _Loss]] = {}
         for block, left in self._lost.items():
             for each, address in reversed(self._users[block]):
-                if each.is_live:
+                if each.is_live and each.owner.reports_losses:
                     by_owner.setdefault(each.owner, {})[block] = _loss(each, address, block, left)
         for owner, lost in by_owner.items():
             _log(owner, lost)

@@ -17,8 +17,8 @@ from graphlife.devices.cuda.pages import Kind
 from graphlife.resources import groups, nccl_variable, registrations
 
 _AT_CAPTURE = (
-    "NCCL's graph registration was on when it was captured. Call graphlife.nccl."
-    "configure_graph_registration(pausable_pool=True) before NCCL starts, in a new process"
+    "NCCL's graph registration was on when it was captured. Start again with "
+    "NCCL_GRAPH_REGISTER=0, as nccl.configure_graph_registration(pausable_pool=True) sets it"
 )
 
 
@@ -58,7 +58,9 @@ class PageMap:
         return found
 
     def of_pool(self, pool: object) -> list[int]:
-        return self.movable(block.address for block in self.pools.get(pool, ()))
+        """vLLM unmaps a pool's unused segments for good, and torch goes on listing them."""
+        blocks = self.pools.get(pool, ())
+        return self.movable(b.address for b in blocks if b.is_active or self.allocation(b.address))
 
     def has_moved(self, address: int, now: "PageMap") -> bool:
         return self.allocation(address) != now.allocation(address)
@@ -97,8 +99,9 @@ class Needs:
         """Why a pause would ruin the graph."""
         for address, cause in self.registered.items():
             if self.then.kind(address) is Kind.PAUSABLE:
+                holds = "holds" if groups.use_of(self.graph) else "is not audited, so it may hold"
                 return (
-                    f"{self} holds NCCL on pausable memory ({self.describe(address)}), and would "
+                    f"{self} {holds} NCCL on pausable memory ({self.describe(address)}), and would "
                     f"hang on the new pages. {cause}."
                 )
         return None

@@ -6,6 +6,7 @@ from graphlife.audit import footprint
 from graphlife.audit.cuda_contents import Keepsake
 from graphlife.audit.cuda_needs import PageMap, needs_of
 from graphlife.core.errors import StaleGraph, UsageError
+from graphlife.core.manifest import Item
 from graphlife.core.owner import Owner
 from graphlife.devices.cuda.pages import Kind
 from graphlife.resources import registrations
@@ -45,7 +46,7 @@ class Slumber:
         for registration in self._to_redo():
             registration.drop()
 
-    def restore(self) -> None:
+    def restore(self) -> list[Item]:
         now, lead = PageMap(), f"cannot resume {self._name!r}"
         live = [each for each in self._needs if each.is_live]
         absences = [each.absence(now) for each in live]
@@ -60,6 +61,8 @@ class Slumber:
         if staleness := next(filter(None, (each.staleness(now) for each in live)), None):
             raise StaleGraph(f"{lead}: {staleness}")
         self._keepsake.restore(now)
+        symmetric = (registration for registration in self._to_redo() if registration.is_symmetric)
+        return [Item(f"a symmetric registration in {r.owner.name!r}", r.ranks) for r in symmetric]
 
     def register(self) -> None:
         for registration in self._to_redo():

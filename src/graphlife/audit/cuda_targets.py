@@ -38,7 +38,7 @@ class TorchBlock(NamedTuple):
 class DriverMemory(NamedTuple):
     """Allocated without torch. The driver never reuses an allocation's number.
 
-    Memory that is mapped page by page gets a new number when it resumes, and is no worse for it.
+    Memory that is mapped page by page gets a new number when it resumes or grows, and is as good.
     """
 
     allocation: Allocation
@@ -58,9 +58,7 @@ class DriverMemory(NamedTuple):
 
     def trouble(self, now: Moment) -> Kind | None:
         found = allocations([self.address]).get(self.address)
-        if found is not None and self.is_paged:
-            found = found._replace(number=self.allocation.number)
-        return None if found == self.allocation else "freed"
+        return None if found and (self.is_paged or found == self.allocation) else "freed"
 
     def describe(self, now: Moment) -> str:
         return f"{self.nbytes} bytes from the driver at {self.address:#x}"

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from graphlife.audit import footprint
 from graphlife.core.capture import Capture
 from graphlife.core.errors import StaleGraph
 from graphlife.core.graph import Graph
@@ -14,10 +15,10 @@ from graphlife.core.owner import State
 from graphlife.devices.patches import Method, Patches
 
 if TYPE_CHECKING:
-    from graphlife.audit.cuda_needs import Needs
+    from graphlife.audit.cuda_needs import Needs, PageMap
 
 _graphs: dict[Graph, Entry] = {}
-_wary: set[Graph] = set()
+_wary: dict[Graph, tuple["Needs", contextlib.ExitStack]] = {}
 
 
 @contextlib.contextmanager
@@ -29,12 +30,16 @@ def follow(capture: Capture) -> Iterator[None]:
         patched = contextlib.ExitStack()
         patched.enter_context(_patches_of(saver).applied())
         _graphs[graph] = entry
-        entry.on_close += (lambda: _graphs.pop(graph), lambda: _wary.discard(graph), patched.close)
+        entry.on_close += (
+            lambda: _graphs.pop(graph),
+            lambda: _wary.pop(graph, None),
+            patched.close,
+        )
 
 
 @functools.cache
 def _patches_of(saver: type) -> Patches:
-    return Patches({(saver, "pause"): _pause})
+    return Patches({(saver, "pause"): _pause, (saver, "resume"): _resume})
 
 
 def _pause(original: Method, *args: Any, **kwargs: Any) -> Any:
@@ -45,37 +50,48 @@ def _pause(original: Method, *args: Any, **kwargs: Any) -> Any:
     ]
     if not awake:
         return original(*args, **kwargs)
-    from graphlife.audit.cuda_needs import PageMap, needs_of  # only CUDA needs NVIDIA's packages
+    from graphlife.audit.cuda_needs import needs_of
 
-    needs = needs_of(awake, PageMap())
+    needs = needs_of(awake, _page_map())
     try:
         return original(*args, **kwargs)
     finally:
-        now = PageMap()
+        now = _page_map()
         for each in needs:
             if each.absence(now):
-                _check_until_awake(each)
+                _refuse_replays(each)
 
 
-def _check_until_awake(needs: "Needs") -> None:
-    from graphlife.audit.cuda_needs import PageMap
+def _resume(original: Method, *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    if _wary:
+        now = _page_map()
+        awake = [needs for needs, _ in _wary.copy().values() if not needs.absence(now)]
+        for needs in awake:
+            if needs.footprint is not None:
+                needs.footprint.pauses.discard(needs)
+            if not needs.staleness(now):
+                _wary.pop(needs.graph)[1].close()
+        footprint.examine(needs.footprint for needs in awake if needs.footprint is not None)
+    return result
 
-    graph, asleep = needs.graph, contextlib.ExitStack()
 
+def _refuse_replays(needs: "Needs") -> None:
     def check() -> None:
-        now = PageMap()
+        now = _page_map()
         if absence := needs.absence(now):
             raise StaleGraph(f"cannot replay: {absence}. Resume the memory saver first.")
         if staleness := needs.staleness(now):
             raise StaleGraph(f"cannot replay: {staleness}")
-        asleep.close()
-        for word, other in list(graph._alarms):  # the replay's own loop skips one, now we are gone
-            if word.value:
-                other()
 
-    asleep.enter_context(graph._checking(check))
-    _wary.add(graph)
-    asleep.callback(_wary.discard, graph)
+    refusing = contextlib.ExitStack()
+    refusing.enter_context(needs.graph._checking(check))
+    _wary[needs.graph] = needs, refusing
     if needs.footprint is not None:
-        needs.footprint.pauses.add(asleep)
-        asleep.callback(needs.footprint.pauses.discard, asleep)
+        needs.footprint.pauses.add(needs)
+
+
+def _page_map() -> "PageMap":
+    from graphlife.audit.cuda_needs import PageMap  # only CUDA needs NVIDIA's packages
+
+    return PageMap()

@@ -16,6 +16,7 @@ from graphlife.core.deadline import DEFAULT_TIMEOUT
 from graphlife.core.device import Device, resolve
 from graphlife.core.errors import UsageError
 from graphlife.core.identity import global_rank
+from graphlife.core.ledger import Entry
 from graphlife.core.owner import Owner
 from graphlife.core.team import solo
 
@@ -83,7 +84,7 @@ class _Tally:
 class Watch:
     """What `watch` returns. As a context manager, it closes at the end of the block."""
 
-    def __init__(self, mode: Mode) -> None:
+    def __init__(self, mode: Mode, *, reports: bool = True) -> None:
         self._mode = mode
         self._owners: dict[Device, Owner] = {}
         self._tally = _Tally()
@@ -94,8 +95,9 @@ class Watch:
             from graphlife.devices.cuda import foreign
 
             self._open.enter_context(foreign.adopting(self._owner))
-        atexit.register(self._at_exit)
-        self._open.callback(atexit.unregister, self._at_exit)
+        if reports:
+            atexit.register(self._at_exit)
+            self._open.callback(atexit.unregister, self._at_exit)
 
     def verify(self) -> list[Finding]:
         """The findings on every live, audited graph in the process."""
@@ -110,6 +112,9 @@ class Watch:
 
     def __exit__(self, *raised: object) -> None:
         self.close()
+
+    def _entries(self) -> list[Entry]:
+        return [entry for owner in self._owners.values() for entry in owner.live_entries()]
 
     def _owner(self) -> Owner:
         device = resolve("cuda", "watch()")

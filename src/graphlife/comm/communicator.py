@@ -25,6 +25,7 @@ from graphlife.core.device import TRANSPORTS, DeviceLike, resolve
 from graphlife.core.errors import UsageError, summarize
 from graphlife.core.interrupts import shielded
 from graphlife.core.manifest import Item
+from graphlife.core.owner import Owner
 from graphlife.core.team import team_of
 from graphlife.devices.storages import describe, dtype_name
 from graphlife.resources.channels import Channels
@@ -129,10 +130,7 @@ class Communicator(abc.ABC):
         """
         fallback = self._require_open()
         site = self._site(f"the warm-up of {self._name}")
-        if self._obstacle is not None:
-            self._log_once(self._obstacle)
-        elif any(self._limits.values()):
-            self._channels.for_call(site.owner)
+        self._open_channel(site.owner)
         if site.capture is None and fallback.backend == "nccl":
             self._connect(fallback, site)
 
@@ -152,6 +150,12 @@ class Communicator(abc.ABC):
     @abc.abstractmethod
     def _connect(self, fallback: Fallback, site: Site) -> None:
         """Run each collective that this communicator may fall back on."""
+
+    def _open_channel(self, owner: Owner | None = None) -> int:
+        """Returns its bytes, or zero if there is no use for one."""
+        if self._obstacle is not None:
+            self._log_once(self._obstacle)
+        return self._channels.for_call(owner).mesh.nbytes if any(self._limits.values()) else 0
 
     def _stop(self) -> None:
         if self._fallback is not None:

@@ -10,6 +10,7 @@ import attrs
 
 from graphlife.core.errors import UsageError
 from graphlife.core.ledger import Entry
+from graphlife.core.manifest import Item
 
 if TYPE_CHECKING:
     from graphlife.core.capture import Capture
@@ -72,8 +73,11 @@ class Slumber(Protocol):
     def begin(self) -> None:
         """The ranks have agreed to suspend: let go of what a pause would spoil."""
 
-    def restore(self) -> None:
-        """Put contents back, or raise if the graphs could not run. It is local."""
+    def restore(self) -> list[Item]:
+        """Put contents back, or raise if the graphs could not run. It is local.
+
+        Returns the collective calls that `register` will make.
+        """
 
     def register(self) -> None:
         """Take again what `begin` let go of. It may be collective."""

@@ -1,5 +1,6 @@
 """One graph on its way into the ledger, whether graphlife or other code drives the capture."""
 
+import collections
 import contextlib
 import ctypes
 import itertools
@@ -64,6 +65,7 @@ class Capture:
         self.nccl_words: set[int] | None = None
         self._audit: auditing.CaptureAudit
         self._items = [Item(f"graph {label!r}", owner.ranks)]
+        self._calls: collections.Counter[str] = collections.Counter()
         self._alarms: list[Alarm] = []
         self._fields = {"session": owner.name, "graph": label}
         self._running = contextlib.ExitStack()
@@ -78,6 +80,7 @@ class Capture:
         return self.owner.capture is self
 
     def note(self, text: str, ranks: Ranks) -> None:
+        self._calls[text] += 1
         self._items.append(Item(f"{text} in graph {self.label!r}", ranks))
 
     def guard(self, word: ctypes.c_uint32, check: Callable[[], None]) -> None:
@@ -121,7 +124,8 @@ class Capture:
             self.owner.add(entry)
             self.owner.graphs[self.label] = (graph, entry)
             self.owner.manifest += self._items
-        events.info("capture.finished", seconds=time.monotonic() - self._began, **self._fields)
+        seconds = time.monotonic() - self._began
+        events.info("capture.finished", seconds=seconds, collectives=self._calls, **self._fields)
         return entry
 
     def discard(self, error: BaseException) -> None:

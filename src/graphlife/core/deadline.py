@@ -17,13 +17,13 @@ DEFAULT_TIMEOUT = 120.0
 GRACE = 1.0
 """Seconds that a wait still gets after Ctrl-C, or for a rank that has already missed a deadline."""
 
-_LONGEST_TIMEOUT = 7 * 24 * 3600
+LONGEST_TIMEOUT = 7 * 24 * 3600
 _SLICE = 0.1
 
 
 def checked_timeout(timeout: float, whose: str) -> float:
     is_number = isinstance(timeout, int | float) and not isinstance(timeout, bool)
-    if not is_number or not 0 < timeout <= _LONGEST_TIMEOUT:
+    if not is_number or not 0 < timeout <= LONGEST_TIMEOUT:
         raise UsageError(
             f"the timeout of {whose} is {timeout!r}. Pass seconds, above 0 and up to a week."
         )

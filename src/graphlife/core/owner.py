@@ -72,6 +72,7 @@ class Owner:
         abort: Why it can no longer commit, if so.
         is_announced: Whether the peers' rounds already hold that abort.
         is_watch: Whether it stands in for a ``CaptureSession`` that the program never opened.
+        reports_losses: Whether buffers that a pause empties are findings.
         settings: What must be equal at its commit, on the ranks that have it.
         while_open: Undoes what is in force only until it commits or rolls back.
     """
@@ -90,6 +91,7 @@ class Owner:
         self.audit = Mode.OFF
         self.is_disposable = False
         self.is_watch = False
+        self.reports_losses = True
         self.children: list[Owner] = []
         self.entries: list[Entry] = []
         self.graphs: dict[str, tuple[Graph, Entry]] = {}
@@ -177,11 +179,9 @@ class Owner:
             self.device.collect_garbage()
 
     def wait_for_device(self) -> None:
-        """Wait for the work issued so far, and raise if a collective in it gave up."""
+        """Wait for the work issued so far. Raise if a collective in it gave up, or cannot end."""
         shared = [entry for owner in self.tree() for entry in owner._shared if entry.is_live]
-        try:
-            self.device.synchronize(Deadline(self.timeout))
-        except DeadlineExceeded:
+        if not self._is_idle_within(Deadline(self.timeout)):
             # If a kernel of ours is the cause, stopping it tells which peer it waited for.
             for entry in shared:
                 entry.cancel()
@@ -239,6 +239,20 @@ class Owner:
         error = CaptureAborted(f"{self.name!r} is rolled back: {abort.reason}", abort.rank)
         error._reason = abort.reason
         return error
+
+    def _is_idle_within(self, deadline: Deadline) -> bool:
+        """The engine's own collective may be waiting for a peer that has failed and said so."""
+        while True:
+            try:
+                self.device.synchronize(Deadline(min(GRACE, deadline.remaining)))
+            except DeadlineExceeded:
+                if not deadline.remaining:
+                    return False
+            else:
+                return True
+            if self.state is State.OPEN and (abort := self.rounds.abort_ahead(self.path)):
+                self.abort = abort
+                raise self.aborted(abort)
 
     def _spread(self, abort: Abort, rounds: Rounds) -> None:
         """A peer that failed further out has left those scopes, and votes in none of them."""

@@ -135,6 +135,13 @@ class Rounds:
             return self._store_lost(abort.scope, error)
         return first
 
+    def abort_ahead(self, path: Path) -> Abort | None:
+        """What a peer has decided for ``path``, in a round that this rank has yet to reach."""
+        try:
+            return self._abort_ahead(path) if len(self.ranks) > 1 else None
+        except RuntimeError as error:
+            return self._store_lost(path, error)
+
     def _next(self) -> Ballot:
         self._narrower.clear()
         self._taken += 1
@@ -151,10 +158,11 @@ class Rounds:
 
     def _wider_abort(self, path: Path) -> Abort | None:
         """A peer that fails before it gets to a subgroup's round says so in the wider group."""
-        if self._wider is None:
-            return None
-        ahead = (abort for abort in self._wider._aborts_ahead() if abort.covers(path))
-        return next(ahead, None) or self._wider._wider_abort(path)
+        return None if self._wider is None else self._wider._abort_ahead(path)
+
+    def _abort_ahead(self, path: Path) -> Abort | None:
+        ahead = (abort for abort in self._aborts_ahead() if abort.covers(path))
+        return next(ahead, None) or self._wider_abort(path)
 
     def _aborts_ahead(self) -> Iterator[Abort]:
         for number in itertools.count(self._taken + 1):

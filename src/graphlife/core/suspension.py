@@ -10,6 +10,7 @@ import attrs
 from graphlife.core import auditing, events, faults, interrupts
 from graphlife.core.deadline import Deadline
 from graphlife.core.errors import CaptureAborted, StaleGraph, UsageError, summarize
+from graphlife.core.manifest import Item
 from graphlife.core.owner import Owner, State
 from graphlife.core.rounds import Abort
 from graphlife.core.transaction import linger, patience_of
@@ -37,19 +38,19 @@ class Suspension:
 
 def suspend(owner: Owner) -> None:
     _require_committed(owner, _SUSPEND)
-    if owner.state is State.COMMITTED:
-        awake = [inner for inner in owner.tree() if inner.state is State.COMMITTED]
-        with contextlib.ExitStack() as barred:
-            with _deciding(owner, _SUSPEND):
-                faults.reach("suspend")
-                for inner in awake:
-                    for label, (graph, _) in inner.graphs.items():
-                        refuse = functools.partial(_refuse_replay, label, inner.name, owner.name)
-                        barred.enter_context(graph._checking(refuse))
-                _wait_for_devices(owner)
-                slumber = auditing.auditor.slumber(awake)
+    awake = [inner for inner in owner.tree() if inner.state is State.COMMITTED]
+    with contextlib.ExitStack() as barred:
+        with _deciding(owner, _SUSPEND):
+            faults.reach("suspend")
+            for inner in awake:
+                for label, (graph, _) in inner.graphs.items():
+                    refuse = functools.partial(_refuse_replay, label, inner.name, owner.name)
+                    barred.enter_context(graph._checking(refuse))
+            _wait_for_devices(owner)
+            slumber = auditing.auditor.slumber(awake) if awake else None
+        if slumber is not None:
             owner.suspension = Suspension(awake, slumber, barred.pop_all())
-        _move(awake, State.COMMITTED, State.SUSPENDED, "session.suspended")
+    _move(awake, State.COMMITTED, State.SUSPENDED, "session.suspended")
     for suspension in _suspensions(owner):
         suspension.slumber.begin()
 
@@ -61,13 +62,12 @@ def resume(owner: Owner) -> None:
             f"cannot resume {owner.name!r} while {owner.parent.name!r} around it is suspended. "
             "Resume that."
         )
-    if not (suspensions := _suspensions(owner)):
-        return
-    with _deciding(owner, _RESUME):
+    suspensions = _suspensions(owner)  # with none, this rank still votes: a subgroup may have some
+    with _deciding(owner, _RESUME) as manifest:
         faults.reach("resume")
         _wait_for_devices(owner)
         for suspension in suspensions:
-            suspension.slumber.restore()
+            manifest += suspension.slumber.restore()
     with contextlib.ExitStack() as undo:
         # Registering can be collective, so no rank starts before all are awake, and after a
         # failure all start from nothing.
@@ -93,12 +93,13 @@ def _require_committed(owner: Owner, change: _Change) -> None:
 
 
 @contextlib.contextmanager
-def _deciding(owner: Owner, change: _Change) -> Iterator[None]:
+def _deciding(owner: Owner, change: _Change) -> Iterator[list[Item]]:
     """Vote on whether the block went well. Unlike a commit's, a failure here ends nothing."""
     rank, lead = owner.rounds.team.rank, f"{owner.name!r} {change.otherwise}"
+    manifest: list[Item] = []
     try:
         try:
-            yield
+            yield manifest
             if (interrupt := interrupts.take()) is not None:
                 raise interrupt
         except BaseException as error:
@@ -106,9 +107,12 @@ def _deciding(owner: Owner, change: _Change) -> Iterator[None]:
             events.error("sleep.failed", f"{lead}: {summarize(error)}", **fields)
             owner.rounds.veto(Abort(owner.path, rank, f"rank {rank} failed with {fields['error']}"))
             raise
-        outcome = owner.rounds.agree(owner.path, change.purpose, None, [], owner.timeout)
-        if isinstance(outcome, Abort):
-            raise CaptureAborted(f"{lead}: {outcome.reason}", outcome.rank)
+        vote = (owner.path, change.purpose, None, manifest, owner.timeout)
+        while isinstance(outcome := owner.rounds.agree(*vote), Abort):
+            # A round that was given up without this rank may be that of a call it never made. To
+            # answer with it would leave this rank one call behind its peers for good.
+            if rank not in outcome.absent or interrupts.held_since() is not None:
+                raise CaptureAborted(f"{lead}: {outcome.reason}", outcome.rank)
     finally:
         linger(owner, Deadline(patience_of(owner)))
 

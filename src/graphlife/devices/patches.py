@@ -48,10 +48,22 @@ class Patches:
 
     def _install(self, host: object, name: str, wrapper: Method) -> None:
         original, stored = getattr(host, name), inspect.getattr_static(host, name)
+        is_native = isinstance(host, type) and not inspect.isfunction(original)
+        inner = _called_as(name, original) if is_native else original
 
         @functools.wraps(original)
         def patched(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(original, *args, **kwargs)
+            return wrapper(inner, *args, **kwargs)
 
         setattr(host, name, patched)
-        self._installed[host, name] = _Patch(original, patched, stored)
+        self._installed[host, name] = _Patch(inner, patched, stored)
+
+
+def _called_as(name: str, method: Method) -> Method:
+    """pybind11 takes a wrapper for an override and calls it again, unless it is its caller."""
+
+    def forward(self: object, *args: Any, **kwargs: Any) -> Any:
+        return method(self, *args, **kwargs)
+
+    forward.__code__ = forward.__code__.replace(co_name=name)
+    return forward

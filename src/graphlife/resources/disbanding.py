@@ -20,6 +20,7 @@ from graphlife.devices.patches import Method, Patches
 from graphlife.resources import groups
 
 _first: dict[Entry, weakref.WeakSet[ProcessGroup]] = {}
+before_abort: list[Callable[[ProcessGroup], None]] = []
 
 
 def put_first(entry: Entry, held: Iterable[ProcessGroup]) -> None:
@@ -54,8 +55,7 @@ def abort(group: ProcessGroup, why: str) -> Future[object]:
     """Stop the group's kernels now. The future ends only once its graphs are gone."""
     name = groups.describe(group)
     events.warning("group.aborted", f"aborting {name}, because {why}.", group=name)
-    with _patches.applied():
-        return in_background(functools.partial(_patches.original(ProcessGroup, "abort"), group))
+    return _start_abort(group)
 
 
 def await_end(ending: Future[object], name: str, timeout: float) -> None:
@@ -65,6 +65,13 @@ def await_end(ending: Future[object], name: str, timeout: float) -> None:
             "it: reset those that were made outside any CaptureSession."
         )
     ending.result()
+
+
+def _start_abort(group: ProcessGroup) -> Future[object]:
+    for prepare in before_abort:
+        prepare(group)
+    with _patches.applied():
+        return in_background(functools.partial(_patches.original(ProcessGroup, "abort"), group))
 
 
 def _are_busy(devices: set[Device], deadline: Deadline) -> bool:
@@ -92,8 +99,7 @@ def _end(original: Method, group: ProcessGroup, *, is_abort: bool) -> None:
     message = f"releasing {first}{more}, since {name} is ending. Call graphlife.shutdown() first."
     events.warning("group.ending", message, group=name, serials=[e.serial for e in entries])
 
-    end: Callable[[], object] = functools.partial(original, group)
-    aborting = in_background(end) if is_abort else None
+    aborting = _start_abort(group) if is_abort else None
     if aborting is None and are_stuck(devices_of(entries), timeout):
         aborting = abort(group, f"the device is still busy after {timeout:g} s")
     problems = transaction.release_early(entries, timeout)
@@ -101,7 +107,7 @@ def _end(original: Method, group: ProcessGroup, *, is_abort: bool) -> None:
         raise as_error(name, problems)
     for entry in entries:  # a registration ends with its communicator
         entry.close()
-    await_end(aborting or in_background(end), name, timeout)
+    await_end(aborting or in_background(lambda: original(group)), name, timeout)
 
 
 _patches = Patches(

@@ -66,7 +66,8 @@ def nccl_backends() -> dict[ProcessGroup, Any]:
         return {}
     cuda, listed = torch.device("cuda"), list(dist.distributed_c10d._world.pg_map)
     found = {group: group._get_backend(cuda) for group in listed if cuda in group._device_types}
-    return {group: backend for group, backend in found.items() if backend.name() == "nccl"}
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper around each.
+    return {g: getattr(b, "wrapped_pg", b) for g, b in found.items() if b.name() == "nccl"}
 
 
 def is_nccl_connected() -> bool:

@@ -11,7 +11,7 @@ from graphlife.core.deadline import Deadline
 from graphlife.core.errors import GraphlifeError, UsageError
 from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import Entry, Phase, ResourceInfo, Step
-from graphlife.core.manifest import Item
+from graphlife.core.manifest import Item, Ranks
 from graphlife.core.owner import Owner, current_owner
 from graphlife.devices.patches import Method, Patches
 from graphlife.resources import disbanding, groups
@@ -28,6 +28,7 @@ class Registration:
 
     Attributes:
         users: Graphs that have captured NCCL on it. They keep handles that nothing can renew.
+        is_aborted: Whether its communicator is. torch then crashes on any call about its pools.
     """
 
     def __init__(
@@ -38,8 +39,10 @@ class Registration:
         self.pool = pool
         self.users: set[Use] = set()
         self.is_active = True
+        self.is_aborted = False
+        self.is_symmetric = is_symmetric
+        self.ranks = _ranks_of(group, owner)
         self._backend = backend
-        self._is_symmetric = is_symmetric
         name = f"pool {pool.id} on {groups.describe(group)}"
         nbytes = sum(block.size for block in self._blocks().all)
         self.entry = Entry(
@@ -55,15 +58,15 @@ class Registration:
         disbanding.put_first(self.entry, [group])
 
     def drop(self) -> None:
-        if self.is_active:
+        if self.is_active and self._has_communicator():
             _patches.original(_Backend, "deregister_mem_pool")(self._backend, self.pool)
             self.is_active = False
             events.info("registration.dropped", **self.entry.fields())
 
     def redo(self) -> None:
-        if not self.is_active:
+        if not self.is_active and self._has_communicator():
             register = _patches.original(_Backend, "register_mem_pool")
-            register(self._backend, self.pool, self._is_symmetric)
+            register(self._backend, self.pool, self.is_symmetric)
             self.is_active = True
             events.info("registration.redone", **self.entry.fields())
 
@@ -78,6 +81,10 @@ class Registration:
 
     def __str__(self) -> str:
         return f"the registration of {self.entry.info.name} in {self.owner.name!r}"
+
+    def _has_communicator(self) -> bool:
+        """torch's watchdog aborts one after an error, and tells nobody."""
+        return not self.is_aborted and not int(self._backend.get_error())
 
     def _blocks(self) -> Any:
         from graphlife.devices.cuda.allocator import Blocks  # only CUDA needs NVIDIA's packages
@@ -99,9 +106,18 @@ def note(use: Use) -> None:
         registration.note(use)
 
 
+def forget(group: ProcessGroup) -> None:
+    for registration in live():
+        registration.is_aborted |= registration.group is group
+
+
 def watching(owner: Owner) -> contextlib.AbstractContextManager[object]:
     is_needed = _Backend is not None and owner.device.name.type == "cuda"
     return _patches.applied() if is_needed else contextlib.nullcontext()
+
+
+def _ranks_of(group: ProcessGroup, owner: Owner) -> Ranks:
+    return tuple(sorted({*dist.get_process_group_ranks(group)} & {*owner.ranks}))
 
 
 @shielded
@@ -115,7 +131,7 @@ def _register(original: Method, backend: Any, pool: Any, symm: bool = False) -> 
         original(backend, pool, symm)
     else:
         owner.require_no_capture("register a pool")
-        ranks = tuple(sorted({*dist.get_process_group_ranks(group)} & {*owner.ranks}))
+        ranks = _ranks_of(group, owner)
         text = f"a {'symmetric ' if symm else ''}registration on {groups.describe(group)}"
         if symm:  # it is collective, and nothing can call a rank back out of it
             owner.agree(text, ranks=ranks, compare=False)
