@@ -17,6 +17,7 @@ def wheel(source, folder):
     files = set(zipfile.ZipFile(built).namelist())
     assert {
         "graphlife/py.typed",
+        "graphlife_vllm/plugin.py",
         *(f"graphlife/comm/kernels/{name}" for name in ("dcp.cu", "leg.cuh")),
     } <= files
     return built
@@ -32,7 +33,8 @@ def git_url(source, folder):
 @pytest.mark.parametrize("package", [wheel, git_url])
 def test_the_demo_runs_from_an_installed_copy(package, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT / "src", source / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("src", "integrations"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
     requirement = package(source, tmp_path / "dist")

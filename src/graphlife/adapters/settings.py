@@ -1,0 +1,74 @@
+"""The environment variables that steer every adapter."""
+
+import os
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Self, TypeVar
+
+import attrs
+
+from graphlife.comm.communicator import LARGEST_CALL
+from graphlife.core.auditing import default_mode
+from graphlife.core.deadline import LONGEST_TIMEOUT
+from graphlife.core.errors import UsageError
+
+_T = TypeVar("_T")
+
+_SWITCHES = {
+    **dict.fromkeys(("1", "true", "on", "yes"), True),
+    **dict.fromkeys(("0", "false", "off", "no"), False),
+}
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmg])i?)?b?", re.ASCII)
+_SECONDS = re.compile(r"(\d+(?:\.\d+)?)\s*s?", re.ASCII)
+
+
+@attrs.frozen
+class Settings:
+    """``timeout`` is as long as torch's for NCCL, since a rank may be compiling."""
+
+    is_strict: bool = False
+    all_reduce: bool = False
+    all_reduce_max_bytes: int | None = None
+    dcp: bool = False
+    timeout: float = 600.0
+
+    @classmethod
+    def from_environment(cls) -> Self | None:
+        """``None`` unless ``GRAPHLIFE`` is on. An empty variable counts as unset."""
+        if not _switch("GRAPHLIFE"):
+            return None
+        default_mode()  # so that a bad GRAPHLIFE_AUDIT stops the boot before it loads a model
+        sizes = "a size from 1 byte to 1 GiB, such as 65536, 64KB or 64 KiB"
+        seconds = "seconds, above 0 and up to a week, such as 600"
+        return cls(
+            is_strict=_switch("GRAPHLIFE_STRICT"),
+            all_reduce=_switch("GRAPHLIFE_ALL_REDUCE"),
+            all_reduce_max_bytes=_read("GRAPHLIFE_ALL_REDUCE_MAX", _size, sizes),
+            dcp=_switch("GRAPHLIFE_DCP"),
+            timeout=_read("GRAPHLIFE_TIMEOUT", _seconds, seconds) or cls().timeout,
+        )
+
+
+def _read(name: str, parse: Callable[[str], _T | None], accepts: str) -> _T | None:
+    if not (text := os.environ.get(name, "").strip()):
+        return None
+    if (value := parse(text.lower())) is None:
+        raise UsageError(f"{name} is {text!r}. It accepts {accepts}.")
+    return value
+
+
+def _switch(name: str) -> bool:
+    return bool(_read(name, _SWITCHES.get, "1, true, on or yes, and 0, false, off or no"))
+
+
+def _size(text: str) -> int | None:
+    if not (found := _SIZE.fullmatch(text)):
+        return None
+    nbytes = Decimal(found[1]) * 1024 ** " kmg".index(found[2] or " ")
+    return int(nbytes) if 1 <= nbytes <= LARGEST_CALL and nbytes == int(nbytes) else None
+
+
+def _seconds(text: str) -> float | None:
+    found = _SECONDS.fullmatch(text)
+    return float(found[1]) if found and 0 < float(found[1]) <= LONGEST_TIMEOUT else None

@@ -1,0 +1,1 @@
+"""Real inference engines on a tiny model, for the adapters' tests and benchmarks."""

@@ -1,0 +1,48 @@
+"""A small random Llama with an EAGLE draft, and a check of tokens against transformers."""
+
+import torch
+from safetensors.torch import save_file
+from transformers import LlamaConfig, LlamaForCausalLM
+
+PROMPTS = [[5], list(range(9, 20)), list(range(100, 140))]
+TOKENS = 16
+HIDDEN = 256
+TOLERANCE = 0.05
+"""In logits. Between two tokens that are closer than this, fp16 may choose either."""
+
+
+def _llama(layers):
+    """With one key head, two ranks must share the context to share the work."""
+    config = LlamaConfig(
+        vocab_size=512,
+        hidden_size=HIDDEN,
+        intermediate_size=2 * HIDDEN,
+        num_hidden_layers=layers,
+        num_attention_heads=4,
+        num_key_value_heads=1,
+        initializer_range=0.1,
+    )
+    return LlamaForCausalLM(config).half()
+
+
+def write_models(folder):
+    """Returns the target, in fp32."""
+    torch.manual_seed(0)
+    target, draft = _llama(2), _llama(1)
+    target.save_pretrained(folder / "target")
+    draft.config.architectures = target.config.architectures
+    draft.config.save_pretrained(folder / "draft")
+    without = ("norm.weight", "layers.0.input_layernorm.weight")
+    weights = {name: w for name, w in draft.model.state_dict().items() if name not in without}
+    weights["fc.weight"] = torch.randn(HIDDEN, 2 * HIDDEN, dtype=torch.float16) / 20
+    save_file(weights, folder / "draft" / "model.safetensors")
+    return target.float().eval()
+
+
+@torch.no_grad()
+def assert_greedy(reference, answers):
+    for prompt, answer in zip(PROMPTS, answers, strict=True):
+        assert len(answer) == TOKENS
+        logits = reference(torch.tensor([prompt + answer[:-1]])).logits[0, -TOKENS:]
+        shortfall = logits.amax(-1) - logits.gather(1, torch.tensor(answer)[:, None])[:, 0]
+        assert shortfall.max() <= TOLERANCE, (prompt, answer)

@@ -1,0 +1,74 @@
+"""Starts the ranks of a vLLM engine as processes. They share a GPU unless there are enough."""
+
+import concurrent.futures
+import json
+import socket
+from pathlib import Path
+
+import torch
+from helpers import python
+
+SIZES = {"cudagraph_capture_sizes": [1, 2, 4, 6, 12]}
+OPTIONS = {
+    "model": "target",
+    "skip_tokenizer_init": True,
+    "dtype": "float16",
+    "max_model_len": 256,
+    "max_num_seqs": 4,
+    "gpu_memory_utilization": 0.04,
+    "kv_cache_memory_bytes": 64 << 20,
+    "attention_backend": "FLASH_ATTN",
+    "disable_custom_all_reduce": True,
+    "compilation_config": SIZES,
+}
+ENVIRONMENT = {
+    "GRAPHLIFE": "1",
+    "GRAPHLIFE_STRICT": "1",
+    # Nothing leaves this machine.
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_OFFLINE": "1",
+    "NCCL_IB_DISABLE": "1",
+    **dict.fromkeys(("VLLM_HOST_IP", "MASTER_ADDR"), "127.0.0.1"),
+    **dict.fromkeys(("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"), "lo"),
+    # One process for each rank, with few threads and no optional package.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_DISABLE_COMPILE_CACHE": "1",
+    "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "VLLM_SKIP_P2P_CHECK": "0",
+    **dict.fromkeys(("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"), "1"),
+}
+
+
+def launch(folder, ranks=1, *, options=None, env=None, program="vllm_rank", **plan):
+    """Runs in ``folder``, which has the models. Returns each rank's finished process."""
+    options = {**OPTIONS, **(options or {})}
+    if ranks > 1:
+        options.setdefault("tensor_parallel_size", ranks)
+        options["distributed_executor_backend"] = "external_launcher"
+    with socket.create_server(("127.0.0.1", 0)) as reserved:
+        port = reserved.getsockname()[1]
+    is_shared = torch.cuda.device_count() < ranks
+    if is_shared:  # vLLM's own test of peer access looks for a second GPU
+        reach = {f"{a}->{b}": True for a in range(ranks) for b in range(ranks)}
+        (folder / "gpu_p2p_access_cache_for_0.json").write_text(json.dumps(reach))
+
+    def start(rank):
+        variables = {
+            **ENVIRONMENT,
+            "GRAPHLIFE_LOG_DIR": str(folder),
+            "VLLM_CACHE_ROOT": str(folder),
+            "MASTER_PORT": str(port),
+            "RANK": str(rank),
+            "WORLD_SIZE": str(ranks),
+            "LOCAL_RANK": str(0 if is_shared else rank),
+            **({"NCCL_HOSTID": f"rank-{rank}"} if is_shared else {}),
+            **(env or {}),
+        }
+        words = Path(__file__).with_name(f"{program}.py"), json.dumps([options, plan])
+        done = python(*words, status=None, env=variables, cwd=folder, timeout=600)
+        (folder / f"output-{rank}.txt").write_text(done.stdout + done.stderr)
+        return done
+
+    with concurrent.futures.ThreadPoolExecutor(ranks) as pool:
+        return list(pool.map(start, range(ranks)))

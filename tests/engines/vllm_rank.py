@@ -1,0 +1,120 @@
+"""One rank of a vLLM engine: boots, generates, shuts down, and writes what it saw."""
+
+import contextlib
+import faulthandler
+import inspect
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.fx.passes.split_module as splitting
+
+import graphlife
+from graphlife.testing import inject
+
+RANK = int(os.environ["RANK"])
+SHUTDOWN = 30
+"""Seconds until a shutdown counts as hung."""
+
+
+def pass_for_a_later_torch():
+    """vLLM 0.35.0 is built for torch 2.14. These two are all that it misses in 2.11."""
+    vars(torch.accelerator).setdefault("empty_host_cache", torch._C._host_emptyCache)
+    split = splitting.split_module
+    if "tuple_return" not in inspect.signature(split).parameters:
+        splitting.split_module = lambda *args, tuple_return=False, **kwargs: split(*args, **kwargs)
+
+
+def boot(options, fails=False):
+    from vllm import LLM
+
+    with contextlib.ExitStack() as faults:
+        if fails:  # the third session to open is the first draft
+
+            def arm():
+                faults.enter_context(inject("capture.end"))
+
+            faults.enter_context(inject("open", arm, rank=1, skip=2))
+        return LLM(**options)
+
+
+def generate(llm, prompts, count):
+    from vllm import SamplingParams
+
+    greedy = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False)
+    done = llm.generate([{"prompt_token_ids": ids} for ids in prompts], greedy, use_tqdm=False)
+    return [list(request.outputs[0].token_ids) for request in done]
+
+
+def engine():
+    from graphlife_vllm import rank
+
+    return rank._current and rank._current.engine
+
+
+def epochs():
+    """By channel, the count that its kernels keep of their calls."""
+    from graphlife.devices.cuda.driver import call, cu
+    from graphlife.resources.channel import PROTOCOL_OFFSET
+
+    torch.cuda.synchronize()
+    found = {}
+    for communicator in engine()._communicators if engine() else ():
+        for channel in communicator._channels._open.values():
+            epoch = bytearray(4)
+            own = channel.mesh.regions[channel.mesh.index]
+            call(cu.cuMemcpyDtoH, epoch, own.local + PROTOCOL_OFFSET, len(epoch))
+            found[f"{channel.name} of {channel.owner.name}"] = epoch
+    return found
+
+
+def states():
+    return [session.state for session in engine()._boots]
+
+
+def outgrow_the_workspace():
+    from vllm.v1.worker.workspace import current_workspace_manager
+
+    manager = current_workspace_manager()
+    manager._locked = False
+    manager.get_simultaneous(((64 << 20,), torch.uint8))
+    torch.cuda.empty_cache()
+
+
+def main(options, plan):
+    pass_for_a_later_torch()
+    llm, report = boot(options, plan.get("fails")), {}
+    before = epochs()
+    report["answers"] = [generate(llm, plan["prompts"], plan["tokens"])]
+    report["ran"] = sorted(name for name, epoch in epochs().items() if epoch != before.get(name))
+    if plan.get("sleeps"):
+        llm.sleep(level=1)
+        report["states"] = states()
+        for tag in ("weights", "kv_cache"):
+            llm.wake_up([tag])
+            report["states"] += states()
+    if plan.get("grows"):
+        outgrow_the_workspace()
+    report["answers"].append(generate(llm, plan["prompts"], plan["tokens"]))
+    report["resources"] = [[r.owner, r.kind, r.name] for r in graphlife.live_resources()]
+    report["findings"] = (
+        [f.message for s in engine()._boots for f in s.verify()] if engine() else []
+    )
+
+    if plan.get("drops_pieces"):
+        from vllm.compilation.cuda_graph import CUDAGraphWrapper
+
+        CUDAGraphWrapper.clear_all_graphs()
+    faulthandler.dump_traceback_later(SHUTDOWN, exit=True)
+    began = time.monotonic()
+    llm.llm_engine.engine_core.shutdown()
+    report["shutdown"] = time.monotonic() - began
+    report["left"] = [resource.name for resource in graphlife.live_resources()]
+    Path(f"report-{RANK}.json").write_text(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(*json.loads(sys.argv[1]))

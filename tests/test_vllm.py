@@ -1,0 +1,168 @@
+"""The adapter in the real vLLM, on a GPU. Each test boots an engine, which takes a minute."""
+
+import importlib.metadata
+import importlib.util
+import json
+import time
+
+import pytest
+from engines import tiny
+from engines.vllm_launch import SIZES, launch
+from helpers import read_events
+
+if not importlib.util.find_spec("vllm"):
+    pytest.skip("needs vLLM", allow_module_level=True)
+
+pytestmark = pytest.mark.cuda
+
+IS_OLD = importlib.metadata.version("vllm") == "0.26.0"
+old = pytest.mark.skipif(not IS_OLD, reason="needs vLLM 0.26.0")
+new = pytest.mark.skipif(IS_OLD, reason="needs vLLM 0.35.0")
+
+V1 = {"VLLM_USE_V2_MODEL_RUNNER": "0"}
+OUR_SUM = {"GRAPHLIFE_ALL_REDUCE": "On", "GRAPHLIFE_ALL_REDUCE_MAX": "16KB"}
+EAGLE = {"speculative_config": {"method": "eagle", "model": "draft", "num_speculative_tokens": 2}}
+CUSTOM = {"disable_custom_all_reduce": False}
+DCP = {"decode_context_parallel_size": 2}
+PIECEWISE = {"compilation_config": {**SIZES, "cudagraph_mode": "PIECEWISE"}}
+UNCOMPILED = {"compilation_config": {**SIZES, "mode": 0}}
+PLAN = {"prompts": tiny.PROMPTS, "tokens": tiny.TOKENS}
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Runs an engine to its end, checks what must always hold, and returns rank 0's report."""
+    reference = tiny.write_models(tmp_path)
+
+    def serve(ranks=1, **arguments):
+        reports = []
+        for rank, done in enumerate(launch(tmp_path, ranks, **PLAN, **arguments)):
+            output = done.stdout + done.stderr
+            assert done.returncode == 0, output[-6000:]
+            report = json.loads((tmp_path / f"report-{rank}.json").read_text())
+            for answers in report["answers"]:
+                tiny.assert_greedy(reference, answers)
+            (report["line"],) = (line for line in output.splitlines() if "graphlife on" in line)
+            report["events"] = read_events(tmp_path, rank)
+            alarms = [event for event in report["events"] if event["level"] != "info"]
+            assert (alarms, report["findings"], report["left"]) == ([], [], [])
+            reports.append(report)
+        return reports[0]
+
+    return serve
+
+
+def owners(report, kind):
+    return sorted({owner for owner, its, _ in report["resources"] if its == kind})
+
+
+def events(report, name):
+    return [event for event in report["events"] if event["event"] == name]
+
+
+def captured(report, words):
+    """The owners of graphs that hold such a call."""
+    graphs = events(report, "capture.finished")
+    return sorted({e["session"] for e in graphs if any(words in call for call in e["collectives"])})
+
+
+def test_one_rank(serve):
+    report = serve(env={**OUR_SUM, "GRAPHLIFE_DCP": "true"})
+    assert owners(report, "graph") == ["boot/target"]
+    assert "all-reduce is off: there is one" in report["line"] and "sleep" in report["line"]
+
+
+@old
+@pytest.mark.parametrize("runner", ["V2", "V1"])
+def test_eagle(serve, runner):
+    report = serve(options=EAGLE, env=V1 if runner == "V1" else {})
+    expected = ["boot/runner"] if runner == "V1" else ["boot/draft", "boot/draft#2", "boot/target"]
+    assert owners(report, "graph") == expected
+
+
+@old
+def test_two_ranks_with_eagle_and_our_all_reduce(serve):
+    report = serve(2, options=EAGLE | CUSTOM, env=OUR_SUM)
+    managers = ["boot/draft", "boot/draft#2", "boot/target"]
+    assert captured(report, "by kernel") == managers
+    channels = {e["session"]: e["serial"] for e in events(report, "channel.opened")}
+    assert len({channels[owner] for owner in managers}) == 3
+    assert {f"all_reduce#0 of {owner}" for owner in managers} <= set(report["ran"])
+    theirs = [name for _, kind, name in report["resources"] if kind == "communicator"]
+    assert {"tp:0/PyNcclCommunicator", "tp:0/CustomAllreduce"} <= set(theirs)
+
+
+def test_two_ranks_shut_down_with_piecewise_graphs_alive(serve):
+    report = serve(2)
+    assert owners(report, "group") == ["boot/target"] and report["shutdown"] < 5
+
+
+@new
+@pytest.mark.parametrize("drops_pieces", [False, True])
+def test_without_us_it_is_those_graphs_that_hang_the_shutdown(tmp_path, drops_pieces):
+    tiny.write_models(tmp_path)
+    for done in launch(tmp_path, 2, env={"GRAPHLIFE": "0"}, drops_pieces=drops_pieces, **PLAN):
+        assert "graphlife on" not in done.stdout + done.stderr
+        assert (done.returncode == 0) == drops_pieces, done.stderr[-6000:]
+        assert ("Timeout (0:00:30)!" in done.stderr) != drops_pieces
+
+
+@pytest.mark.parametrize(
+    ("options", "env"),
+    [
+        pytest.param(DCP, {**V1, "GRAPHLIFE_AUDIT": "off"}, id="V1", marks=old),
+        pytest.param(DCP | PIECEWISE | {"dcp_comm_backend": "a2a"}, {}, id="a2a", marks=old),
+        pytest.param(DCP | UNCOMPILED, {}, id="uncompiled", marks=new),
+    ],
+)
+def test_dcp_with_our_exchange(serve, options, env):
+    """The V2 runner of 0.26.0 gets DCP wrong in full graphs, with or without us."""
+    report = serve(2, options=options, env={**env, "GRAPHLIFE_DCP": "1"}, grows=True)
+    assert "DCP (2 ranks" in report["line"] and report["ran"]
+    assert any(name.startswith("dcp:0/") for _, _, name in report["resources"])
+    if "a2a" not in options.values():  # between piecewise graphs, attention is eager
+        assert captured(report, "gather of") == captured(report, "merge in base e") != []
+        assert owners(report, "workspace") == captured(report, "gather of")
+
+
+@old
+@pytest.mark.parametrize("options", [CUSTOM, {}], ids=["custom all-reduce", "NCCL"])
+def test_a_fault_in_one_ranks_draft_ends_every_rank(tmp_path, options):
+    tiny.write_models(tmp_path)
+    ranks = launch(tmp_path, 2, options=EAGLE | UNCOMPILED | options, fails=True, **PLAN)
+    ended = time.time()
+    for done, kind in zip(ranks, ("CaptureAborted", "InjectedFault"), strict=True):
+        errors = [line for line in done.stderr.splitlines() if f".{kind}: " in line]
+        assert done.returncode == 1 and errors, done.stderr[-6000:]
+        assert "injected at capture.end on rank 1" in errors[-1]
+    logs = [read_events(tmp_path, rank) for rank in range(2)]
+    failed = next(event for event in logs[1] if event["event"] == "session.failed")
+    assert failed["session"] == "boot/draft" and ended - failed["time"] < 60  # of 600
+    for log in logs:
+        assert ("session.rolled_back", "boot") in {(e["event"], e.get("session")) for e in log}
+
+
+@pytest.mark.alone
+def test_sleep_and_wake(serve):
+    options = {"enable_sleep_mode": True, **UNCOMPILED, **(EAGLE if IS_OLD else {})}
+    if not IS_OLD:
+        options["sleep_mode_offload_cudagraph"] = True
+    report = serve(2, options=options, env=OUR_SUM, sleeps=True)
+    assert report["states"] == ["suspended", "suspended", "committed"]
+    assert f"NCCL graph registration {'on' if IS_OLD else 'off'}" in report["line"]
+
+
+@pytest.mark.alone
+def test_a_profile_gives_everything_back(serve):
+    options = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.15, **UNCOMPILED}
+    if not IS_OLD:
+        options["enable_extensible_kv_cache"] = False
+    report = serve(2, options=options, env={**OUR_SUM, **(V1 if IS_OLD else {})})
+
+    def kinds(name):
+        return sorted(e["kind"] for e in events(report, name) if e["session"].startswith("profile"))
+
+    assert kinds("resource.recorded") == kinds("resource.released")
+    assert {"graph", "channel", "pinned"} <= set(kinds("resource.released"))
+    (measured,) = events(report, "rollback.measured")
+    assert (measured["session"], measured["leaked"], measured["kept"]) == ("profile", 0, 0)
