@@ -9,6 +9,7 @@ import dcp
 import lifecycle
 import store
 import torch
+import vllm_cost
 
 BENCHMARKS = {
     "replay": lifecycle.replay,
@@ -21,6 +22,7 @@ BENCHMARKS = {
     "host": all_reduce.host,
     "dcp": dcp.latency,
     "store": store.load,
+    "vllm": vllm_cost.overhead,
 }
 MARKS = {True: "ok    ", False: "MISSED", None: "      "}
 

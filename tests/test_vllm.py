@@ -25,7 +25,7 @@ EAGLE = {"speculative_config": {"method": "eagle", "model": "draft", "num_specul
 CUSTOM = {"disable_custom_all_reduce": False}
 DCP = {"decode_context_parallel_size": 2}
 PIECEWISE = {"compilation_config": {**SIZES, "cudagraph_mode": "PIECEWISE"}}
-UNCOMPILED = {"compilation_config": {**SIZES, "mode": 0}}
+UNCOMPILED = {"compilation_config": {**SIZES, "mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
 PLAN = {"prompts": tiny.PROMPTS, "tokens": tiny.TOKENS}
 
 
@@ -41,7 +41,8 @@ def serve(tmp_path):
             assert done.returncode == 0, output[-6000:]
             report = json.loads((tmp_path / f"report-{rank}.json").read_text())
             for answers in report["answers"]:
-                tiny.assert_greedy(reference, answers)
+                assert [*map(len, answers)] == [tiny.TOKENS] * len(tiny.PROMPTS)
+                assert tiny.shortfall(reference, answers) <= tiny.TOLERANCE
             (report["line"],) = (line for line in output.splitlines() if "graphlife on" in line)
             report["events"] = read_events(tmp_path, rank)
             alarms = [event for event in report["events"] if event["level"] != "info"]

@@ -7,6 +7,8 @@ have drifted apart meet and find out, instead of each waiting on a key of its ow
 
 import collections
 import itertools
+import socket
+import time
 from collections.abc import Hashable, Iterator
 from typing import Any, Self
 
@@ -87,6 +89,7 @@ class Rounds:
             "purpose": purpose,
             "payload": payload,
             "settings": settings or {},
+            "expires": (socket.gethostname(), time.time() + timeout),
             "digest": manifest.digest(manifest.view(items, self.ranks)),
             "subgroups": [
                 (ranks, manifest.digest(manifest.view(items, ranks)))
@@ -103,9 +106,13 @@ class Rounds:
             abort = self._wider_abort(path) or self._impatience(path, purpose, missing, timeout)
             return abort.as_outcome()
 
+        def tally(votes: dict[int, Json]) -> Json:
+            # A voter that could not reach a stopped store has left without withdrawing its vote.
+            return otherwise([self.team.rank]) if _has_expired(votes) else _tally(votes)
+
         try:
             outcome = ballot.vote(
-                vote, _tally, Deadline(timeout), otherwise, lambda: bool(self._wider_abort(path))
+                vote, tally, Deadline(timeout), otherwise, lambda: bool(self._wider_abort(path))
             )
             if "abort" not in outcome:
                 self.team.absent -= set(self.ranks)
@@ -206,6 +213,12 @@ class Rounds:
 
 def name_ranks(ranks: list[int]) -> str:
     return ", ".join(f"rank {rank}" for rank in ranks)
+
+
+def _has_expired(votes: dict[int, Json]) -> bool:
+    """Only this host's votes are judged, since another's clock may be off."""
+    host, now = socket.gethostname(), time.time()
+    return any(vote["expires"][0] == host and vote["expires"][1] < now for vote in votes.values())
 
 
 def _tally(votes: dict[int, Json]) -> Json:

@@ -2,11 +2,13 @@
 
 import concurrent.futures
 import json
+import os
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import torch
-from helpers import python
 
 SIZES = {"cudagraph_capture_sizes": [1, 2, 4, 6, 12]}
 OPTIONS = {
@@ -65,8 +67,15 @@ def launch(folder, ranks=1, *, options=None, env=None, program="vllm_rank", **pl
             **({"NCCL_HOSTID": f"rank-{rank}"} if is_shared else {}),
             **(env or {}),
         }
-        words = Path(__file__).with_name(f"{program}.py"), json.dumps([options, plan])
-        done = python(*words, status=None, env=variables, cwd=folder, timeout=600)
+        script = Path(__file__).with_name(f"{program}.py")
+        done = subprocess.run(
+            [sys.executable, script, json.dumps([options, plan])],
+            env=os.environ | variables,
+            cwd=folder,
+            timeout=400,
+            capture_output=True,
+            text=True,
+        )
         (folder / f"output-{rank}.txt").write_text(done.stdout + done.stderr)
         return done
 

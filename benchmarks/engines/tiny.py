@@ -40,9 +40,11 @@ def write_models(folder):
 
 
 @torch.no_grad()
-def assert_greedy(reference, answers):
+def shortfall(reference, answers):
+    """How far the worst token's logit is below the best that the reference gives there."""
+    worst = 0.0
     for prompt, answer in zip(PROMPTS, answers, strict=True):
-        assert len(answer) == TOKENS
         logits = reference(torch.tensor([prompt + answer[:-1]])).logits[0, -TOKENS:]
-        shortfall = logits.amax(-1) - logits.gather(1, torch.tensor(answer)[:, None])[:, 0]
-        assert shortfall.max() <= TOLERANCE, (prompt, answer)
+        chosen = logits.gather(1, torch.tensor(answer)[:, None])[:, 0]
+        worst = max(worst, (logits.amax(-1) - chosen).max().item())
+    return worst
