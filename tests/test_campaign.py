@@ -17,7 +17,7 @@ def test_a_share_of_all_faults(target):
     faults = sample(every_fault(target), 60, seed=0)
     unreached = set() if target == "cuda" else {"release.registrations"}
     assert {fault.step for fault in faults} == set(STEPS) - unreached
-    results = conduct(faults, target, jobs=4)
+    results = conduct(faults, target, jobs=6 if target == "cuda" else 4)
     assert [result for result in results if result.violations] == []
 
 

@@ -1,7 +1,6 @@
 """Runs the fault campaign: ``python -m campaign``, from the tests' folder."""
 
 import argparse
-import collections
 import sys
 
 from campaign.run import conduct, sample
@@ -19,16 +18,8 @@ def main():
     faults = [fault for fault in every_fault(options.device) if options.only in str(fault)]
     faults = sample(faults, options.faults or len(faults), options.seed)
 
-    tally = collections.defaultdict(collections.Counter)
-    for result in conduct(faults, options.device, options.jobs):
-        counts = tally[result.fault.kind]
-        counts.update(faults=1, failed=bool(result.violations), in_doubt=result.is_in_doubt)
-        counts["longest wait"] = max(counts["longest wait"], round(result.longest_wait, 2))
-        for violation in result.violations:
-            print(f"{result.fault}: {violation} (logs: {result.folder})", flush=True)
-    for kind, counts in sorted(tally.items()):
-        print(f"{kind}: " + ", ".join(f"{name} {count:g}" for name, count in counts.items()))
-    return int(not tally or any(counts["failed"] for counts in tally.values()))
+    results = conduct(faults, options.device, options.jobs)
+    return int(not results or any(result.violations for result in results))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from campaign import verdict
-from campaign.trial import Fault, attempt
+from campaign.trial import KINDS, Fault, attempt
 from graphlife.testing import RanksFailed
 
 
@@ -33,8 +33,21 @@ def sample(faults, count, seed):
 
 
 def conduct(faults, device, jobs):
+    """Prints each violation as it is found, and at the end a line for each kind of fault."""
     with concurrent.futures.ThreadPoolExecutor(jobs) as pool:
-        yield from pool.map(lambda fault: _judge(fault, device), faults)
+        results = []
+        for result in pool.map(lambda fault: _judge(fault, device), faults):
+            results.append(result)
+            for violation in result.violations:
+                print(f"{result.fault}: {violation} (logs: {result.folder})", flush=True)
+    for kind in KINDS:
+        if some := [result for result in results if result.fault.kind == kind]:
+            print(
+                f"{kind}: {len(some)} faults, {sum(bool(r.violations) for r in some)} failed, "
+                f"{sum(r.is_in_doubt for r in some)} left a rank in doubt, "
+                f"longest wait {max(r.longest_wait for r in some):.2f} s"
+            )
+    return results
 
 
 def _judge(fault, device):

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
 from graphlife.core.deadline import GRACE, Deadline, in_background
-from graphlife.core.errors import GraphlifeError, UsageError
+from graphlife.core.errors import DeadlineExceeded, GraphlifeError, UsageError
 from graphlife.core.identity import global_rank
 
 _T = TypeVar("_T")
@@ -54,12 +54,11 @@ class Team:
         """
 
         def run() -> _T:
-            store = self._connect()
             try:
-                result = job(store)
-            except dist.DistNetworkError:
+                result = job(store := self._connect())
+            except dist.DistNetworkError as error:
                 self._has_failed = True
-                raise
+                raise GraphlifeError(f"the connection to the store broke: {error}") from error
             self._has_failed = False
             self._idle.append(store)  # not after an error, which may leave a reply half read
             return result
@@ -68,11 +67,11 @@ class Team:
 
     def call(self, job: Callable[[Store], _T]) -> _T:
         """A store that has failed gets only a moment, since a release asks it many things."""
-        deadline = Deadline(GRACE if self._has_failed else STORE_PATIENCE)
-        asking = self.start(job)
-        if not deadline.wait(asking):
-            self._has_failed = True
-        return deadline.result(asking, "the group's store")
+        moment, asking = Deadline(GRACE), self.start(job)
+        if Deadline(STORE_PATIENCE).wait(asking, lambda: self._has_failed and not moment.remaining):
+            return asking.result()
+        self._has_failed = True
+        raise DeadlineExceeded("waited in vain for the group's store")
 
     def _connect(self) -> Store:
         if self._store is None:
