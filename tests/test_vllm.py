@@ -44,6 +44,7 @@ def serve(tmp_path):
                 assert [*map(len, answers)] == [tiny.TOKENS] * len(tiny.PROMPTS)
                 assert tiny.shortfall(reference, answers) <= tiny.TOLERANCE
             (report["line"],) = (line for line in output.splitlines() if "graphlife on" in line)
+            report["output"] = output
             report["events"] = read_events(tmp_path, rank)
             alarms = [event for event in report["events"] if event["level"] != "info"]
             assert (alarms, report["findings"], report["left"]) == ([], [], [])
@@ -120,7 +121,10 @@ def test_dcp_with_our_exchange(serve, options, env):
     """The V2 runner of 0.26.0 gets DCP wrong in full graphs, with or without us."""
     report = serve(2, options=options, env={**env, "GRAPHLIFE_DCP": "1"}, grows=True)
     assert "DCP (2 ranks" in report["line"] and report["ran"]
-    assert any(name.startswith("dcp:0/") for _, _, name in report["resources"])
+    # Beside an NCCL that is too old for it, vLLM has no communicator of its own, and says so.
+    has_none = "Using [] all-reduce backends (in dispatch order) for group 'dcp:0'"
+    is_listed = any(name.startswith("dcp:0/") for _, _, name in report["resources"])
+    assert is_listed == (has_none not in report["output"])
     if "a2a" not in options.values():  # between piecewise graphs, attention is eager
         assert captured(report, "gather of") == captured(report, "merge in base e") != []
         assert owners(report, "workspace") == captured(report, "gather of")
