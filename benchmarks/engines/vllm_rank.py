@@ -52,7 +52,7 @@ def generate(llm, prompts, count):
 def engine():
     from graphlife_vllm import rank
 
-    return rank._current and rank._current.engine
+    return rank._ranks[-1].engine if rank._ranks else None
 
 
 def epochs():

@@ -2,26 +2,21 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import torch
+from graphlife_vllm.rank import Hook, Rank, device_communicators, its_own, latest, parallel_state
 
-from graphlife import current_session
-from graphlife_vllm.rank import Rank, device_communicators, parallel_state
-
-Original = Callable[..., Any]
-
-_OWNERS = {"ModelCudaGraphManager": "target", "SpeculatorCudaGraphManager": "draft"}
-_OWNERS["DFlashCudaGraphManager"] = "draft"
+_OWNERS = {
+    "ModelCudaGraphManager": "target",
+    "SpeculatorCudaGraphManager": "draft",
+    "DFlashCudaGraphManager": "draft",
+}
 _MOST_DRAFTS = 2
 
 
 @contextlib.contextmanager
 def _transaction(here: Rank, name: str, *, disposable: bool = False) -> Iterator[None]:
-    if current_session() is not None:  # a profile calls capture_model()
-        yield
-        return
     state, parallel = parallel_state(), here.config.parallel_config
     stage = state.get_tp_group().cpu_group
     # Data-parallel engines sleep, and change in number, without one another.
@@ -35,36 +30,42 @@ def _transaction(here: Rank, name: str, *, disposable: bool = False) -> Iterator
         yield
 
 
-def _capture_model(here: Rank, original: Original, *args: Any, **kwargs: Any) -> Any:
-    with _transaction(here, "boot"):
+def _begin(here: Rank) -> contextlib.AbstractContextManager[None]:
+    """A profile's transaction starts only with its capture, since ranks may skip an empty one."""
+    if here.profile is None:
+        return _transaction(here, "boot")
+    here.profile.enter_context(_transaction(here, "profile", disposable=True))
+    return contextlib.nullcontext()
+
+
+def _capture_model(here: Rank, original: Hook, *args: Any, **kwargs: Any) -> Any:
+    with _begin(here):
         return original(*args, **kwargs)
 
 
-def _profile(here: Rank, original: Original, *args: Any, **kwargs: Any) -> Any:
+def _capture_as_runner(here: Rank, original: Hook, *args: Any, **kwargs: Any) -> Any:
+    """The V1 runner captures target and draft in turns, so they have one owner."""
+    with _begin(here), here.engine.owner("runner"):
+        return original(*args, **kwargs)
+
+
+def _profile(here: Rank, original: Hook, *args: Any, **kwargs: Any) -> Any:
     """A profile that captures nothing sees no channel, so the boot's are added to any."""
-    with _transaction(here, "profile", disposable=True):
+    with contextlib.ExitStack() as here.profile:
+        here.profile.callback(setattr, here, "profile", None)
         estimate = original(*args, **kwargs)
     owners = 1 + _MOST_DRAFTS * (here.config.speculative_config is not None)
     return estimate + owners * here.engine.channel_bytes
 
 
-def _as_runner(hook: Callable[..., Any]) -> Callable[..., Any]:
-    """The V1 runner captures target and draft in turns, so they have one owner."""
-
-    def hooked(here: Rank, original: Original, *args: Any, **kwargs: Any) -> Any:
-        def owned() -> Any:
-            with here.engine.owner("runner"):
-                return original(*args, **kwargs)
-
-        return hook(here, owned)
-
-    return hooked
+def _profile_as_runner(here: Rank, original: Hook, *args: Any, **kwargs: Any) -> Any:
+    return _profile(here, _capture_as_runner, here, original, *args, **kwargs)
 
 
 def _capture_manager(
-    here: Rank, original: Original, manager: Any, create_forward_fn: Original, *args: Any, **kw: Any
+    here: Rank, original: Hook, manager: Any, create_forward_fn: Hook, *args: Any, **kw: Any
 ) -> Any:
-    def create(*args: Any, **kwargs: Any) -> Original:
+    def create(*args: Any, **kwargs: Any) -> Hook:
         return functools.partial(_settled, here, create_forward_fn(*args, **kwargs))
 
     classes = [kind.__name__ for kind in type(manager).__mro__]
@@ -72,7 +73,7 @@ def _capture_manager(
         return original(manager, create, *args, **kw)
 
 
-def _settled(here: Rank, forward: Original, *args: Any, **kwargs: Any) -> Any:
+def _settled(here: Rank, forward: Hook, *args: Any, **kwargs: Any) -> Any:
     """A warm-up's NCCL may wait for a rank that has failed, and vLLM's next wait would not end."""
     result = forward(*args, **kwargs)
     here.engine.settle()
@@ -80,7 +81,7 @@ def _settled(here: Rank, forward: Original, *args: Any, **kwargs: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _custom_capture(here: Rank, original: Original, communicator: Any) -> Iterator[None]:
+def _custom_capture(here: Rank, original: Hook, communicator: Any) -> Iterator[None]:
     """On its way out it trades handles in a collective, unless it is disabled."""
     was_disabled = communicator.disabled
     try:
@@ -96,21 +97,21 @@ def _custom_capture(here: Rank, original: Original, communicator: Any) -> Iterat
         communicator.disabled = was_disabled
 
 
-def _workspace(here: Rank, original: Original, *args: Any, **kwargs: Any) -> Any:
-    """vLLM frees a buffer that it outgrows, so each graph's owner keeps the one that it used."""
+def _workspace(here: Rank, original: Hook, *args: Any, **kwargs: Any) -> Any:
+    """vLLM frees a buffer that it outgrows, so each graph keeps the one that it used."""
     buffer = original(*args, **kwargs)
-    if buffer is not None and current_session() and torch.cuda.is_current_stream_capturing():
-        here.engine.keep("workspace", f"vLLM's at {buffer.data_ptr():#x}", buffer, buffer.nbytes)
+    if buffer is not None:
+        here.engine.keep_scratch("vLLM's", buffer)
     return buffer
 
 
-HOOKS: dict[str, Callable[..., Any]] = {
-    "capture_model": _capture_model,
-    "capture_manager": _capture_manager,
-    "profile": _profile,
-    "custom_capture": _custom_capture,
-    "workspace": _workspace,
-    "v1_capture_model": _as_runner(_capture_model),
-    "v1_profile": _as_runner(_profile),
-    "v1_dummy_run": _settled,
+HOOKS = {
+    "capture_model": its_own(_capture_model),
+    "profile": its_own(_profile),
+    "v1_capture_model": its_own(_capture_as_runner),
+    "v1_profile": its_own(_profile_as_runner),
+    "v1_dummy_run": latest(_settled),
+    "capture_manager": latest(_capture_manager),
+    "custom_capture": latest(_custom_capture),
+    "workspace": latest(_workspace),
 }

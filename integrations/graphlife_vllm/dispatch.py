@@ -1,7 +1,6 @@
 """Offers each all-reduce and DCP exchange to our kernels. What they decline goes on in vLLM."""
 
 import importlib
-from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -9,9 +8,7 @@ from torch import Tensor
 
 from graphlife import DcpExchange, OneShotAllReduce
 from graphlife_vllm import releases
-from graphlife_vllm.rank import Rank, parallel_state
-
-Original = Callable[..., Any]
+from graphlife_vllm.rank import Hook, Rank, latest, parallel_state
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _MOST_TOKENS = 256
@@ -110,7 +107,7 @@ def _takes(here: Rank, communicator: OneShotAllReduce | DcpExchange, x: Tensor) 
     return is_usable and communicator.route(x).backend == "kernel"
 
 
-def _all_reduce(here: Rank, original: Original, communicator: Any, input_: Tensor) -> Any:
+def _all_reduce(here: Rank, original: Hook, communicator: Any, input_: Tensor) -> Any:
     reduce = here.reduce if communicator is here.reducing else None
     if reduce is not None and input_.dtype in _FLOATS and _takes(here, reduce, input_):
         return reduce.all_reduce(input_)
@@ -118,7 +115,7 @@ def _all_reduce(here: Rank, original: Original, communicator: Any, input_: Tenso
 
 
 def _all_gather(
-    here: Rank, original: Original, communicator: Any, input_: Tensor, dim: int = -1
+    here: Rank, original: Hook, communicator: Any, input_: Tensor, dim: int = -1
 ) -> Any:
     if communicator is here.gathering and dim in (1, -2):
         exchange = here.gathers.get(input_.shape[1:])
@@ -129,7 +126,7 @@ def _all_gather(
 
 def _combine(
     here: Rank,
-    original: Original,
+    original: Hook,
     cp_attn_out: Tensor,
     cp_attn_lse: Tensor,
     cp_group: Any,
@@ -141,25 +138,27 @@ def _combine(
 ) -> Any:
     is_ours = cp_group.device_communicator is here.gathering and cp_attn_lse.dtype == torch.float32
     exchange = here.merges.get(cp_attn_out.shape[1:]) if is_ours else None
+    lse = cp_attn_lse.squeeze(-1) if cp_attn_lse.ndim == 3 else cp_attn_lse  # as FlashMLA's is
     is_understood = not more and options.keys() <= {"seq_lens", "query_start_loc", "out"}
+    is_understood &= lse.shape == cp_attn_out.shape[:2]
     if exchange is None or not is_understood or not _takes(here, exchange, cp_attn_out):
         known = cp_attn_out, cp_attn_lse, cp_group, ctx, return_lse, is_lse_base_on_e
         return original(*known, *more, **options)
 
     if options.get("seq_lens") is not None:
-        cp_attn_lse = cp_attn_lse.clone()
+        lse = lse.clone()
         mask = releases.seams(releases.installed())["mask"].find()
-        mask(cp_attn_lse, options["seq_lens"], options.get("query_start_loc"))
+        mask(lse, options["seq_lens"], options.get("query_start_loc"))
     base: Literal["e", "2"] = "e" if is_lse_base_on_e else "2"
-    merged, lse = exchange.lse_reduce(cp_attn_out, cp_attn_lse, base=base, return_lse=True)
+    merged, lse = exchange.lse_reduce(cp_attn_out, lse, base=base, return_lse=True)
     if options.get("out") is not None:
         merged = options["out"].copy_(merged)
     return (merged, lse) if return_lse else merged
 
 
-HOOKS: dict[str, Callable[..., Any]] = {
-    "all_reduce": _all_reduce,
-    "all_gather": _all_gather,
-    "combine": _combine,
-    "combine_a2a": _combine,
+HOOKS = {
+    "all_reduce": latest(_all_reduce),
+    "all_gather": latest(_all_gather),
+    "combine": latest(_combine),
+    "combine_a2a": latest(_combine),
 }

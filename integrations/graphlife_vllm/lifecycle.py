@@ -4,12 +4,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from graphlife_vllm import dispatch, rank, releases
-from graphlife_vllm.rank import Rank
-
-Original = Callable[..., Any]
+from graphlife_vllm.rank import Hook, Rank, its_own
 
 
-def _load_model(here: Rank, original: Original, *args: Any, **kwargs: Any) -> Any:
+def _load_model(here: Rank, original: Hook, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
     dispatch.connect(here)
     here.announce()
@@ -18,19 +16,25 @@ def _load_model(here: Rank, original: Original, *args: Any, **kwargs: Any) -> An
 
 def _pause(here: Rank, tags: Iterable[str], pause: Callable[[], Any]) -> Any:
     here.engine.suspend()
-    here.paused.update(tags)
-    return pause()
+    before, here.paused = here.paused, here.paused | set(tags)
+    try:
+        return pause()
+    except ValueError:  # vLLM has refused on every rank, paused nothing, and will not wake up
+        here.paused = before
+        if not before:
+            here.engine.resume()
+        raise
 
 
-def _sleep(here: Rank, original: Original, *args: Any, **kwargs: Any) -> Any:
+def _sleep(here: Rank, original: Hook, *args: Any, **kwargs: Any) -> Any:
     return _pause(here, releases.SLEEP_TAGS, lambda: original(*args, **kwargs))
 
 
-def _discard(here: Rank, original: Original, worker: Any, tags: Iterable[str]) -> Any:
+def _discard(here: Rank, original: Hook, worker: Any, tags: Iterable[str]) -> Any:
     return _pause(here, tags, lambda: original(worker, tags))
 
 
-def _wake_up(here: Rank, original: Original, worker: Any, tags: list[str] | None = None) -> Any:
+def _wake_up(here: Rank, original: Hook, worker: Any, tags: list[str] | None = None) -> Any:
     result = original(worker, tags)
     here.paused -= here.paused if tags is None else set(tags)
     if not here.paused:
@@ -38,19 +42,19 @@ def _wake_up(here: Rank, original: Original, worker: Any, tags: list[str] | None
     return result
 
 
-def _shutdown(here: Rank, original: Original, *args: Any, **kwargs: Any) -> Any:
+def _shutdown(here: Rank, original: Hook, *args: Any, **kwargs: Any) -> Any:
     """Before vLLM frees what the graphs point at, and destroys the groups that they hold."""
     try:
-        rank.stop()
+        rank.stop(here)
     finally:
         result = original(*args, **kwargs)
     return result
 
 
-HOOKS: dict[str, Callable[..., Any]] = {
-    "load_model": _load_model,
-    "sleep": _sleep,
-    "discard": _discard,
-    "wake_up": _wake_up,
-    "shutdown": _shutdown,
+HOOKS = {
+    "load_model": its_own(_load_model),
+    "sleep": its_own(_sleep),
+    "discard": its_own(_discard),
+    "wake_up": its_own(_wake_up),
+    "shutdown": its_own(_shutdown),
 }

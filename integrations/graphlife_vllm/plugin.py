@@ -11,7 +11,7 @@ from graphlife_vllm import capture, dispatch, lifecycle, rank, releases
 
 _logger = logging.getLogger("vllm.graphlife")  # which vLLM's handlers print
 
-HOOKS: dict[str, Callable[..., Any]] = capture.HOOKS | lifecycle.HOOKS | dispatch.HOOKS
+HOOKS = capture.HOOKS | lifecycle.HOOKS | dispatch.HOOKS
 
 
 @functools.cache
@@ -32,8 +32,9 @@ def _start(settings: Settings, original: Callable[[Any], None], wrapper: Any) ->
         _logger.warning("graphlife is off, since this worker has no NVIDIA GPU")
         return original(wrapper)
     found = hook(settings)
+    rank.stop_the_dropped()  # before vLLM looks at the free memory
     policy = graphlife.nccl.configure_graph_registration(
-        pausable_pool=releases.is_pool_pausable(config)
+        pausable_pool=releases.pauses_nccl_buffers(config)
     )
     original(wrapper)
     details = {releases.CAPTURE: f"NCCL graph registration {'on' if policy.enabled else 'off'}"}
@@ -56,5 +57,5 @@ def hook(settings: Settings) -> Survey:
             found.switch_off(feature, f"it needs {releases.CAPTURE}")
     for name, seam in seams.items():
         if seam.feature in found.on and name in HOOKS:
-            seam.wrap(functools.partial(rank.if_started, HOOKS[name]))
+            seam.wrap(HOOKS[name])
     return found

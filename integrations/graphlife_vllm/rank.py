@@ -1,6 +1,8 @@
-"""The worker of this process, and its groups."""
+"""The workers of this process, and their groups."""
 
+import contextlib
 import importlib
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,12 +12,16 @@ import torch
 from graphlife import DcpExchange, OneShotAllReduce
 from graphlife.adapters import Engine, Settings, Survey
 
+Hook = Callable[..., Any]
 
-@attrs.define
+
+@attrs.define(eq=False)
 class Rank:
     """What the hooks share.
 
     Attributes:
+        worker: A weak reference, since the worker leads to the weights and caches.
+        profile: While vLLM profiles, what ends the transaction that its capture opens.
         details: What the boot's line says of a feature.
         paused: The tags that are asleep.
         gathers: By the heads and length of a query.
@@ -23,7 +29,7 @@ class Rank:
     """
 
     engine: Engine
-    config: Any
+    worker: Callable[[], Any]
     features: Survey
     announce: Callable[[], None] = attrs.field(init=False)
     details: dict[str, str] = attrs.Factory(dict)
@@ -33,9 +39,15 @@ class Rank:
     gathers: dict[tuple[int, ...], DcpExchange] = attrs.Factory(dict)
     merges: dict[tuple[int, ...], DcpExchange] = attrs.Factory(dict)
     gathering: object = None
+    profile: contextlib.ExitStack | None = None
+
+    @property
+    def config(self) -> Any:
+        return self.worker().vllm_config
 
 
-_current: Rank | None = None
+_ranks: list[Rank] = []
+"""A process may hold several engines. The last is the one whose worker acted most recently."""
 
 
 def has_nvidia_driver() -> bool:
@@ -44,23 +56,43 @@ def has_nvidia_driver() -> bool:
 
 
 def start(settings: Settings, worker: Any, features: Survey) -> Rank:
-    global _current
-    stop()
-    _current = Rank(Engine(settings, worker.device, _aborts), worker.vllm_config, features)
-    return _current
+    _ranks.append(Rank(Engine(settings, worker.device, _aborts), weakref.ref(worker), features))
+    return _ranks[-1]
 
 
-def stop() -> None:
-    global _current
-    ending, _current = _current, None
-    if ending is not None:
-        ending.engine.close()
+def stop(here: Rank) -> None:
+    _ranks.remove(here)
+    here.engine.close()
 
 
-def if_started(
-    hook: Callable[..., Any], original: Callable[..., Any], *args: Any, **kw: Any
-) -> Any:
-    return original(*args, **kw) if _current is None else hook(_current, original, *args, **kw)
+def stop_the_dropped() -> None:
+    """A program may free an engine by deleting it, which calls no ``shutdown()``."""
+    for here in [here for here in _ranks if here.worker() is None]:
+        stop(here)
+
+
+def latest(hook: Hook) -> Hook:
+    """For a method that belongs to no worker: it serves the one that is at work."""
+
+    def hooked(original: Hook, *args: Any, **kwargs: Any) -> Any:
+        return hook(_ranks[-1], original, *args, **kwargs) if _ranks else original(*args, **kwargs)
+
+    return hooked
+
+
+def its_own(hook: Hook) -> Hook:
+    """For a method of a worker, or of its runner."""
+
+    def hooked(original: Hook, subject: Any, *args: Any, **kwargs: Any) -> Any:
+        for here in _ranks:
+            worker = here.worker()
+            if subject is worker or subject is getattr(worker, "model_runner", None):
+                _ranks.remove(here)
+                _ranks.append(here)
+                return hook(here, original, subject, *args, **kwargs)
+        return original(subject, *args, **kwargs)
+
+    return hooked
 
 
 def parallel_state() -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+from typing import Any
 
 from packaging.version import Version
 
@@ -44,7 +45,7 @@ def describe(release: str) -> str:
 @functools.cache
 def seams(release: str) -> dict[str, Seam]:
     """By the name of their hook, if they have one. An untested release is taken for the last."""
-    is_new = Version(release).release >= Version(NEW).release
+    is_new = _is_new(release)
     ops = "vllm.v1.attention.ops"
     scattering, exchanging = ("dcp", "dcp") if is_new else ("common", "dcp_alltoall")
     common = {
@@ -83,6 +84,10 @@ def seams(release: str) -> dict[str, Seam]:
     }
 
 
-def is_pool_pausable(config: object) -> bool:
-    """Only a new release has the option."""
-    return bool(getattr(config, "use_cumem_cudagraph_pool", False))
+def pauses_nccl_buffers(config: Any) -> bool:
+    """A new release may pause the graph pool, and always the workspace, from which MoE sends."""
+    return _is_new(installed()) and getattr(config.model_config, "enable_sleep_mode", False)
+
+
+def _is_new(release: str) -> bool:
+    return Version(release).release >= Version(NEW).release

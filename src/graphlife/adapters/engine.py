@@ -18,10 +18,11 @@ from graphlife.core.deadline import in_background
 from graphlife.core.device import Device
 from graphlife.core.errors import summarize
 from graphlife.core.interrupts import shielded
+from graphlife.core.ledger import ResourceInfo
 from graphlife.core.owner import Owner, State, current_owner
 from graphlife.core.release import as_error
 from graphlife.core.session import CaptureSession, current_session
-from graphlife.resources import disbanding, groups
+from graphlife.resources import disbanding, groups, holds
 
 _C = TypeVar("_C", bound=Communicator)
 
@@ -93,22 +94,33 @@ class Engine:
         twins = sum(child.path[-1].partition("#")[0] == name for child in outer.children)
         return self._entered(CaptureSession(f"{name}#{twins + 1}" if twins else name))
 
-    def keep(self, kind: str, name: str, subject: object, nbytes: int = 0) -> None:
+    def keep(self, kind: str, name: str, subject: object) -> None:
         """Have the current owner keep ``subject`` until its graphs are gone."""
         if (session := current_session()) is not None:
-            kept = (entry.subject for entry in session._owner.entries)
-            if not any(isinstance(other, _Kept) and other.subject is subject for other in kept):
-                session.record(_Kept(kind, name, nbytes, subject))
+            session.record(_Kept(kind, name, 0, subject))
+
+    def keep_scratch(self, name: str, buffer: torch.Tensor) -> None:
+        """Keep it for as long as the graph that is being captured, if one is."""
+        if (owner := current_owner()) is None or (capture := owner.capture) is None:
+            return
+        key, where = (owner, id(buffer)), f"{name} at {buffer.data_ptr():#x}"
+        info = ResourceInfo(holds.WORKSPACE, where, buffer.nbytes, owner.name)
+        with holds.lock:
+            hold = holds.find(key) or holds.Hold(key, info, owner, [buffer].clear)
+            hold.serve(capture.graph, capture.on_end)
 
     def settle(self) -> None:
         """Wait for the device, as the engine is about to; but give up if a peer has failed."""
         if (owner := current_owner()) is not None and not owner.device.is_capturing():
-            owner.wait_for_device()
+            try:
+                owner.wait_for_device()
+            finally:  # now, since the engine may wait for the device on the error's way out
+                self._after_failure(owner)
 
     def meet(self, purpose: str) -> None:
         """Go on only if all ranks have come this far, with the same graphs."""
         if (owner := current_owner()) is not None:
-            owner.wait_for_device()
+            self.settle()
             owner.agree(purpose)
 
     def adopt(self, communicator: _C) -> _C:
@@ -119,7 +131,7 @@ class Engine:
 
     def can_communicate(self) -> bool:
         """A graph that only the watch owns cannot have a channel."""
-        return not torch.cuda.is_current_stream_capturing() or current_owner() is not None
+        return current_owner() is not None or not torch.cuda.is_current_stream_capturing()
 
     def suspend(self) -> None:
         for boot in self._standing():
@@ -169,7 +181,6 @@ class Engine:
             yield
 
     def _after_failure(self, owner: Owner) -> None:
-        """The peers have been told, and the rollback is about to wait for the device."""
         if owner.abort is not None:
             self._unstick({owner.device}, min(_STUCK, owner.timeout))
 
