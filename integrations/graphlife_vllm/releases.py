@@ -8,7 +8,8 @@ from packaging.version import Version
 
 from graphlife.adapters import Seam
 
-OLD, NEW = TESTED = ("0.26.0", "0.35.0")
+NEW = "0.35.0"
+TESTED = ("0.26.0", NEW)
 
 CAPTURE = "capture"
 V1_CAPTURE = "V1 capture"

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from graphlife.core import interrupts
-from graphlife.core.errors import DeadlineExceeded, UsageError
+from graphlife.core.errors import UsageError
 
 _T = TypeVar("_T")
 
@@ -84,8 +84,3 @@ class Deadline:
             if not self.remaining or give_up():
                 return False
         return True
-
-    def result(self, future: Future[_T], waiting_for: str) -> _T:
-        if not self.wait(future):
-            raise DeadlineExceeded(f"waited {self.seconds:g} s in vain for {waiting_for}")
-        return future.result()

@@ -98,10 +98,7 @@ class Team:
         def wait(store: Store) -> bool:
             return deadline.poll(lambda: not any(store.check([key]) for key in reversed(keys)))
 
-        if not keys:
-            return True
-        waiting = self.start(wait)
-        return deadline.wait(waiting) and waiting.exception() is None and waiting.result()
+        return not keys or self._succeeds(wait, deadline)
 
     def part(self, deadline: Deadline) -> bool:
         """Say that this rank is done with the store. Rank 0 waits until all are."""
@@ -114,9 +111,12 @@ class Team:
             are_done = deadline.poll(lambda: store.add(key, 0) == len(self.ranks))
             return are_done and store.delete_key(key)
 
-        waiting = self.start(sign_off)
         patience = deadline if self.rank == 0 else Deadline(min(deadline.seconds, STORE_PATIENCE))
-        return patience.wait(waiting) and waiting.exception() is None and waiting.result()
+        return self._succeeds(sign_off, patience)
+
+    def _succeeds(self, job: Callable[[Store], bool], deadline: Deadline) -> bool:
+        waiting = self.start(job)
+        return deadline.wait(waiting) and waiting.exception() is None and waiting.result()
 
 
 _teams: weakref.WeakKeyDictionary[dist.ProcessGroup, Team] = weakref.WeakKeyDictionary()
