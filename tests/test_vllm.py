@@ -118,7 +118,7 @@ def test_without_us_it_is_those_graphs_that_hang_the_shutdown(tmp_path, drops_pi
     ],
 )
 def test_dcp_with_our_exchange(serve, options, env):
-    """The V2 runner of 0.26.0 gets DCP wrong in full graphs, with or without us."""
+    """Even without us, the V2 runner of 0.26.0 is known to get DCP wrong in full graphs."""
     report = serve(2, options=options, env={**env, "GRAPHLIFE_DCP": "1"}, grows=True)
     assert "DCP (2 ranks" in report["line"] and report["ran"]
     # Beside an NCCL that is too old for it, vLLM has no communicator of its own, and says so.

@@ -12,7 +12,7 @@ from graphlife_vllm.rank import Hook, Rank, latest, parallel_state
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _MOST_TOKENS = 256
-"""Above this, NCCL is faster, and the channels would take much memory."""
+"""A channel grows with the batch, and every owner has one."""
 
 
 def connect(here: Rank) -> None:
