@@ -1,0 +1,320 @@
+"""b12x's two pools behind the calls of graphlife's communicators, which are also their fallback."""
+
+import contextlib
+import functools
+import inspect
+import itertools
+import logging
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, Generic, Literal, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import graphlife
+from graphlife import CaptureSession, UsageError, current_session
+from graphlife_b12x import releases
+from graphlife_b12x.channel import Channel, Peers
+
+_Fallback = TypeVar("_Fallback", graphlife.OneShotAllReduce, graphlife.DcpExchange)
+_Device = torch.device | str | int | None
+
+_OURS = {"rank", "world_size", "exchange_group", "process_group", "single_channel"}
+"""The options of a pool that the adapter sets."""
+
+_log = logging.getLogger("graphlife")
+_numbers: weakref.WeakKeyDictionary[dist.ProcessGroup, Iterator[int]] = weakref.WeakKeyDictionary()
+
+
+class _Pool(Generic[_Fallback]):
+    def __init__(
+        self,
+        kind: releases.Kind,
+        group: dist.ProcessGroup,
+        device: _Device,
+        timeout: float,
+        options: dict[str, Any],
+        make_fallback: Callable[[], _Fallback],
+    ) -> None:
+        making = f"making of b12x {kind.name}"
+        if not isinstance(group, dist.ProcessGroup):
+            raise UsageError(
+                f"the group of b12x {kind.name} is {group!r}. Pass a torch.distributed group that "
+                "this rank belongs to."
+            )
+        if timeout is None:  # a CaptureSession would take it, and checks every other value
+            raise UsageError(f"the timeout of b12x {kind.name} is None. Pass seconds.")
+        if device is None:
+            device = "cuda" if torch.cuda.is_available() else "cpu"
+        with CaptureSession(making, group=group, device=device, timeout=timeout, audit="off"):
+            self._peers = Peers(group, torch.empty(0, device=device).device, timeout)
+            self._release = kind.check()
+            self._make_pool = self._checked(kind, options)
+            numbers = {name: v for name, v in sorted(options.items()) if isinstance(v, int)}
+            self._peers.meet(f"{self._release} with {numbers}")
+        # Numbers are taken only after a vote, so ranks count alike whatever has failed before.
+        self._name = f"b12x {kind.name}#{next(_numbers.setdefault(group, itertools.count()))}"
+        self._openings = itertools.count()
+        self._channels: dict[Hashable, Channel] = {}
+        self._owned: list[Channel] = []
+        self._eager: list[CaptureSession] = []
+        self._is_closed = False
+        self._fallback: _Fallback | None = None
+        if group.size() not in (sizes := kind.world_sizes()):
+            self._fallback = make_fallback()
+            message = (
+                "[rank %d] %r skips b12x for graphlife's communicator: %s takes %s ranks, not %d."
+            )
+            _log.warning(message, dist.get_rank(), self._name, self._release, sizes, group.size())
+
+    def warmup(self) -> Any:
+        """Open the current owner's channel, which cannot be done in a capture.
+
+        Returns:
+            b12x's own channel, to make plans for or to call directly, but never to close. It is
+            ``None`` at a world size that b12x lacks.
+        """
+        if self._fallback is not None:
+            self._fallback.warmup()
+            return None
+        return self._channel().native
+
+    def close(self) -> None:
+        """Release the eager channels. Repeatable; close the sessions that use it first."""
+        if users := [repr(channel.name) for channel in self._owned if not channel.is_released]:
+            raise UsageError(
+                f"cannot close {self._name!r} while a CaptureSession holds {', '.join(users)}. "
+                "Close that first."
+            )
+        if _is_capturing(self._peers.device):
+            raise UsageError(f"cannot close {self._name!r} during a capture. Close it afterwards.")
+        if self._fallback is not None:
+            self._fallback.close()
+        self._is_closed = True
+        with contextlib.ExitStack() as closing:  # one that fails holds back no other
+            for session in self._eager:
+                closing.callback(session.close)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self._name!r} on {self._peers.device}>"
+
+    def _checked(self, kind: releases.Kind, options: dict[str, Any]) -> Callable[[], Any]:
+        """What makes a pool, once b12x has judged the options without allocating."""
+        group, device = self._peers.group, self._peers.device
+        known = set(inspect.signature(kind.pool()).parameters) - _OURS - {"device"}
+        if unknown := sorted(set(options) - known):
+            raise UsageError(
+                f"b12x {kind.name} does not take {', '.join(unknown)}. Pass only these options of "
+                f"{self._release}: {', '.join(sorted(known))}."
+            )
+        make_pool = functools.partial(
+            kind.pool(),
+            rank=group.rank(),
+            world_size=group.size(),
+            device=device,
+            exchange_group=group,
+            single_channel=True,  # which also frees the channel from one stream
+            **options,
+        )
+        if group.size() in kind.world_sizes():
+            if device.type != "cuda" and options.get("channel_factory") is None:
+                raise UsageError(
+                    f"b12x {kind.name} is on {device}, where b12x has no channels. Pass a CUDA "
+                    "device, or a channel_factory."
+                )
+            try:
+                make_pool(channel_factory=lambda stream: None).close()
+            except (TypeError, ValueError) as error:
+                raise UsageError(
+                    f"{self._release} refuses the options of its {kind.name} pool: {error}. "
+                    "Correct them on every rank."
+                ) from error
+        return make_pool
+
+    def _channel(self) -> Channel:
+        if self._is_closed:
+            raise UsageError(f"{self._name!r} is closed. Make a new {type(self).__name__}.")
+        owner, device = current_session(), self._peers.device
+        key: Hashable = None
+        if owner is not None:
+            key = weakref.ref(owner)
+        elif _is_capturing(device):
+            raise UsageError(
+                f"{self._name!r} is being captured outside any CaptureSession of this thread, so "
+                "nothing would keep its channel alive. Open one around the capture."
+            )
+        elif device.type == "cuda":
+            key = torch.cuda.current_stream(device).cuda_stream
+        channel = self._channels.get(key)
+        if channel is None or channel.native is None:
+            channel = self._open(owner)
+            self._channels = {k: c for k, c in self._channels.items() if c.native is not None}
+            self._channels[key] = channel
+        return channel
+
+    def _open(self, owner: CaptureSession | None) -> Channel:
+        """The channel is in a session of its own: within ``owner``, or else closed by `close`."""
+        whose = owner.name if owner else "eager"
+        if _is_capturing(self._peers.device):
+            raise UsageError(
+                f"{whose!r} has no channel of {self._name!r}, and b12x cannot open one during a "
+                "capture. Call warmup() in that CaptureSession before it."
+            )
+        holder = self._peers.session(self._name)
+        if owner is None:
+            self._eager.append(holder)
+        with holder:
+            self._peers.meet("opening")
+            channel = Channel(f"{self._name}/{whose}#{next(self._openings)}", self._peers)
+            holder.record(channel)
+            if owner is not None:
+                self._owned = [*(c for c in self._owned if not c.is_released), channel]
+            channel.open(self._make_pool)
+        return channel
+
+    def _call(self, method: str, tensors: dict[str, Tensor], plan: object, **more: object) -> Any:
+        for role, tensor in tensors.items():
+            if not isinstance(tensor, Tensor):
+                raise UsageError(f"{role} of {self._name!r} is {type(tensor)}. Pass a tensor.")
+        channel = self._channel()
+        if current_session() is not None and not _is_capturing(self._peers.device):
+            # b12x's kernels wait for ever, so none starts unless its peers will start theirs.
+            shapes = ", ".join(f"{t.dtype}{list(t.shape)}" for t in tensors.values())
+            self._peers.meet(f"{self._name}.{method}({shapes})")
+        if plan is not None:
+            more["plan"] = plan
+        try:
+            return getattr(channel.native, method)(*tensors.values(), **more)
+        except (TypeError, ValueError) as error:
+            raise UsageError(
+                f"{self._release} refuses {method} on {channel.name!r}: {error}. Pass tensors that "
+                "fit the pool and, if this release takes one, a plan for that channel."
+            ) from error
+
+
+class AllReduce(_Pool[graphlife.OneShotAllReduce]):
+    """b12x's one-shot all-reduce, with a channel for each ``CaptureSession`` that calls it.
+
+    Making, calling and closing it are collective. A call's ``plan`` is b12x's, if it takes one.
+
+    Args:
+        group: The ranks that sum.
+        device: By default the current GPU, else the CPU.
+        timeout: Seconds for each wait for peers. Calls in a session use that session's.
+        options: For b12x's ``OneshotAllReducePool``, such as ``max_size``.
+    """
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        *,
+        device: _Device = None,
+        timeout: float = 120.0,
+        **options: Any,
+    ) -> None:
+        def fallback() -> graphlife.OneShotAllReduce:
+            return graphlife.OneShotAllReduce(group, device=device, timeout=timeout)
+
+        super().__init__(releases.ALL_REDUCE, group, device, timeout, options, fallback)
+
+    def all_reduce(self, x: Tensor, *, plan: object = None) -> Tensor:
+        """The sum of ``x`` over the group. ``x`` is left alone."""
+        if self._fallback is not None:
+            return self._fallback.all_reduce(x)
+        total: Tensor = self._call("all_reduce", {"x": x}, plan)
+        return total
+
+    def all_reduce_add_rms_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, *, plan: object = None
+    ) -> tuple[Tensor, Tensor]:
+        """``(normed, new_residual)``: the sum plus ``residual``, and first its RMS norm."""
+        if self._fallback is not None:
+            return self._fallback.all_reduce_add_rms_norm(x, residual, weight, eps)
+        tensors = {"x": x, "residual": residual, "weight": weight}
+        normed, total = self._call("all_reduce_fused_add_rms_norm", tensors, plan, epsilon=eps)
+        return normed, total
+
+
+class DcpExchange(_Pool[graphlife.DcpExchange]):
+    """b12x's DCP gather and merge, with a channel for each ``CaptureSession`` that calls it.
+
+    Making, calling and closing it are collective. A call's ``plan`` is b12x's, if it takes one.
+
+    Args:
+        group: The ranks that share the keys.
+        max_tokens: The largest batch.
+        num_heads: The heads of all ranks together.
+        head_dim: The length of a head's output.
+        query_dim: The length of a head's query; by default ``head_dim``.
+        device: By default the current GPU, else the CPU.
+        timeout: Seconds for each wait for peers. Calls in a session use that session's.
+        options: The others of b12x's ``DcpAllToAllPool``, such as ``max_concurrent_channels``.
+    """
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        *,
+        max_tokens: int,
+        num_heads: int,
+        head_dim: int,
+        query_dim: int | None = None,
+        device: _Device = None,
+        timeout: float = 120.0,
+        **options: Any,
+    ) -> None:
+        def fallback() -> graphlife.DcpExchange:
+            return graphlife.DcpExchange(
+                group,
+                max_tokens=max_tokens,
+                num_heads=num_heads,
+                head_dim=head_dim,
+                query_dim=query_dim,
+                device=device,
+                timeout=timeout,
+            )
+
+        geometry = {
+            "max_batch_size": max_tokens,
+            "total_heads": num_heads,
+            "head_dim": head_dim,
+            "query_head_dim": head_dim if query_dim is None else query_dim,
+        }
+        if twice := sorted(geometry.keys() & options.keys()):
+            raise UsageError(
+                f"b12x dcp does not take {', '.join(twice)}. Pass max_tokens, num_heads and "
+                "query_dim, as for graphlife.DcpExchange."
+            )
+        super().__init__(releases.DCP, group, device, timeout, geometry | options, fallback)
+
+    def all_gather_heads(self, q: Tensor, *, plan: object = None) -> Tensor:
+        """Every rank's ``[B, H/N, query_dim]`` as ``[B, H, query_dim]``, in rank order."""
+        if self._fallback is not None:
+            return self._fallback.all_gather_heads(q)
+        gathered: Tensor = self._call("all_gather_heads", {"q": q}, plan)
+        return gathered
+
+    def lse_reduce(
+        self, out: Tensor, lse: Tensor, *, base: Literal["e", "2"], plan: object = None
+    ) -> Tensor:
+        """Merge ``[B, H, head_dim]`` by its fp32 ``[B, H]`` into this rank's heads."""
+        if self._fallback is not None:
+            return self._fallback.lse_reduce(out, lse, base=base)
+        if base not in ("e", "2"):
+            raise UsageError(f"base of {self._name!r} is {base!r}. Pass 'e' or '2'.")
+        tensors = {"out": out, "lse": lse}
+        merged: Tensor = self._call(
+            "lse_reduce_scatter", tensors, plan, is_lse_base_on_e=base == "e"
+        )
+        return merged
+
+
+def _is_capturing(device: torch.device) -> bool:
+    try:
+        return torch.cuda.is_current_stream_capturing()
+    except RuntimeError:
+        if device.type == "cuda":
+            raise
+        return False  # without CUDA, torch answers only during a capture on the CPU
