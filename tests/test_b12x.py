@@ -7,13 +7,14 @@ import importlib.util
 import itertools
 import logging
 import os
+import re
 import time
 import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import SHORT, SLACK, backend_for, refused, session, wait_for
+from helpers import ROOT, SHORT, SLACK, backend_for, refused, session, wait_for
 
 import graphlife
 from graphlife import CaptureAborted, CaptureSession, GraphlifeError
@@ -181,7 +182,7 @@ def test_a_failure_at_any_point_on_any_rank_rolls_both_pools_back_after_the_grap
 
 
 @pytest.mark.cpu
-def test_a_failure_further_out_reaches_a_subgroup_and_its_release(run):
+def test_a_failure_further_out_reaches_a_subgroup_and_its_release(run, tmp_path):
     @run(4)
     def _(me):
         pair, _ = dist.new_subgroups(2)
@@ -191,12 +192,16 @@ def test_a_failure_further_out_reaches_a_subgroup_and_its_release(run):
         with fails(me, 3, "outside"), session(me) as boot:
             rig.capture(boot)
             if me.rank == 3:
+                wait_for(tmp_path / "first-pair-has-a-channel")
                 raise RuntimeError("outside")
             with CaptureSession("draft") as draft:
+                rig.exchange.warmup()
+                (tmp_path / "first-pair-has-a-channel").touch()
                 rig.capture(draft)
         assert boot.state == "rolled_back" and len(rig.runtime.exports) == 2
         replay()
-        kept.close()
+        with CaptureSession("unrelated", device=me.device):
+            kept.close()
         rig.close()
 
 
@@ -458,6 +463,33 @@ def test_a_release_that_lacks_a_seam_is_named_on_all_ranks(run):
             patch.setattr(importlib.metadata, "version", lambda name: f"9.{me.rank}")
             with pytest.raises(CaptureAborted, match=r"b12x 9\.0.* while .*b12x 9\.1"):
                 Rig(me)
+
+
+@pytest.mark.cpu
+def test_the_manuals_wrapper_survives_a_rank_that_fails_before_and_after_opening(run):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "b12x.md").read_text(), re.S)
+
+    @run(2)
+    def _(me):
+        exec(blocks[-1], manual := {})
+        done = []
+
+        class Communicator:
+            def open(self):
+                dist.barrier()
+                done.append("open")
+
+            def close(self):
+                dist.barrier()
+                done.append("close")
+
+        for is_early in (True, False):
+            with fails(me, 1, "struck"), session(me):
+                if me.rank == 0 or not is_early:
+                    manual["open_for_owner"](Communicator(), "ring#0", me.group)
+                if me.rank == 1:
+                    raise RuntimeError("struck")
+        assert done == ["open", "close"]
 
 
 def test_the_public_names():
