@@ -8,20 +8,20 @@ import torch.distributed as dist
 from helpers import communicator, part, total
 
 from graphlife import CaptureAborted, StaleGraph, current_session, live_resources
-from graphlife.adapters import Engine, Settings
+from graphlife.adapters import Engine, Natives, Settings
 
 pytestmark = pytest.mark.cpu
 
 
 def start(me):
-    return Engine(Settings(timeout=60), me.device, list)
+    return Engine(Settings(timeout=60), me.device, Natives(list, print))
 
 
 def test_an_engine_boots_sleeps_and_closes(run):
     @run(2)
     def _(me):
         engine, x, results = start(me), part(me), {}
-        reduce = engine.adopt(communicator(me))
+        engine.adopt(reduce := communicator(me))
         assert engine.channel_bytes == sum(resource.nbytes for resource in live_resources()) > 0
         with engine.transaction("boot", me.group, me.group):
             for name in ("target", "draft", "draft"):
@@ -32,10 +32,12 @@ def test_an_engine_boots_sleeps_and_closes(run):
                     engine.meet("the end of a manager")
         owners = [resource.owner for resource in live_resources() if resource.kind == "graph"]
         assert owners == ["boot/target", "boot/draft", "boot/draft#2"]
-        engine.suspend()
-        with pytest.raises(StaleGraph, match="suspended"):
-            graph.replay()
-        engine.resume()
+        assert engine.pause(["weights"]) == {"weights"}
+        assert engine.pause(["weights", "cache"]) == {"cache"}
+        for tag in ("cache", "weights"):
+            with pytest.raises(StaleGraph, match="suspended"):
+                graph.replay()
+            engine.wake([tag])
         for graph, result in results.items():
             graph.replay()
             assert torch.equal(result, total(me))

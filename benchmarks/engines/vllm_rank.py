@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 import torch.fx.passes.split_module as splitting
+import watching
 
 import graphlife
 from graphlife.testing import inject
@@ -56,19 +57,7 @@ def engine():
 
 
 def epochs():
-    """By channel, the count that its kernels keep of their calls."""
-    from graphlife.devices.cuda.driver import call, cu
-    from graphlife.resources.channel import PROTOCOL_OFFSET
-
-    torch.cuda.synchronize()
-    found = {}
-    for communicator in engine()._communicators if engine() else ():
-        for channel in communicator._channels._open.values():
-            epoch = bytearray(4)
-            own = channel.mesh.regions[channel.mesh.index]
-            call(cu.cuMemcpyDtoH, epoch, own.local + PROTOCOL_OFFSET, len(epoch))
-            found[f"{channel.name} of {channel.owner.name}"] = epoch
-    return found
+    return watching.epochs(engine()) if engine() else {}
 
 
 def states():

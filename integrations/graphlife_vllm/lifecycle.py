@@ -3,26 +3,24 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from graphlife.adapters import Hook
 from graphlife_vllm import dispatch, rank, releases
-from graphlife_vllm.rank import Hook, Rank, its_own
+from graphlife_vllm.rank import Rank, its_own
 
 
 def _load_model(here: Rank, original: Hook, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
     dispatch.connect(here)
-    here.announce()
+    here.features.announce(rank.logger)
     return result
 
 
 def _pause(here: Rank, tags: Iterable[str], pause: Callable[[], Any]) -> Any:
-    here.engine.suspend()
-    before, here.paused = here.paused, here.paused | set(tags)
+    were_awake = here.engine.pause(tags)
     try:
         return pause()
     except ValueError:  # vLLM has refused on every rank, paused nothing, and will not wake up
-        here.paused = before
-        if not before:
-            here.engine.resume()
+        here.engine.wake(were_awake)
         raise
 
 
@@ -36,9 +34,7 @@ def _discard(here: Rank, original: Hook, worker: Any, tags: Iterable[str]) -> An
 
 def _wake_up(here: Rank, original: Hook, worker: Any, tags: list[str] | None = None) -> Any:
     result = original(worker, tags)
-    here.paused -= here.paused if tags is None else set(tags)
-    if not here.paused:
-        here.engine.resume()
+    here.engine.wake(tags)
     return result
 
 

@@ -2,17 +2,16 @@
 
 import contextlib
 import importlib
+import logging
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
-import torch
 
-from graphlife import DcpExchange, OneShotAllReduce
-from graphlife.adapters import Engine, Settings, Survey
+from graphlife.adapters import Dispatch, Engine, Hook, Natives, Settings, Survey
 
-Hook = Callable[..., Any]
+logger = logging.getLogger("vllm.graphlife")  # which vLLM's handlers print
 
 
 @attrs.define(eq=False)
@@ -22,23 +21,12 @@ class Rank:
     Attributes:
         worker: A weak reference, since the worker leads to the weights and caches.
         profile: While vLLM profiles, what ends the transaction that its capture opens.
-        details: What the boot's line says of a feature.
-        paused: The tags that are asleep.
-        gathers: By the heads and length of a query.
-        merges: By the heads and length of an output.
     """
 
     engine: Engine
     worker: Callable[[], Any]
     features: Survey
-    announce: Callable[[], None] = attrs.field(init=False)
-    details: dict[str, str] = attrs.Factory(dict)
-    paused: set[str] = attrs.Factory(set)
-    reduce: OneShotAllReduce | None = None
-    reducing: object = None
-    gathers: dict[tuple[int, ...], DcpExchange] = attrs.Factory(dict)
-    merges: dict[tuple[int, ...], DcpExchange] = attrs.Factory(dict)
-    gathering: object = None
+    dispatch: Dispatch
     profile: contextlib.ExitStack | None = None
 
     @property
@@ -50,14 +38,9 @@ _ranks: list[Rank] = []
 """A process may hold several engines. The last is the one whose worker acted most recently."""
 
 
-def has_nvidia_driver() -> bool:
-    """ROCm's devices are called ``cuda`` too."""
-    return torch.version.cuda is not None
-
-
-def start(settings: Settings, worker: Any, features: Survey) -> Rank:
-    _ranks.append(Rank(Engine(settings, worker.device, _aborts), weakref.ref(worker), features))
-    return _ranks[-1]
+def start(settings: Settings, worker: Any, features: Survey) -> None:
+    engine = Engine(settings, worker.device, Natives(_device_communicators, lambda n: n.destroy()))
+    _ranks.append(Rank(engine, weakref.ref(worker), features, Dispatch(engine, features)))
 
 
 def stop(here: Rank) -> None:
@@ -99,17 +82,7 @@ def parallel_state() -> Any:
     return importlib.import_module("vllm.distributed.parallel_state")
 
 
-def device_communicators() -> Iterator[tuple[str, Any]]:
+def _device_communicators() -> Iterator[tuple[str, Any]]:
     for name, reference in list(parallel_state()._groups.items()):
         if (communicator := getattr(reference(), "device_communicator", None)) is not None:
             yield name, communicator
-
-
-def _aborts() -> list[Callable[[], object]]:
-    """Each is taken from vLLM, whose shutdown would otherwise abort it a second time."""
-    aborts = []
-    for _, communicator in device_communicators():
-        if (nccl := getattr(communicator, "pynccl_comm", None)) is not None:
-            communicator.pynccl_comm = None
-            aborts.append(nccl.destroy)
-    return aborts

@@ -7,19 +7,14 @@ from typing import Any
 from packaging.version import Version
 
 from graphlife.adapters import Seam
+from graphlife.adapters.features import ALL_REDUCE, CAPTURE, CUSTOM_ALL_REDUCE, DCP, SHUTDOWN, SLEEP
 
 NEW = "0.35.0"
 TESTED = ("0.26.0", NEW)
 
-CAPTURE = "capture"
 V1_CAPTURE = "V1 capture"
 PROFILING = "profiling"
-CUSTOM_ALL_REDUCE = "custom all-reduce guard"
 WORKSPACE = "workspace"
-SLEEP = "sleep"
-SHUTDOWN = "shutdown"
-ALL_REDUCE = "all-reduce"
-DCP = "DCP"
 
 SLEEP_TAGS = ("weights", "kv_cache")
 """What ``sleep()`` pauses, by the names that ``wake_up()`` takes."""
@@ -37,10 +32,6 @@ ENTRY = Seam("start", "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device"
 @functools.cache
 def installed() -> str:
     return importlib.metadata.version("vllm")
-
-
-def describe(release: str) -> str:
-    return f"vLLM {release}{'' if Version(release).public in TESTED else ', which is untested'}"
 
 
 @functools.cache

@@ -2,29 +2,30 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import attrs
 import torch
 from torch.distributed import ProcessGroup
 
+from graphlife.adapters.natives import Natives
 from graphlife.adapters.settings import Settings
 from graphlife.audit.watch import Watch
 from graphlife.comm.communicator import Communicator
 from graphlife.core import events, transaction
-from graphlife.core.auditing import default_mode
+from graphlife.core.auditing import Mode, default_mode
 from graphlife.core.deadline import in_background
-from graphlife.core.device import Device
-from graphlife.core.errors import summarize
+from graphlife.core.device import Device, resolve
+from graphlife.core.errors import GraphlifeError, summarize
 from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import ResourceInfo
 from graphlife.core.owner import Owner, State, current_owner
 from graphlife.core.release import as_error
-from graphlife.core.session import CaptureSession, current_session
+from graphlife.core.session import CaptureSession
 from graphlife.resources import disbanding, groups, holds
 
-_C = TypeVar("_C", bound=Communicator)
+_T = TypeVar("_T")
 
 _STUCK = 3.0
 """Seconds after a failure until a busy device is taken to wait for a peer that has left."""
@@ -46,29 +47,29 @@ class _Kept:
         self.subject = None
 
 
+def is_nvidia(device_type: str) -> bool:
+    """ROCm's devices are called ``cuda`` too."""
+    return device_type == "cuda" and torch.version.cuda is not None
+
+
 class Engine:
     """Graphs that are captured outside its transactions are watched, and end with it too.
-
-    Args:
-        aborts: Gives a callable for each of the engine's own NCCL communicators, which aborts it.
 
     Attributes:
         channel_bytes: What the channels of one owner take.
     """
 
-    def __init__(
-        self,
-        settings: Settings,
-        device: torch.device,
-        aborts: Callable[[], list[Callable[[], object]]],
-    ) -> None:
+    def __init__(self, settings: Settings, device: torch.device, natives: Natives) -> None:
         self.settings = settings
         self.device = device
         self.channel_bytes = 0
-        self._aborts = aborts
+        self._device = resolve(device, "the engine")
+        self._natives = natives
+        self._paused: set[str] = set()
         self._boots: list[CaptureSession] = []
         self._communicators: list[Communicator] = []
         self._watch = Watch(default_mode(), reports=False)
+        self._has_failed = False
         self._has_aborted = False
 
     @contextlib.contextmanager
@@ -82,10 +83,16 @@ class Engine:
             name, group=everyone, device=self.device, disposable=disposable, timeout=timeout
         )
         self._boots.append(boot)
-        with self._entered(boot), contextlib.ExitStack() as inner:
-            if stage.size() != everyone.size():
-                inner.enter_context(self._entered(CaptureSession("stage", group=stage)))
-            yield
+        try:
+            with self._entered(boot), contextlib.ExitStack() as inner:
+                for whose, native in self._natives.usable():
+                    boot.record(_Kept("communicator", whose, 0, native))
+                if stage.size() != everyone.size():
+                    inner.enter_context(self._entered(CaptureSession("stage", group=stage)))
+                yield
+        except BaseException:
+            self._has_failed = True
+            raise
 
     def owner(self, name: str) -> contextlib.AbstractContextManager[None]:
         """Outside a transaction it does nothing. A name that is taken gets a number."""
@@ -93,11 +100,6 @@ class Engine:
             return contextlib.nullcontext()
         twins = sum(child.path[-1].partition("#")[0] == name for child in outer.children)
         return self._entered(CaptureSession(f"{name}#{twins + 1}" if twins else name))
-
-    def keep(self, kind: str, name: str, subject: object) -> None:
-        """Have the current owner keep ``subject`` until its graphs are gone."""
-        if (session := current_session()) is not None:
-            session.record(_Kept(kind, name, 0, subject))
 
     def keep_scratch(self, name: str, buffer: torch.Tensor) -> None:
         """Keep it for as long as the graph that is being captured, if one is."""
@@ -117,28 +119,96 @@ class Engine:
             finally:  # now, since the engine may wait for the device on the error's way out
                 self._after_failure(owner)
 
-    def meet(self, purpose: str) -> None:
-        """Go on only if all ranks have come this far, with the same graphs."""
-        if (owner := current_owner()) is not None:
-            self.settle()
-            owner.agree(purpose)
+    def settled(self, forward: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
+        """A warm-up's NCCL may wait for a rank that has failed, and so would the engine."""
+        result = forward(*args, **kwargs)
+        self.settle()
+        return result
 
-    def adopt(self, communicator: _C) -> _C:
+    def meet(self, purpose: str, ranks: Iterable[int] | None = None) -> bool:
+        """Go on only if ``ranks`` (by default all) have come this far, with the same graphs.
+
+        Returns false at once if no open transaction holds them all.
+        """
+        if (owner := current_owner()) is None:
+            return False
+        among = tuple(sorted(owner.ranks if ranks is None else ranks))
+        if not set(among) <= set(owner.ranks):
+            return False
+        self.settle()
+        owner.agree(purpose, ranks=among)
+        return True
+
+    def is_unanimous(self, question: str, group: ProcessGroup, answer: bool) -> bool:
+        """Between transactions. It raises on all ranks if one of them can serve no more."""
+        poll = CaptureSession(
+            question, group=group, device=self.device, timeout=self.settings.timeout, audit="off"
+        )
+        with poll:
+            if self._has_aborted or any(boot.state is State.BROKEN for boot in self._boots):
+                raise GraphlifeError(
+                    "a failed capture has left this rank's device or its collectives unusable. "
+                    "Restart the engine."
+                )
+            return all(poll._owner.agree(question, answer).payloads.values())
+
+    def vouches_for(self, session: CaptureSession | None) -> bool:
+        """Whether the audit shows that the engine still has all that these graphs point at."""
+        if session is None or session.state is not State.COMMITTED:
+            return False
+        return session._owner.audit is not Mode.OFF and not session.verify()
+
+    def recover(self, group: ProcessGroup, old: CaptureSession | None) -> bool:
+        """After a failed recapture, whether all ranks can return to the graphs of ``old``."""
+        is_kept = self.is_unanimous("the recovery", group, self.vouches_for(old))
+        way = "with the old graphs" if is_kept else "without graphs"
+        events.warning("adapter.recovered", f"decoding goes on {way}.", graphs=is_kept)
+        return is_kept
+
+    @contextlib.contextmanager
+    def guarding(
+        self, capture: Callable[[Any], contextlib.AbstractContextManager[object]], custom: Any
+    ) -> Iterator[None]:
+        """Enter ``capture(custom)``, the scope of the engine's custom all-reduce.
+
+        Unless it is disabled, it leaves by trading its buffers' handles in a collective. Those of
+        a failed capture stay on its list, so it takes no part in a later one.
+        """
+        was_disabled = custom.disabled
+        custom.disabled = is_out = was_disabled or self._has_failed
+        try:
+            with capture(custom):
+                try:
+                    yield
+                    if not is_out:
+                        self.meet("the registration of the custom all-reduce's buffers")
+                except BaseException:
+                    custom.disabled = True
+                    raise
+        finally:
+            custom.disabled = was_disabled
+
+    def adopt(self, communicator: Communicator) -> None:
         """Open its eager channel now, so that the engine's memory profile includes that."""
         self._communicators.append(communicator)
         self.channel_bytes += communicator._open_channel()
-        return communicator
 
     def can_communicate(self) -> bool:
         """A graph that only the watch owns cannot have a channel."""
-        return current_owner() is not None or not torch.cuda.is_current_stream_capturing()
+        return current_owner() is not None or not self._device.is_capturing()
 
-    def suspend(self) -> None:
+    def pause(self, tags: Iterable[str]) -> set[str]:
+        """Call it before the memory with these tags goes. Returns those that were awake."""
         for boot in self._standing():
             boot.suspend()
+        awake = set(tags) - self._paused
+        self._paused |= awake
+        return awake
 
-    def resume(self) -> None:
-        for boot in self._standing():
+    def wake(self, tags: Iterable[str] | None) -> None:
+        """Call it once they (by default all) are back. The graphs resume with the last."""
+        self._paused -= self._paused if tags is None else set(tags)
+        for boot in () if self._paused else self._standing():
             boot.resume()
 
     @shielded
@@ -188,7 +258,7 @@ class Engine:
         """NCCL's kernels wait for ever, and the engine's next wait for the device would too."""
         if not self._has_aborted and disbanding.are_stuck(devices, patience):
             self._has_aborted = True
-            for abort in self._aborts():
+            for abort in self._natives.take_aborts():
                 in_background(abort)
             for group, backend in groups.nccl_backends().items():
                 if backend._is_initialized():

@@ -5,15 +5,21 @@ import inspect
 import logging
 import pkgutil
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import attrs
+from packaging.version import Version
 
+from graphlife.adapters.features import ALL_REDUCE, CAPTURE, DCP
+from graphlife.adapters.settings import Settings
 from graphlife.core import events
 from graphlife.core.errors import GraphlifeError, summarize
 from graphlife.core.identity import global_rank
-from graphlife.devices.patches import Method
+
+Hook = Callable[..., Any]
+
+_wrappers: set[object] = set()
 
 
 @attrs.frozen
@@ -40,7 +46,11 @@ class Seam:
             return f"{self.path} takes ({', '.join(found)}), not ({', '.join(wanted)})"
         return None
 
-    def wrap(self, hook: Method) -> None:
+    def is_hooked(self) -> bool:
+        """Whether our wrapper is in place, perhaps below those of other plugins."""
+        return inspect.unwrap(self.find(), stop=_wrappers.__contains__) in _wrappers
+
+    def wrap(self, hook: Hook) -> None:
         """From now on, call ``hook(original, ...)`` in its place, also where it was imported."""
         module, _, dotted = self.path.partition(":")
         within, _, name = dotted.rpartition(".")
@@ -50,6 +60,7 @@ class Seam:
         def hooked(*args: Any, **kwargs: Any) -> Any:
             return hook(original, *args, **kwargs)
 
+        _wrappers.add(hooked)
         if within:
             setattr(pkgutil.resolve_name(f"{module}:{within}"), name, hooked)
             return
@@ -61,35 +72,87 @@ class Seam:
 
 @attrs.frozen
 class Survey:
-    """``off`` gives the reason for each feature that was wanted, and cannot be had."""
+    """Which features an engine gets.
+
+    Attributes:
+        off: The reason for each that was wanted, and cannot be had.
+        details: What the line at boot says of one that is on.
+    """
 
     engine: str
+    is_strict: bool
     on: list[str]
-    off: dict[str, str]
+    off: dict[str, str] = attrs.Factory(dict)
+    details: dict[str, str] = attrs.Factory(dict)
+    _hooked: list[Seam] = attrs.Factory(list)
 
     def switch_off(self, feature: str, reason: str) -> None:
+        if feature not in self.on:
+            return
         self.on.remove(feature)
         self.off[feature] = reason
+        for needy in (ALL_REDUCE, DCP) if feature == CAPTURE else ():
+            self.switch_off(needy, f"it needs {CAPTURE}")
 
-    def announce(self, logger: logging.Logger, details: Mapping[str, str]) -> None:
+    def lacks(self, troubles: Mapping[str, str]) -> None:
+        """Switch these features off; or in strict mode, stop the boot."""
+        if troubles and self.is_strict:
+            listed = "".join(f"\n  - {feature}: {why}" for feature, why in troubles.items())
+            raise GraphlifeError(
+                f"{self.engine} lacks what graphlife hooks into. Use a tested release, or unset "
+                f"GRAPHLIFE_STRICT to go on without these:{listed}"
+            )
+        for feature, trouble in troubles.items():
+            self.switch_off(feature, trouble)
+
+    def hook(self, seams: Mapping[str, Seam], hooks: Mapping[str, Hook]) -> None:
+        """Wrap those of the features that are on, each with the hook of its name."""
+        for name, seam in seams.items():
+            if seam.feature in self.on and name in hooks:
+                seam.wrap(self._while_on(seam.feature, hooks[name]))
+                self._hooked.append(seam)
+
+    def confirm(self) -> None:
+        """Other plugins, and the code of a model, can replace what was hooked."""
+        lost = (seam for seam in self._hooked if not seam.is_hooked())
+        self.lacks({seam.feature: f"other code has replaced {seam.path}" for seam in lost})
+
+    def note_registration(self, is_on: bool) -> None:
+        self.details[CAPTURE] = f"NCCL graph registration {'on' if is_on else 'off'}"
+
+    def announce(self, logger: logging.Logger) -> None:
         """The one line that each rank writes."""
+        details = self.details
         on = ", ".join(f"{f} ({details[f]})" if f in details else f for f in self.on) or "nothing"
         off = "".join(f"; {feature} is off: {reason}" for feature, reason in self.off.items())
         events.info("adapter.hooked", engine=self.engine, on=self.on, off=self.off)
         level = logging.WARNING if off else logging.INFO
         logger.log(level, "graphlife on rank %d of %s: %s%s", global_rank(), self.engine, on, off)
 
+    def copy(self) -> "Survey":
+        """For one of several engines in a process."""
+        return Survey(self.engine, self.is_strict, [*self.on], {**self.off})
 
-def survey(engine: str, seams: Iterable[Seam], *, is_strict: bool) -> Survey:
-    """A feature needs all of its seams."""
-    features: dict[str, str | None] = {}
+    def _while_on(self, feature: str, hook: Hook) -> Hook:
+        def gated(original: Hook, *args: Any, **kwargs: Any) -> Any:
+            if feature in self.on:
+                return hook(original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        return gated
+
+
+def describe(engine: str, release: str, tested: Collection[str]) -> str:
+    return f"{engine} {release}{'' if Version(release).public in tested else ', which is untested'}"
+
+
+def survey(engine: str, seams: Iterable[Seam], settings: Settings) -> Survey:
+    """A feature needs all of its seams. Those of one that is not wanted are left alone."""
+    is_wanted = {ALL_REDUCE: settings.all_reduce, DCP: settings.dcp}
+    troubles: dict[str, str | None] = {}
     for seam in seams:
-        features[seam.feature] = features.get(seam.feature) or seam.trouble()
-    off = {feature: trouble for feature, trouble in features.items() if trouble}
-    if off and is_strict:
-        listed = "".join(f"\n  - {feature}: {trouble}" for feature, trouble in off.items())
-        raise GraphlifeError(
-            f"{engine} lacks what graphlife hooks into. Use a tested release, or unset "
-            f"GRAPHLIFE_STRICT to go on without these:{listed}"
-        )
-    return Survey(engine, [feature for feature in features if feature not in off], off)
+        if is_wanted.get(seam.feature, True):
+            troubles[seam.feature] = troubles.get(seam.feature) or seam.trouble()
+    found = Survey(engine, settings.is_strict, list(troubles))
+    found.lacks({feature: trouble for feature, trouble in troubles.items() if trouble})
+    return found

@@ -1,0 +1,22 @@
+"""What the tests of both engines read from a rank."""
+
+import torch
+
+from graphlife.resources.channel import PROTOCOL_OFFSET
+
+
+def epochs(engine):
+    """By channel, the count that its kernels keep of their calls."""
+    channels = (c for each in engine._communicators for c in each._channels._open.values())
+    return {f"{c.name} of {c.owner.name}": _epoch(engine.device, c.mesh) for c in channels}
+
+
+def _epoch(device, mesh):
+    own = mesh.regions[mesh.index]
+    if device.type == "cpu":
+        return own.load(PROTOCOL_OFFSET)
+    from graphlife.devices.cuda.driver import call, cu
+
+    torch.cuda.synchronize()
+    call(cu.cuMemcpyDtoH, word := bytearray(4), own.local + PROTOCOL_OFFSET, len(word))
+    return int.from_bytes(word, "little")
