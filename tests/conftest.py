@@ -3,12 +3,11 @@
 import contextlib
 import functools
 import logging
-import os
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from helpers import library_path_with_cuda
 from mps import shared_gpu
 
 from graphlife import testing
@@ -90,10 +89,7 @@ def run_pausable(run):
     """Like ``run``, with NCCL and torch_memory_saver."""
     utils = pytest.importorskip("torch_memory_saver.utils")
     library = utils.get_binary_path_from_package("torch_memory_saver_hook_mode_preload")
-    # It is loaded before torch, which would otherwise bring the CUDA runtime along.
-    mapped = Path("/proc/self/maps").read_text().split()
-    runtime = next(Path(path).parent for path in mapped if "/libcudart." in path)
-    search = os.pathsep.join(filter(None, [str(runtime), os.environ.get("LD_LIBRARY_PATH")]))
+    search = library_path_with_cuda()
 
     def on_ranks(world_size=1, *, env=None, **options):
         env = {"LD_PRELOAD": str(library), "LD_LIBRARY_PATH": search, **(env or {})}

@@ -135,6 +135,13 @@ def python(*words, **options):
     return command(sys.executable, *words, **options)
 
 
+def library_path_with_cuda():
+    """The memory saver is loaded before torch, which would bring the CUDA runtime along."""
+    mapped = Path("/proc/self/maps").read_text().split()
+    runtime = next(Path(path).parent for path in mapped if "/libcudart." in path)
+    return os.pathsep.join(filter(None, [str(runtime), os.environ.get("LD_LIBRARY_PATH")]))
+
+
 def wait_for(path):
     """Orders ranks through a file, without touching the group under test."""
     deadline = time.monotonic() + 60

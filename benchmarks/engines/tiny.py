@@ -25,16 +25,18 @@ def _llama(layers):
     return LlamaForCausalLM(config).half()
 
 
-def write_models(folder):
-    """Returns the target, in fp32."""
+def write_models(folder, draft_architecture="LlamaForCausalLM", has_bias=False):
+    """Returns the target, in fp32. Engines differ in what they want of the draft."""
     torch.manual_seed(0)
     target, draft = _llama(2), _llama(1)
     target.save_pretrained(folder / "target")
-    draft.config.architectures = target.config.architectures
+    draft.config.architectures = [draft_architecture]
     draft.config.save_pretrained(folder / "draft")
     without = ("norm.weight", "layers.0.input_layernorm.weight")
     weights = {name: w for name, w in draft.model.state_dict().items() if name not in without}
     weights["fc.weight"] = torch.randn(HIDDEN, 2 * HIDDEN, dtype=torch.float16) / 20
+    if has_bias:
+        weights["fc.bias"] = torch.zeros(HIDDEN, dtype=torch.float16)
     save_file(weights, folder / "draft" / "model.safetensors")
     return target.float().eval()
 

@@ -1,0 +1,123 @@
+"""Lets the real SGLang run its CUDA graph runner without a GPU.
+
+What stands in here lies below SGLang: graphlife's CPU graphs for CUDA's, attention in plain torch
+for Triton's, and nothing for the packages that need a GPU.
+"""
+
+import contextlib
+import functools
+import importlib.machinery
+import os
+import sys
+import types
+
+import torch
+
+import graphlife
+
+ENVIRONMENT = {
+    "SGLANG_USE_CPU_ENGINE": "1",
+    "SGLANG_CPU_OMP_THREADS_BIND": "0|0",
+    "TRITON_INTERPRET": "1",
+}
+
+
+def _absent(name):
+    def refuse(*args, **kwargs):
+        raise RuntimeError(f"{name} needs SGLang's compiled kernels")
+
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return refuse
+
+
+def _provide(name, **members):
+    module = sys.modules[name] = types.ModuleType(name)
+    vars(module).update(members, __spec__=importlib.machinery.ModuleSpec(name, None), __path__=[])
+
+
+class _Graph:
+    def replay(self):
+        self.recorded.replay()
+
+    def reset(self):
+        pass
+
+
+@contextlib.contextmanager
+def _capture(cuda_graph, pool, **ignored):
+    owner = graphlife.current_session()
+    with owner.capture(f"shape/{len(owner.graphs)}", pool=pool) as cuda_graph.recorded:
+        yield
+
+
+def _nothing(*args, **kwargs):
+    return contextlib.nullcontext()
+
+
+@functools.cache
+def mend_transformers():
+    """Call it before importing the transformers that comes with SGLang."""
+    sys.modules["kernels"] = None  # too new for that of 0.5.17
+    for name in () if torch.version.cuda else ("nms", "qnms"):  # torchvision is built for CUDA
+        torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
+
+
+def make_importable():
+    """Call it before importing SGLang."""
+    os.environ.update(ENVIRONMENT)
+    mend_transformers()
+    for name in ("sgl_kernel", "sgl_kernel.kvcacheio"):
+        _provide(name, __getattr__=_absent)
+    verbs = dict.fromkeys(("region", "disable", "pause", "resume"), _nothing)
+    saver = types.SimpleNamespace(**verbs, cuda_graph=_capture, enabled=True)
+    _provide("torch_memory_saver", torch_memory_saver=saver, configure_subprocess=_nothing)
+
+
+def give_graphs():
+    """Call it in a scheduler. On the CPU, SGLang would compile the model instead of capturing."""
+    from sglang.srt.layers.attention.attention_registry import register_attention_backend
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+    from sglang.srt.model_executor import model_runner
+    from sglang.srt.model_executor.model_runner_components import cuda_graph_setup
+    from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
+
+    @register_attention_backend("capturable")
+    class Capturable(TorchNativeAttnBackend):
+        """Like Triton's, it has buffers for graphs, makes new ones for each runner, and fills the
+        newest before a replay."""
+
+        def init_cuda_graph_state(self, max_bs, max_num_tokens):
+            self.for_graphs = {"lengths": torch.ones(max_bs, dtype=torch.int64)}
+
+        def get_cuda_graph_seq_len_fill_value(self):
+            return 1
+
+        def init_forward_metadata(self, batch):
+            super().init_forward_metadata(batch)
+            self.lengths = batch.seq_lens
+
+        def init_forward_metadata_out_graph(self, batch, in_capture=False):
+            self.lengths = self.for_graphs["lengths"][: batch.batch_size]
+            self.lengths.copy_(batch.seq_lens[: batch.batch_size])
+
+        def _run_sdpa_forward_decode(self, q, out, keys, values, slots, requests, *_, **options):
+            slots = slots[requests].long()
+            is_seen = torch.arange(slots.shape[1]) < self.lengths[:, None]
+            k, v = (
+                cache[slots].masked_fill(~is_seen[..., None, None], 0).transpose(1, 2).float()
+                for cache in (keys, values)
+            )
+            scores = q[:, :, None].float() @ k.mT * options["scaling"]
+            weights = scores.masked_fill(~is_seen[:, None, None], -torch.inf).softmax(-1)
+            out.copy_((weights @ v)[:, :, 0])
+
+    def capture_decode_graph(*, model_runner, **ignored):
+        runner = DecodeCudaGraphRunner(model_runner)
+        return cuda_graph_setup.GraphCapture(
+            runner=runner, memory_phase="decode", memory_usage_gb=0, capture_time=0
+        )
+
+    cuda_graph_setup.capture_decode_graph = model_runner.capture_decode_graph = capture_decode_graph
+    torch.cuda.CUDAGraph, torch.cpu.graph, torch.cpu.graph_pool_handle = _Graph, _capture, object
+    torch.cpu.is_current_stream_capturing = lambda: False  # so that no event is recorded

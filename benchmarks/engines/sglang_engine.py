@@ -1,0 +1,62 @@
+"""An SGLang engine that boots, takes the steps of a plan, and writes the tokens that it gave."""
+
+import contextlib
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import sglang_cpu
+import sglang_probes
+import torch
+
+from graphlife.testing import inject
+
+IS_CPU = not torch.cuda.device_count()
+OPTIONS, PLAN = json.loads(sys.argv[1])
+
+if IS_CPU:  # here, since each of SGLang's processes imports this file
+    sglang_cpu.make_importable()
+
+
+def run_scheduler(server_args, ports, gpu_id, tp_rank, *more):
+    from sglang.srt.managers.scheduler import run_scheduler_process
+
+    if IS_CPU:
+        sglang_cpu.give_graphs()
+    elif torch.cuda.device_count() < OPTIONS["tp_size"]:  # NCCL then needs them to seem apart
+        gpu_id, os.environ["NCCL_HOSTID"] = 0, f"rank-{tp_rank}"
+    os.environ["RANK"] = str(tp_rank)
+    Path(f"inherited-{tp_rank}.txt").write_text(os.environ.get("NCCL_GRAPH_REGISTER", ""))
+    if os.environ["GRAPHLIFE"]:
+        sglang_probes.attach()
+    fault = PLAN.get("fault")
+    with inject("capture.end", rank=1, skip=fault) if fault else contextlib.nullcontext():
+        run_scheduler_process(server_args, ports, gpu_id, tp_rank, *more)
+
+
+def take(engine, number, verb, arguments):
+    if verb == "generate":
+        greedy = {"temperature": 0, "max_new_tokens": PLAN["tokens"], "ignore_eos": True}
+        done = engine.generate(input_ids=PLAN["prompts"], sampling_params=greedy)
+        Path(f"tokens-{number}.json").write_text(json.dumps([one["output_ids"] for one in done]))
+        time.sleep(0.3)  # the overlapping scheduler has one more batch in flight
+    elif verb in ("release", "resume"):
+        getattr(engine, f"{verb}_memory_occupation")(**arguments)
+    elif verb != "idle":
+        engine.collective_rpc(verb, **arguments)
+    engine.collective_rpc("look", step=number)
+
+
+def main():
+    from sglang.srt.entrypoints.engine import Engine
+
+    Engine.run_scheduler_process_func = staticmethod(run_scheduler)
+    with Engine(**OPTIONS) as engine:
+        for number, (verb, arguments) in enumerate(PLAN["steps"]):
+            take(engine, number, verb, arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""Starts an SGLang engine. Its ranks share a GPU unless there are enough, or use the CPU."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+OPTIONS = {
+    "model_path": "target",
+    "skip_tokenizer_init": True,
+    "dtype": "float16",
+    "context_length": 256,
+    "max_running_requests": 4,
+    "max_total_tokens": 2048,
+    "mem_fraction_static": 0.25,
+    "attention_backend": "triton",
+    "sampling_backend": "pytorch",
+    "grammar_backend": "none",
+    "disable_custom_all_reduce": True,
+    "cuda_graph_bs_decode": [1, 2, 4],
+    "disable_prefill_cuda_graph": True,
+    "log_level": "info",
+}
+ON_CPU = {"device": "cpu", "attention_backend": "capturable"}
+ENVIRONMENT = {
+    "GRAPHLIFE": "1",
+    "GRAPHLIFE_STRICT": "1",
+    # Nothing leaves this machine.
+    "SGLANG_HOST_IP": "127.0.0.1",
+    **dict.fromkeys(("HF_HUB_OFFLINE", "DO_NOT_TRACK", "NCCL_IB_DISABLE"), "1"),
+    **dict.fromkeys(("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"), "lo"),
+    # Few threads, and no optional package.
+    **dict.fromkeys(("SGLANG_IS_FLASHINFER_AVAILABLE", "SGLANG_ENABLE_JIT_DEEPGEMM"), "false"),
+    **dict.fromkeys(("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS", "PYTHONUNBUFFERED"), "1"),
+}
+
+
+def launch(folder, ranks=1, *, options=None, env=None, program="sglang_engine", **plan):
+    """Runs in ``folder``, which has the models. Returns the finished launcher."""
+    options = {**OPTIONS, "tp_size": ranks, **(options or {})}
+    if not torch.cuda.device_count():
+        options |= ON_CPU
+    script = Path(__file__).with_name(f"{program}.py")
+    variables = {**ENVIRONMENT, "GRAPHLIFE_LOG_DIR": str(folder), **(env or {})}
+    # `timeout` ends the schedulers too, which are in its process group.
+    words = "timeout", "-k5", "120", sys.executable, script, json.dumps([options, plan])
+    with (output := folder / "output.txt").open("w") as sink:
+        done = subprocess.run(
+            words, env=os.environ | variables, cwd=folder, stdout=sink, stderr=sink
+        )
+    done.stdout = output.read_text(errors="replace")
+    return done

@@ -1,0 +1,124 @@
+"""Offers each all-reduce and DCP exchange to our kernels. What they decline goes on in SGLang."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphlife.adapters import Hook, base_of
+from graphlife_sglang.rank import Rank, parallel_state
+
+
+def connect(here: Rank, option: Callable[[str], Any], model: Any) -> None:
+    def connect_dcp() -> str | None:
+        if option("dcp_size") == 1:  # and then SGLang may have no such group
+            return "there is one decode-context-parallel rank"
+        group = parallel_state().get_dcp_group()
+        heads = model.get_num_attention_heads(parallel_state().get_attn_tp_group().world_size)
+        if model.attention_arch.name == "MLA":  # whose output is its latent
+            geometry = heads, model.kv_lora_rank + model.qk_rope_head_dim, model.kv_lora_rank
+        else:
+            geometry = heads, model.head_dim, model.v_head_dim
+        requests = option("max_running_requests")
+        tokens = requests and requests * (option("speculative_num_draft_tokens") or 1)
+        return here.dispatch.connect_dcp(group, group, here.stage, tokens, [geometry])
+
+    obstacles = {
+        "multiplexing runs prefill and decode at once": option("enable_pdmux"),
+        "deterministic inference needs one algorithm for all sizes": option(
+            "enable_deterministic_inference"
+        ),
+        "a restored graph would have no channel": option("cuda_graph_persistence"),
+    }
+    here.dispatch.connect(
+        obstacles, lambda: here.dispatch.connect_sum(here.stage, here.stage), connect_dcp
+    )
+
+
+def _all_reduce(here: Rank, original: Hook, group: Any, input_: Tensor, *a: Any, **k: Any) -> Any:
+    total = here.dispatch.all_reduce(group, input_)
+    return original(group, input_, *a, **k) if total is None else total
+
+
+def _all_gather(
+    here: Rank,
+    original: Hook,
+    group: Any,
+    input_: Tensor,
+    dim: int = -1,
+    output_tensor_list: list[Tensor] | None = None,
+) -> Any:
+    gathered = None if output_tensor_list else here.dispatch.all_gather(group, input_, dim)
+    return original(group, input_, dim, output_tensor_list) if gathered is None else gathered
+
+
+def _gather_mla(
+    here: Rank, original: Hook, q_nope_out: Tensor, q_pe: Tensor, *more: Any, **options: Any
+) -> Any:
+    """A query that SGLang casts on its way stays with SGLang, which has its own rounding."""
+    if all(extra in (None, q_pe.dtype) for extra in (*more, *options.values())):
+        both, group = torch.cat([q_nope_out, q_pe], dim=-1), parallel_state().get_dcp_group()
+        if (gathered := here.dispatch.all_gather(group, both, 1)) is not None:
+            return tuple(gathered.tensor_split([q_nope_out.shape[-1]], dim=-1))
+    return original(q_nope_out, q_pe, *more, **options)
+
+
+def _merge_mha(
+    here: Rank,
+    original: Hook,
+    cp_attn_out: Tensor,
+    cp_attn_lse: Tensor,
+    cp_group: Any,
+    return_lse: bool = False,
+) -> Any:
+    """Triton's outputs are in fp32. They travel in the model's dtype, in which they end up."""
+    is_narrowed = cp_attn_out.dtype == torch.float32
+    out = cp_attn_out.to(here.dtype) if is_narrowed else cp_attn_out
+    if (exchange := here.dispatch.merger(cp_group, out, cp_attn_lse)) is None:
+        return original(cp_attn_out, cp_attn_lse, cp_group, return_lse)
+    merged, lse = exchange.lse_reduce(out, cp_attn_lse, base="e", return_lse=True)
+    merged = merged.to(cp_attn_out.dtype)
+    return (merged, lse) if return_lse else merged
+
+
+def _merge_mla(
+    here: Rank,
+    original: Hook,
+    cp_attn_out: Tensor,
+    cp_attn_lse: Tensor,
+    cp_group: Any,
+    ctx: object = None,
+    is_lse_base_on_e: bool = False,
+) -> Any:
+    """Its result has the heads first."""
+    if (exchange := here.dispatch.merger(cp_group, cp_attn_out, cp_attn_lse)) is None:
+        return original(cp_attn_out, cp_attn_lse, cp_group, ctx, is_lse_base_on_e)
+    base = base_of(is_lse_base_on_e)
+    return exchange.lse_reduce(cp_attn_out, cp_attn_lse, base=base, head_major=True).transpose(0, 1)
+
+
+def _merge_a2a(
+    here: Rank,
+    original: Hook,
+    cp_attn_out: Tensor,
+    cp_attn_lse: Tensor,
+    cp_group: Any,
+    is_lse_base_on_e: bool = True,
+    *more: Any,
+    **options: Any,
+) -> Any:
+    if (exchange := here.dispatch.merger(cp_group, cp_attn_out, cp_attn_lse)) is None:
+        return original(cp_attn_out, cp_attn_lse, cp_group, is_lse_base_on_e, *more, **options)
+    return exchange.lse_reduce(cp_attn_out, cp_attn_lse, base=base_of(is_lse_base_on_e))
+
+
+HOOKS: dict[str, Hook] = {
+    "all_reduce": _all_reduce,
+    "compiled_all_reduce": _all_reduce,
+    "all_gather": _all_gather,
+    "gather_mla": _gather_mla,
+    "merge_mha": _merge_mha,
+    "merge_mla": _merge_mla,
+    "merge_a2a": _merge_a2a,
+}

@@ -1,0 +1,32 @@
+"""Follows a scheduler through the release of its memory, and its shutdown."""
+
+from typing import Any
+
+from graphlife.adapters import Hook
+from graphlife_sglang import rank
+from graphlife_sglang.rank import Rank
+
+
+def _pause(here: Rank, original: Hook, saver: Any, tag: str) -> Any:
+    """A tag that covers no memory need never be resumed, so the graphs do not wait for it."""
+    if tag != "cuda_graph" or here.has_pausable_pool:
+        here.engine.pause([tag])
+    return original(saver, tag)
+
+
+def _resume(here: Rank, original: Hook, saver: Any, tag: str) -> Any:
+    result = original(saver, tag)
+    here.engine.wake([tag])
+    return result
+
+
+def _shutdown(here: Rank, original: Hook, *args: Any, **kwargs: Any) -> Any:
+    """Before SGLang frees what the graphs point at, and aborts the groups that they hold."""
+    try:
+        rank.stop(here)
+    finally:
+        result = original(*args, **kwargs)
+    return result
+
+
+HOOKS: dict[str, Hook] = {"pause": _pause, "resume": _resume, "shutdown": _shutdown}

@@ -1,0 +1,84 @@
+"""Replaces the decode graphs of a running engine, which goes on serving if that fails."""
+
+import gc
+from typing import Any
+
+from graphlife import current_session
+from graphlife.adapters import Hook
+from graphlife_sglang import releases
+from graphlife_sglang.capture import transaction
+from graphlife_sglang.rank import Rank, logger
+
+_Memento = dict[int, tuple[Any, Any]]
+"""Dictionaries and lists by their ``id``, each with a copy of it."""
+
+
+def _recapture(here: Rank, original: Hook, model_runner: Any) -> None:
+    if current_session() is not None:
+        original(model_runner)
+        return
+    engine, group = here.engine, here.stage.cpu_group
+    old = model_runner.decode_cuda_graph_runner
+    owner = None if old is None else here.owners.get(old)
+    can_keep = _has_room(model_runner) and engine.vouches_for(owner)
+    is_kept = engine.is_unanimous("keeping the old graphs", group, can_keep)
+    memento = _remember(model_runner) if is_kept else {}
+    if owner is not None:
+        model_runner.decode_cuda_graph_runner = None  # so that SGLang finds nothing to free
+        if not is_kept:
+            owner.close()
+
+    if not _succeeds(here, original, model_runner):
+        _restore(memento)
+        gc.collect()  # the half-built runner
+        is_kept = engine.recover(group, owner)
+        releases.serve_with(
+            model_runner, old if is_kept or old is model_runner.eager_runner else None
+        )
+        if is_kept:
+            return
+    if owner is not None:
+        owner.close()
+
+
+def _succeeds(here: Rank, original: Hook, model_runner: Any) -> bool:
+    try:
+        with transaction(here, "recapture"):
+            original(model_runner)
+    except Exception:  # noqa: BLE001 - the vote that follows raises if a rank cannot go on
+        logger.exception("graphlife has rolled the recapture back")
+        return False
+    return True
+
+
+def _has_room(model_runner: Any) -> bool:
+    """For as much again as SGLang measured for the old graphs."""
+    taken = sum(model_runner.graph_memory_usage.get(phase, 0) for phase in releases.DECODE_PHASES)
+    free = releases.SEAMS["free_memory"].find()(model_runner.device, model_runner.gpu_id)
+    return bool(free >= taken)
+
+
+def _remember(model_runner: Any) -> _Memento:
+    """A new runner gives the backends new buffers to fill, which the old graphs do not read."""
+    backend = releases.module("layers.attention.base_attn_backend").AttentionBackend
+    lora = getattr(getattr(model_runner, "lora_manager", None), "lora_backend", None)
+    memento: _Memento = {}
+    pending = [model_runner.attn_backend, getattr(lora, "__dict__", None)]
+    while pending:
+        if isinstance(found := pending.pop(), backend):
+            found = vars(found)
+        if isinstance(found, dict | list) and id(found) not in memento:
+            memento[id(found)] = found, found.copy()
+            pending += found.values() if isinstance(found, dict) else found
+    return memento
+
+
+def _restore(memento: _Memento) -> None:
+    """It empties ``memento``, whose references would hide from the audit what is still amiss."""
+    while memento:
+        _, (container, contents) = memento.popitem()
+        container.clear()
+        (container.update if isinstance(container, dict) else container.extend)(contents)
+
+
+HOOKS: dict[str, Hook] = {"recapture": _recapture}

@@ -1,0 +1,214 @@
+"""The adapter in the real SGLang. Each engine takes most of a minute to boot.
+
+Without a GPU its CUDA graph runner captures graphlife's CPU graphs: see ``engines/sglang_cpu.py``.
+"""
+
+import importlib.util
+import json
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+from engines import sglang_cpu
+from engines.sglang_launch import launch
+from helpers import library_path_with_cuda, read_events
+
+if not importlib.util.find_spec("sglang"):
+    pytest.skip("needs SGLang: run `make test-sglang`", allow_module_level=True)
+
+sglang_cpu.mend_transformers()
+tiny = importlib.import_module("engines.tiny")
+
+HAS_GPU = bool(torch.cuda.device_count())
+pytestmark = [pytest.mark.cuda] if HAS_GPU else []
+
+PLAN = {"prompts": tiny.PROMPTS, "tokens": tiny.TOKENS}
+OUR_SUM = {"GRAPHLIFE_ALL_REDUCE": "On", "GRAPHLIFE_ALL_REDUCE_MAX": "16KB"}
+EAGLE = {
+    "speculative_algorithm": "EAGLE",
+    "speculative_draft_model_path": "draft",
+    "speculative_num_steps": 2,
+    "speculative_eagle_topk": 1,
+    "speculative_num_draft_tokens": 3,
+}
+RUNNERS = ["boot/decode", "boot/draft", "boot/draft-extend"]
+GENERATE, RECAPTURE = ("generate", {}), ("recapture", {})
+
+
+def write_models(folder):
+    return tiny.write_models(folder, draft_architecture="LlamaForCausalLMEagle", has_bias=True)
+
+
+def serve(folder, steps, ranks=1, **arguments):
+    """Checks every answer. ``steps`` have names, by which ``seen`` gives a view from each rank."""
+    reference = write_models(folder)
+    done = launch(folder, ranks, steps=list(steps.values()), **PLAN, **arguments)
+    assert done.returncode == 0, done.stdout[-6000:]
+    seen = {}
+    for number, (name, step) in enumerate(steps.items()):
+        if step == GENERATE:
+            answers = json.loads((folder / f"tokens-{number}.json").read_text())
+            assert [*map(len, answers)] == [tiny.TOKENS] * len(tiny.PROMPTS)
+            assert tiny.shortfall(reference, answers) <= tiny.TOLERANCE, name
+        files = (folder / f"seen-{number}-{rank}.json" for rank in range(ranks))
+        seen[name] = [json.loads(file.read_text()) for file in files]
+    lines = [line for line in done.stdout.splitlines() if "graphlife on rank" in line]
+    assert len(lines) == ranks
+    logs = [read_events(folder, rank) for rank in range(ranks)]
+    return SimpleNamespace(seen=seen, line=lines[0], logs=logs, folder=folder)
+
+
+def owners(views, kind="graph"):
+    (found,) = {frozenset(o for o, its, _ in view["resources"] if its == kind) for view in views}
+    return sorted(found)
+
+
+def replayed(views):
+    (found,) = {frozenset(view["replays"]) for view in views}
+    return sorted(found)
+
+
+def alarms(log):
+    return [event for event in log if event["level"] != "info"]
+
+
+def assert_quiet(run):
+    assert [alarms(log) for log in run.logs] == [[]] * len(run.logs)
+    assert not any(view["findings"] for views in run.seen.values() for view in views)
+
+
+def ran(before, after):
+    """The channels on which kernels ran between two steps."""
+    then, now = before[0]["epochs"], after[0]["epochs"]
+    return sorted(channel for channel in then if now[channel] != then[channel])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, ["boot/decode"]),
+        (EAGLE, RUNNERS),
+        (
+            {"disable_prefill_cuda_graph": False, "cuda_graph_bs_prefill": [4, 8, 64]},
+            ["boot/decode", "boot/prefill"],
+        ),
+    ],
+    ids=["plain", "EAGLE", "prefill"],
+)
+def test_one_rank(tmp_path, options, expected):
+    run = serve(tmp_path, {"first": GENERATE}, options=options, env=OUR_SUM)
+    assert owners(run.seen["first"]) == expected and "boot/decode" in replayed(run.seen["first"])
+    assert "all-reduce is off: there is one" in run.line
+    assert_quiet(run)
+
+
+def failing(step, skip):
+    return "recapture", {"fault": step, "skip": skip}
+
+
+@pytest.fixture(scope="module")
+def recaptures(tmp_path_factory):
+    """A recapture opens three sessions: a poll, its transaction, and its runner's."""
+    steps = {"boot": ("idle", {}), "first": GENERATE}
+    steps |= {f"recapture {number}": RECAPTURE for number in range(10)} | {"tenth": GENERATE}
+    for where, skip in (("open", 2), ("capture.end", 1), ("vote", 2)):
+        steps |= {f"fails at {where}": failing(where, skip), f"after {where}": GENERATE}
+    for cause in ("run_short_of_memory", "move_a_weight"):
+        steps |= {cause: (cause, {}), f"fails by {cause}": failing("capture.end", 1)}
+        steps |= {f"after {cause}": GENERATE, f"anew {cause}": RECAPTURE, f"end {cause}": GENERATE}
+    return serve(tmp_path_factory.mktemp("recaptures"), steps, 2, env=OUR_SUM)
+
+
+def test_two_ranks_decode_through_our_all_reduce(recaptures):
+    boot, first = recaptures.seen["boot"], recaptures.seen["first"]
+    assert "all-reduce (2 ranks)" in recaptures.line and " is off" not in recaptures.line
+    assert owners(first) == replayed(first) == ["boot/decode"]
+    assert "all_reduce#0 of boot/decode" in ran(boot, first)
+
+
+def test_ten_recaptures_leak_nothing_and_raise_no_alarm(recaptures):
+    seen = recaptures.seen
+    assert owners(seen["tenth"]) == owners(seen["tenth"], "deferred") == ["recapture/decode"]
+    assert replayed(seen["tenth"]) == ["recapture/decode"]
+    for second, last in zip(seen["recapture 1"], seen["recapture 9"], strict=True):
+        assert len(last["resources"]) == len(second["resources"]) and last["findings"] == []
+        assert last["epochs"].keys() == second["epochs"].keys()
+        assert all(now <= then for now, then in zip(last["memory"], second["memory"], strict=True))
+    for log in recaptures.logs:
+        commits = [
+            e for e in log if e["event"] == "session.committed" and e["session"] == "recapture"
+        ]
+        assert min(alarm["time"] for alarm in alarms(log)) > commits[9]["time"]
+
+
+@pytest.mark.parametrize("where", ["open", "capture.end", "vote"])
+def test_after_a_failed_recapture_all_ranks_serve_on_the_old_graphs(recaptures, where):
+    before, after = recaptures.seen["tenth"], recaptures.seen[f"after {where}"]
+    assert replayed(after) == ["recapture/decode"]
+    for then, now in zip(before, after, strict=True):
+        held = [
+            [r for r in view["resources"] if r[0] == "recapture/decode"] for view in (then, now)
+        ]
+        assert held[0] == held[1] and now["findings"] == []
+    blamed = {e["error"] for e in recaptures.logs[0] if e["event"] == "session.aborted"}
+    assert f"rank 1 failed with InjectedFault: injected at {where} on rank 1" in blamed
+
+
+@pytest.mark.parametrize("cause", ["run_short_of_memory", "move_a_weight"])
+def test_or_eagerly_if_one_rank_could_not_keep_them(recaptures, cause):
+    after, end = recaptures.seen[f"after {cause}"], recaptures.seen[f"end {cause}"]
+    assert owners(after) == replayed(after) == []
+    assert owners(end) == replayed(end) == ["recapture/decode"]
+
+
+def test_each_rank_says_how_it_goes_on_and_only_the_culprit_takes_the_blame(recaptures):
+    for log in recaptures.logs:
+        ways = [event["graphs"] for event in log if event["event"] == "adapter.recovered"]
+        assert ways == [True] * 3 + [False] * 2
+    assert "session.failed" not in {event["event"] for event in recaptures.logs[0]}
+
+
+@pytest.mark.parametrize("options", [pytest.param(EAGLE, marks=pytest.mark.cuda), {}])
+def test_release_and_resume(tmp_path, options):
+    env = {**OUR_SUM, "SGLANG_MEMORY_SAVER_CUDA_GRAPH": "1"}
+    if HAS_GPU:
+        env["LD_LIBRARY_PATH"] = library_path_with_cuda()
+    saver = {"enable_memory_saver": True, "enable_weights_cpu_backup": True}
+    tags = "weights", "cuda_graph", "kv_cache"
+    steps = {"first": GENERATE, "release": ("release", {})}
+    steps |= {tag: ("resume", {"tags": [tag]}) for tag in tags} | {"again": GENERATE}
+    run = serve(tmp_path, steps, 2, options=saver | options, env=env)
+
+    states = [[view["states"] for view in run.seen[step]] for step in ("release", *tags)]
+    assert states == [[["suspended"]] * 2] * 3 + [[["committed"]] * 2]
+    expected = RUNNERS if options else ["boot/decode"]
+    assert replayed(run.seen["again"]) == expected
+    channels = {f"all_reduce#0 of {owner}" for owner in expected}
+    assert channels <= set(ran(run.seen["kv_cache"], run.seen["again"]))
+    assert [(tmp_path / f"inherited-{rank}.txt").read_text() for rank in range(2)] == ["0", "0"]
+    assert_quiet(run)
+
+
+@pytest.mark.cuda
+def test_dcp_with_our_exchange(tmp_path):
+    steps = {"boot": ("idle", {}), "first": GENERATE}
+    run = serve(tmp_path, steps, 2, options={"dcp_size": 2}, env={"GRAPHLIFE_DCP": "1"})
+    assert "DCP (2 ranks" in run.line and "dcp#0 of boot/decode" in ran(*run.seen.values())
+    assert_quiet(run)
+
+
+def test_a_fault_on_one_rank_reaches_all(tmp_path):
+    """The runner's next barrier is where a peer would otherwise wait, for half an hour."""
+    write_models(tmp_path)
+    options, graphs_before = (EAGLE, 4) if HAS_GPU else ({}, 1)
+    done = launch(tmp_path, 2, options=options, env=OUR_SUM, fault=graphs_before, steps=[])
+    ended = time.time()
+    assert done.returncode and "injected at capture.end on rank 1" in done.stdout
+    peer, culprit = (read_events(tmp_path, rank) for rank in range(2))
+    failed = next(event for event in culprit if event["event"] == "session.failed")
+    aborted = next(event for event in peer if event["event"] == "session.aborted")
+    assert failed["session"] == aborted["session"] == ("boot/draft" if HAS_GPU else "boot/decode")
+    assert (aborted["culprit"], aborted["error"]) == (1, f"rank 1 failed with {failed['error']}")
+    assert ended - failed["time"] < 60  # of 600
