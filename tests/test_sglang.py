@@ -191,11 +191,20 @@ def test_release_and_resume(tmp_path, options):
     assert_quiet(run)
 
 
-@pytest.mark.cuda
-def test_dcp_with_our_exchange(tmp_path):
-    steps = {"boot": ("idle", {}), "first": GENERATE}
+def test_the_dcp_hooks_give_the_results_of_sglangs_own_functions(tmp_path):
+    """The CPU's attention knows nothing of DCP, so only a GPU goes on to decode with it."""
+    steps = {"compare": ("compare_dcp", {})} | ({"first": GENERATE} if HAS_GPU else {})
     run = serve(tmp_path, steps, 2, options={"dcp_size": 2}, env={"GRAPHLIFE_DCP": "1"})
-    assert "DCP (2 ranks" in run.line and "dcp#0 of boot/decode" in ran(*run.seen.values())
+    assert "DCP (2 ranks, up to 4 tokens)" in run.line
+    for rank in range(2):
+        rows = json.loads((tmp_path / f"dcp-{rank}.json").read_text())
+        assert len(rows) == 20
+        for row in rows:
+            assert all(theirs == ours for theirs, ours in row["forms"]), row
+            assert row["error"] <= (0 if "gather" in row["name"] else 4e-3), row  # 2 ulp at 4
+            assert row["ran"] == [False, row["tokens"] <= 4], row
+    if HAS_GPU:
+        assert "dcp#0 of boot/decode" in ran(*run.seen.values())
     assert_quiet(run)
 
 

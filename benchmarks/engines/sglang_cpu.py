@@ -121,3 +121,15 @@ def give_graphs():
     cuda_graph_setup.capture_decode_graph = model_runner.capture_decode_graph = capture_decode_graph
     torch.cuda.CUDAGraph, torch.cpu.graph, torch.cpu.graph_pool_handle = _Graph, _capture, object
     torch.cpu.is_current_stream_capturing = lambda: False  # so that no event is recorded
+
+
+def give_dcp():
+    """Call it in a scheduler. Only for GPUs does SGLang make that group, and these operators."""
+    from sglang.srt.distributed import parallel_state
+
+    def call(method, output, input, group_name):
+        getattr(parallel_state._groups[group_name](), method)(output, input)
+
+    parallel_state.is_cuda = lambda: True
+    for name in ("reduce_scatter_tensor", "all_to_all_single"):
+        setattr(parallel_state, f"reg_{name}", functools.partial(call, f"_{name}"))

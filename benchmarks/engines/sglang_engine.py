@@ -24,7 +24,7 @@ def run_scheduler(server_args, ports, gpu_id, tp_rank, *more):
     from sglang.srt.managers.scheduler import run_scheduler_process
 
     if IS_CPU:
-        sglang_cpu.give_graphs()
+        (sglang_cpu.give_dcp if "dcp_size" in OPTIONS else sglang_cpu.give_graphs)()
     elif torch.cuda.device_count() < OPTIONS["tp_size"]:  # NCCL then needs them to seem apart
         gpu_id, os.environ["NCCL_HOSTID"] = 0, f"rank-{tp_rank}"
     os.environ["RANK"] = str(tp_rank)

@@ -24,7 +24,6 @@ OPTIONS = {
     "disable_prefill_cuda_graph": True,
     "log_level": "info",
 }
-ON_CPU = {"device": "cpu", "attention_backend": "capturable"}
 ENVIRONMENT = {
     "GRAPHLIFE": "1",
     "GRAPHLIFE_STRICT": "1",
@@ -42,11 +41,12 @@ def launch(folder, ranks=1, *, options=None, env=None, program="sglang_engine", 
     """Runs in ``folder``, which has the models. Returns the finished launcher."""
     options = {**OPTIONS, "tp_size": ranks, **(options or {})}
     if not torch.cuda.device_count():
-        options |= ON_CPU
+        attention = "torch_native" if "dcp_size" in options else "capturable"
+        options |= {"device": "cpu", "attention_backend": attention}
     script = Path(__file__).with_name(f"{program}.py")
     variables = {**ENVIRONMENT, "GRAPHLIFE_LOG_DIR": str(folder), **(env or {})}
     # `timeout` ends the schedulers too, which are in its process group.
-    words = "timeout", "-k5", "120", sys.executable, script, json.dumps([options, plan])
+    words = "timeout", "-k5", "300", sys.executable, script, json.dumps([options, plan])
     with (output := folder / "output.txt").open("w") as sink:
         done = subprocess.run(
             words, env=os.environ | variables, cwd=folder, stdout=sink, stderr=sink

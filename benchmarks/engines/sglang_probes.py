@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from sglang_dcp import compare_dcp
 from watching import epochs
 
 import graphlife
@@ -57,6 +58,10 @@ def move_a_weight(scheduler):
         norm.weight = torch.nn.Parameter(norm.weight.detach().clone(), requires_grad=False)
 
 
+_ALL = look, recapture, run_short_of_memory, move_a_weight, compare_dcp
+PROBES = {probe.__name__: probe for probe in _ALL}
+
+
 def attach():
     from graphlife_sglang import rank
     from sglang.srt.managers.io_struct import RpcReqOutput
@@ -68,7 +73,7 @@ def attach():
     replay = FullCudaGraphBackend.replay
 
     def handle_rpc_request(scheduler, request):
-        globals()[request.method](scheduler, **request.parameters or {})
+        PROBES[request.method](scheduler, **request.parameters or {})
         dist.barrier(scheduler.tp_cpu_group)
         return RpcReqOutput(success=True, message="")
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from graphlife.comm import kernels_cpu
 from graphlife.resources.channel import PROTOCOL_OFFSET
 
 
@@ -14,7 +15,7 @@ def epochs(engine):
 def _epoch(device, mesh):
     own = mesh.regions[mesh.index]
     if device.type == "cpu":
-        return own.load(PROTOCOL_OFFSET)
+        return own.load(kernels_cpu._counter(mesh.index))
     from graphlife.devices.cuda.driver import call, cu
 
     torch.cuda.synchronize()

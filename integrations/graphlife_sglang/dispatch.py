@@ -15,11 +15,7 @@ def connect(here: Rank, option: Callable[[str], Any], model: Any) -> None:
         if option("dcp_size") == 1:  # and then SGLang may have no such group
             return "there is one decode-context-parallel rank"
         group = parallel_state().get_dcp_group()
-        heads = model.get_num_attention_heads(parallel_state().get_attn_tp_group().world_size)
-        if model.attention_arch.name == "MLA":  # whose output is its latent
-            geometry = heads, model.kv_lora_rank + model.qk_rope_head_dim, model.kv_lora_rank
-        else:
-            geometry = heads, model.head_dim, model.v_head_dim
+        geometry = geometry_of(model, parallel_state().get_attn_tp_group().world_size)
         requests = option("max_running_requests")
         tokens = requests and requests * (option("speculative_num_draft_tokens") or 1)
         return here.dispatch.connect_dcp(group, group, here.stage, tokens, [geometry])
@@ -34,6 +30,14 @@ def connect(here: Rank, option: Callable[[str], Any], model: Any) -> None:
     here.dispatch.connect(
         obstacles, lambda: here.dispatch.connect_sum(here.stage, here.stage), connect_dcp
     )
+
+
+def geometry_of(model: Any, ranks: int) -> tuple[int, int, int]:
+    """MLA's output is its latent."""
+    heads = model.get_num_attention_heads(ranks)
+    if model.attention_arch.name == "MLA":
+        return heads, model.kv_lora_rank + model.qk_rope_head_dim, model.kv_lora_rank
+    return heads, model.head_dim, model.v_head_dim
 
 
 def _all_reduce(here: Rank, original: Hook, group: Any, input_: Tensor, *a: Any, **k: Any) -> Any:
@@ -73,13 +77,13 @@ def _merge_mha(
     return_lse: bool = False,
 ) -> Any:
     """Triton's outputs are in fp32. They travel in the model's dtype, in which they end up."""
-    is_narrowed = cp_attn_out.dtype == torch.float32
-    out = cp_attn_out.to(here.dtype) if is_narrowed else cp_attn_out
-    if (exchange := here.dispatch.merger(cp_group, out, cp_attn_lse)) is None:
+    like = torch.empty((), dtype=here.dtype, device=cp_attn_out.device).expand_as(cp_attn_out)
+    exchange = here.dispatch.merger(cp_group, like, cp_attn_lse)
+    if exchange is None or cp_attn_out.dtype != torch.float32:
         return original(cp_attn_out, cp_attn_lse, cp_group, return_lse)
+    out = cp_attn_out.to(here.dtype)
     merged, lse = exchange.lse_reduce(out, cp_attn_lse, base="e", return_lse=True)
-    merged = merged.to(cp_attn_out.dtype)
-    return (merged, lse) if return_lse else merged
+    return (merged.float(), lse) if return_lse else merged.float()
 
 
 def _merge_mla(

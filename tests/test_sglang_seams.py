@@ -1,0 +1,222 @@
+"""The adapter against the real SGLang wheel, without a GPU: loading, seams and NCCL's policy."""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import json
+import logging
+import os
+import sys
+
+import pytest
+import torch
+from engines import sglang_cpu
+from forks import forked
+
+from graphlife import GraphlifeError
+from graphlife.adapters import Settings
+from graphlife_sglang import dispatch, releases
+
+if not importlib.util.find_spec("sglang"):
+    pytest.skip("needs SGLang: run `make test-sglang`", allow_module_level=True)
+
+pytestmark = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="a fork cannot use a GPU")
+
+IS_OLD = releases.installed() == "0.5.17"
+EVERYTHING = {"GRAPHLIFE": "1", "GRAPHLIFE_ALL_REDUCE": "1", "GRAPHLIFE_DCP": "1"}
+NAME, COVERS = "NCCL_GRAPH_REGISTER", {"SGLANG_MEMORY_SAVER_CUDA_GRAPH": "1"}
+SAVER = {"enable_memory_saver": True, "disable_prefill_cuda_graph": True}
+DP_ATTENTION = {"enable_dp_attention": True, "dp_size": 2} if IS_OLD else {"attn_dp_size": 2}
+LLAMA = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": 256,
+    "num_attention_heads": 4,
+    "num_hidden_layers": 2,
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def imported():
+    environment = dict(os.environ)
+    sglang_cpu.make_importable()
+    for seam in (*releases.ENTRIES.values(), *releases.SEAMS.values()):
+        seam.find()
+    yield
+    os.environ.clear()
+    os.environ.update(environment)
+
+
+def load():
+    releases.module("plugins").load_plugins()
+
+
+def hook():
+    return importlib.import_module("graphlife_sglang.plugin").hook(Settings.from_environment())
+
+
+def hooked():
+    seams = releases.ENTRIES | releases.SEAMS
+    return {name for name, seam in seams.items() if not seam.trouble() and seam.is_hooked()}
+
+
+def launch(folder, **options):
+    """What SGLang's launcher does before it spawns."""
+    (folder / "config.json").write_text(json.dumps(LLAMA))
+    usual = {"device": "cuda", "attention_backend": "triton", "mem_fraction_static": 0.5}
+    arguments = releases.module("server_args").ServerArgs(str(folder), **usual, **options)
+    if not IS_OLD:
+        arguments.resolve_once()
+    load()
+    arguments.check_server_args()
+
+
+def warnings():
+    found = []
+    for name in ("graphlife", "sglang.graphlife"):
+        logging.getLogger(name).addFilter(lambda record: found.append(record.getMessage()))
+    return found
+
+
+def test_installed_but_off_it_does_nothing():
+    @forked(GRAPHLIFE="")
+    def _():
+        load()
+        assert hooked() == set() and "graphlife_sglang.plugin" not in sys.modules
+
+
+def test_every_seam_is_there_and_is_hooked():
+    @forked(**EVERYTHING)
+    def _():
+        backend = releases.module("layers.attention.triton_backend")
+        load()
+        assert hooked() == releases.ENTRIES.keys()
+        found = hook()
+        assert found.off == {} and "untested" not in found.engine
+        assert releases.SEAMS.keys() - hooked() == {"attention", "free_memory"}
+        assert backend.cp_lse_ag_out_rs_mha is releases.SEAMS["merge_mha"].find()
+        for name in ("eagle_draft", "eagle_draft_extend"):
+            module = releases.module(f"speculative.{name}_cuda_graph_runner")
+            (runner,) = (
+                v for k, v in vars(module).items() if k.startswith("EAGLE") and "Runner" in k
+            )
+            assert runner.capture is releases.SEAMS["decode"].find()
+
+
+def test_a_seam_that_has_changed_is_named_and_only_its_feature_stays_off():
+    def change():
+        del releases.module("managers.scheduler").Scheduler.release_host_resources
+        releases.module("layers.dcp.comm").cp_lse_ag_out_rs_mla = lambda out, lse: None
+
+    @forked(**EVERYTHING)
+    def _():
+        change()
+        off = hook().off
+        assert off.keys() == {"shutdown", "DCP"} and "takes (out, lse), not (" in off["DCP"]
+        assert "Scheduler.release_host_resources is missing" in off["shutdown"]
+        assert {"boot", "all_reduce"} <= hooked() and "merge_mha" not in hooked()
+
+    @forked(**EVERYTHING, GRAPHLIFE_STRICT="true")
+    def _():
+        change()
+        with pytest.raises(GraphlifeError, match=r"shutdown: .*release_host_resources is missing"):
+            hook()
+
+
+def test_a_hook_that_other_code_has_replaced_is_named_and_takes_its_feature_along():
+    @forked(**EVERYTHING)
+    def _():
+        registry = releases.module("plugins.hook_registry")
+        found, group = hook(), releases.module("distributed.parallel_state").GroupCoordinator
+        registry.HookRegistry.register(releases.SEAMS["boot"].path.replace(":", "."), print)
+        registry.HookRegistry.apply_hooks()
+        found.confirm()
+        assert found.off == {}  # that one goes on to call ours
+        group.barrier = lambda self: None
+        found.confirm()
+        assert "other code has replaced sglang.srt.distributed" in found.off["capture"]
+        assert found.off["all-reduce"] == found.off["DCP"] == "it needs capture"
+
+
+def test_the_launcher_says_so_if_the_schedulers_will_not_be_hooked(tmp_path):
+    @forked(GRAPHLIFE="1")
+    def _():
+        load()
+        releases.module("managers.scheduler").Scheduler.init_tp_model_worker = lambda self: None
+        said = warnings()
+        launch(tmp_path)
+        assert any("start is off: other code has replaced" in line for line in said)
+
+
+@pytest.mark.parametrize(
+    ("env", "words"),
+    [
+        ({"GRAPHLIFE": "maybe"}, "GRAPHLIFE is 'maybe'. It accepts 1, true"),
+        ({"GRAPHLIFE": "1", "GRAPHLIFE_STRICT": "1"}, "init_tp_model_worker is missing"),
+    ],
+)
+def test_a_refusal_gets_past_the_loader_which_only_logs_exceptions(env, words):
+    @forked(**env)
+    def _():
+        del releases.module("managers.scheduler").Scheduler.init_tp_model_worker
+        with pytest.raises(SystemExit, match=words):
+            load()
+
+
+@pytest.mark.parametrize(
+    ("options", "env", "ours"),
+    [
+        ({}, {}, None),
+        (SAVER, {}, None),
+        ({}, COVERS, None),
+        (SAVER, COVERS, "0"),
+        (SAVER | {"pp_size": 2}, COVERS, "0"),
+        (SAVER | {"tp_size": 2}, COVERS, "0"),
+        ({"pp_size": 2}, {}, None),
+        ({"tp_size": 2}, {}, None),
+        ({"tp_size": 2, **DP_ATTENTION}, {}, None),
+        ({"tp_size": 2, "disable_cuda_graph": True, **DP_ATTENTION}, {}, None),
+    ],
+)
+def test_the_policy_adds_a_pausable_pool_to_the_releases_own_rule(tmp_path, options, env, ours):
+    has_graphs = "disable_cuda_graph" not in options
+    theirs = "0" if not IS_OLD and "tp_size" in options and has_graphs else None
+    for switch, expected in (("0", theirs), ("1", ours or theirs)):
+
+        @forked(GRAPHLIFE=switch, **env)
+        def _(expected=expected):
+            said = warnings()
+            launch(tmp_path, **options)
+            assert (os.environ.get(NAME), said) == (expected, [])
+
+
+def test_an_explicit_value_wins_with_a_warning(tmp_path):
+    @forked(GRAPHLIFE="1", **COVERS, **{NAME: "1"})
+    def _():
+        said = warnings()
+        launch(tmp_path, **SAVER)
+        (line,) = said
+        assert os.environ[NAME] == "1" and "although the graph pool is pausable" in line
+
+
+def test_mla_gathers_its_latent_with_the_rotary_part_and_merges_the_latent(tmp_path):
+    sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_attention_heads": 16}
+    model = {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3", **sizes}
+    (tmp_path / "config.json").write_text(json.dumps(model))
+
+    @forked()
+    def _():
+        config = releases.module("configs.model_config").ModelConfig(str(tmp_path))
+        assert dispatch.geometry_of(config, 2) == (8, 576, 512)
+
+
+def test_code_that_is_compiled_keeps_sglangs_own_path():
+    @forked(**EVERYTHING)
+    def _():
+        hook()
+        kind = releases.module("distributed.parallel_state").GroupCoordinator
+        group, x = kind.__new__(kind), torch.ones(4)
+        group.world_size = 1
+        importlib.import_module("graphlife_sglang.rank").current = object()
+        compiled = torch.compile(lambda x: group.all_reduce(x) + 1, fullgraph=True, backend="eager")
+        assert torch.equal(compiled(x), x + 1)
