@@ -3,10 +3,11 @@ PYTHON ?= python3
 # The torch releases that the project is tested with: one with a GPU, one without.
 TORCH ?= $(if $(shell command -v nvidia-smi),torch==2.11.0,torch==2.13.0)
 VLLM ?= 0.26.0 0.35.0
-XGRAMMAR := xgrammar==0.2.9 apache-tvm-ffi==0.1.11
+SGLANG ?= 0.5.17 1.0.1
+B12X ?= 1.1.0 1.5.1
 BIN := .venv/bin
 
-.PHONY: demo example test test-vllm campaign lint bench
+.PHONY: demo example test test-adapters test-vllm test-sglang test-b12x campaign lint bench
 
 demo: .venv/.installed
 	$(BIN)/graphlife demo $(ARGS)
@@ -18,12 +19,15 @@ test: .venv/.installed-dev
 	$(BIN)/pytest -n auto --maxprocesses 6 -m "not alone"
 	$(BIN)/pytest -m alone
 
-# Each release is installed beside the others, without the dependencies that need a GPU.
-test-vllm: $(VLLM:%=.venv/vllm-%/.installed)
-	for release in $(VLLM); do \
-		PYTHONPATH=.venv/vllm-$$release PYTHONDONTWRITEBYTECODE= \
-			$(BIN)/pytest -n 2 tests/test_vllm_seams.py || exit; \
-	done
+test-adapters: test-vllm test-sglang test-b12x
+test-vllm: $(VLLM:%=test-with-vllm-%)
+test-sglang: $(SGLANG:%=test-with-sglang-%)
+test-b12x: $(B12X:%=test-with-b12x-%)
+
+# With -j2, two releases are tested at once. A pinned package may hide one that has a pytest plugin.
+test-with-%: .venv/with/%/.installed
+	PYTHONPATH=$(CURDIR)/$(<D) PYTHONDONTWRITEBYTECODE= PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(BIN)/pytest -p no:cacheprovider tests/test_$(firstword $(subst -, ,$*))*.py
 
 campaign: .venv/.installed-dev
 	cd tests && ../$(BIN)/python -m campaign $(ARGS)
@@ -46,7 +50,18 @@ bench: .venv/.installed
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
 
-.venv/vllm-%/.installed: .venv/.installed-dev tests/vllm-imports.txt
-	$(BIN)/pip install --quiet --requirement tests/vllm-imports.txt
-	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) vllm==$* $(XGRAMMAR)
+.venv/.installed-engines: .venv/.installed-dev tests/engine-imports.txt
+	$(BIN)/pip install --quiet --requirement tests/engine-imports.txt
+	touch $@
+
+# Each release has a folder of its own, with what it pins, and without what needs a GPU.
+PINS_vllm := xgrammar==0.2.9
+PINS_sglang := $(PINS_vllm) compressed-tensors torchvision==0.28.0
+PINS_sglang-0.5.17 := transformers==5.12.1 tokenizers==0.22.2 "huggingface-hub<2" openai==2.6.1
+PINS_sglang-1.0.1 := transformers==5.19.0
+
+.PRECIOUS: .venv/with/%/.installed
+.venv/with/%/.installed: .venv/.installed-engines
+	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) $(subst -,==,$*) \
+		$(PINS_$(firstword $(subst -, ,$*))) $(PINS_$*)
 	touch $@

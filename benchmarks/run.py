@@ -6,10 +6,10 @@ import sys
 import all_reduce
 import capture
 import dcp
+import engine_cost
 import lifecycle
 import store
 import torch
-import vllm_cost
 
 BENCHMARKS = {
     "replay": lifecycle.replay,
@@ -22,7 +22,8 @@ BENCHMARKS = {
     "host": all_reduce.host,
     "dcp": dcp.latency,
     "store": store.load,
-    "vllm": vllm_cost.overhead,
+    "vllm": engine_cost.vllm,
+    "sglang": engine_cost.sglang,
 }
 MARKS = {True: "ok    ", False: "MISSED", None: "      "}
 

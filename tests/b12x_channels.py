@@ -7,12 +7,12 @@ import itertools
 import math
 import types
 
-import graphlife_b12x
 import torch
 import torch.distributed as dist
 from b12x.comm.pcie import pcie_dcp_a2a, pcie_oneshot
 
 import graphlife
+import graphlife_b12x
 
 RELEASE = importlib.metadata.version("b12x")
 TAKES_PLANS = hasattr(pcie_oneshot, "require_prepared")

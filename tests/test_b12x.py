@@ -22,9 +22,10 @@ from graphlife import CaptureAborted, CaptureSession, GraphlifeError
 if not importlib.util.find_spec("b12x"):
     pytest.skip("needs b12x: run `make test-b12x`", allow_module_level=True)
 
-import graphlife_b12x
 from b12x.comm.pcie import pcie_dcp_a2a, pcie_oneshot
 from b12x_channels import MAX_SIZE, RELEASE, TAKES_PLANS, Rig
+
+import graphlife_b12x
 
 BRIEF = 0.5
 

@@ -17,7 +17,8 @@ def wheel(source, folder):
     files = set(zipfile.ZipFile(built).namelist())
     assert {
         "graphlife/py.typed",
-        "graphlife_vllm/plugin.py",
+        *(f"graphlife_{name}/py.typed" for name in ("b12x", "sglang", "vllm")),
+        *(f"graphlife_{name}/plugin.py" for name in ("sglang", "vllm")),
         *(f"graphlife/comm/kernels/{name}" for name in ("dcp.cu", "leg.cuh")),
     } <= files
     return built

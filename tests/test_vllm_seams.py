@@ -1,78 +1,155 @@
 """The adapter against the real vLLM wheel, without a GPU: loading, and every seam."""
 
+import importlib
 import importlib.util
+import inspect
 import json
+import pkgutil
 
 import pytest
+import torch
+from forks import forked
 from helpers import python
+
+from graphlife import GraphlifeError
+from graphlife.adapters import Settings
+from graphlife_vllm import releases
 
 if not importlib.util.find_spec("vllm"):
     pytest.skip("needs vLLM: run `make test-vllm`", allow_module_level=True)
 
-LOAD = """
-import json, sys
-import torch
-from vllm.plugins import load_general_plugins
-load_general_plugins()
-from vllm.v1.worker.worker_base import WorkerWrapperBase
-is_hooked = "graphlife" in WorkerWrapperBase.init_device.__code__.co_filename
-"""
-HOOK = """
-from graphlife.adapters import Settings
-from graphlife_vllm import plugin, releases
-seams = releases.seams(releases.installed())
-{change}
-found = plugin.hook(Settings.from_environment())
-def is_ours(seam):
-    return not seam.trouble() and "graphlife" in seam.find().__code__.co_filename
-hooked = [name for name, seam in seams.items() if is_ours(seam)]
-"""
+pytestmark = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="a fork cannot use a GPU")
+
+SEAMS = releases.seams(releases.installed())
+OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
 EVERYTHING = {"GRAPHLIFE": "1", "GRAPHLIFE_ALL_REDUCE": "1", "GRAPHLIFE_DCP": "1"}
-RENAME = "del importlib.import_module('vllm.v1.worker.gpu_worker').Worker.wake_up"
-RESHAPE = """
-from vllm.v1.worker.workspace import WorkspaceManager
-WorkspaceManager._ensure_workspace_size = lambda self, lane, nbytes: None
-"""
 
 
-def in_vllm(program, answer, status=0, **env):
-    env = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1", "GRAPHLIFE": "", **env}
-    program = f"import importlib\n{LOAD}{program}\nprint(json.dumps({answer}))"
-    done = python("-c", program, env=env, status=status, timeout=300)
-    return done.stderr if status else json.loads(done.stdout.splitlines()[-1])
+@pytest.fixture(scope="module", autouse=True)
+def imported():
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in OFFLINE.items():
+            patch.setenv(name, value)
+        for seam in (releases.ENTRY, *SEAMS.values()):
+            seam.find()
+        yield
+
+
+def load():
+    pkgutil.resolve_name("vllm.plugins:load_general_plugins")()
+
+
+def hook():
+    return importlib.import_module("graphlife_vllm.plugin").hook(Settings.from_environment())
+
+
+def hooked():
+    return {name for name, seam in SEAMS.items() if not seam.trouble() and seam.is_hooked()}
+
+
+def rename_wake_up():
+    del pkgutil.resolve_name("vllm.v1.worker.gpu_worker:Worker").wake_up
+
+
+def after_loading(answer, **env):
+    """In a process that has imported nothing else."""
+    load = "import json, sys, torch, vllm.plugins; vllm.plugins.load_general_plugins()"
+    base = "from vllm.v1.worker.worker_base import WorkerWrapperBase as Base"
+    is_hooked = "'graphlife' in Base.init_device.__code__.co_filename"
+    done = python("-c", f"{load}; {base}; print(json.dumps([{is_hooked}, {answer}]))", env=env)
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def test_installed_but_off_it_does_nothing():
-    answer = "[is_hooked, 'graphlife_vllm' in sys.modules, 'graphlife' in sys.modules]"
-    assert in_vllm("", answer) == [False, True, False]
+    answer = "'graphlife_vllm' in sys.modules, 'graphlife' in sys.modules"
+    assert after_loading(answer, GRAPHLIFE="") == [False, True, False]
+
+
+def test_loading_imports_no_worker_and_starts_no_cuda():
+    answer = "'vllm.v1.worker.gpu_worker' in sys.modules, torch.cuda.is_initialized()"
+    assert after_loading(answer, **EVERYTHING) == [True, False, False]
 
 
 def test_every_seam_is_there_and_is_hooked():
-    program = f"""
-is_light = 'vllm.v1.worker.gpu_worker' not in sys.modules and not torch.cuda.is_initialized()
-{HOOK.format(change="import vllm.v1.attention.backends.flash_attn as backend")}
-expected = [name for name in seams if name in plugin.HOOKS]
-is_imported_too = backend.cp_lse_ag_out_rs is seams["combine"].find()
-"""
-    answer = "[is_hooked, is_light, is_imported_too, found.off, found.engine, hooked, expected]"
-    *flags, off, engine, hooked, expected = in_vllm(program, answer, **EVERYTHING)
-    assert flags == [True] * 3 and off == {} and "untested" not in engine
-    assert hooked == expected and {"capture_model", "all_reduce", "combine"} <= set(hooked)
+    @forked(**EVERYTHING)
+    def _():
+        backend = importlib.import_module("vllm.v1.attention.backends.flash_attn")
+        load()
+        found = hook()
+        assert found.off == {} and "untested" not in found.engine
+        assert SEAMS.keys() - hooked() <= {"abort_nccl", "mask"}
+        assert backend.cp_lse_ag_out_rs is SEAMS["combine"].find()
 
 
 def test_a_seam_that_has_changed_is_named_and_only_its_feature_stays_off():
-    program = HOOK.format(change=RENAME + RESHAPE)
-    off, hooked = in_vllm(program, "[found.off, hooked]", GRAPHLIFE="on")
-    assert off.keys() == {"sleep", "workspace"}
-    assert "Worker.wake_up is missing" in off["sleep"]
-    assert "takes (self, lane, nbytes), not (self, required_bytes)" in off["workspace"]
-    assert "capture_model" in hooked and not {"sleep", "all_reduce"} & set(hooked)
+    @forked(GRAPHLIFE="on")
+    def _():
+        rename_wake_up()
+        manager = pkgutil.resolve_name("vllm.v1.worker.workspace:WorkspaceManager")
+        manager._ensure_workspace_size = lambda self, lane, nbytes: None
+        off = hook().off
+        assert off.keys() == {"sleep", "workspace"}
+        assert "Worker.wake_up is missing" in off["sleep"]
+        assert "takes (self, lane, nbytes), not (self, required_bytes)" in off["workspace"]
+        assert "capture_model" in hooked() and not {"sleep", "all_reduce"} & hooked()
 
 
 def test_in_strict_mode_it_stops_the_boot():
-    error = in_vllm(HOOK.format(change=RENAME), "0", 1, GRAPHLIFE="1", GRAPHLIFE_STRICT="true")
-    assert "sleep: vllm.v1.worker.gpu_worker:Worker.wake_up is missing" in error
+    @forked(GRAPHLIFE="1", GRAPHLIFE_STRICT="true")
+    def _():
+        rename_wake_up()
+        with pytest.raises(GraphlifeError) as raised:
+            hook()
+        assert "sleep: vllm.v1.worker.gpu_worker:Worker.wake_up is missing" in str(raised.value)
 
 
 def test_a_bad_setting_stops_vllms_loader():
-    assert "GRAPHLIFE is 'maybe'. It accepts 1, true" in in_vllm("", "0", 1, GRAPHLIFE="maybe")
+    @forked(GRAPHLIFE="maybe")
+    def _():
+        with pytest.raises(GraphlifeError, match=r"GRAPHLIFE is 'maybe'. It accepts 1, true"):
+            load()
+
+
+@pytest.mark.cpu
+def test_the_dispatch_hooks_give_the_results_of_vllms_own_functions(run):
+    on_cpu = {"TRITON_INTERPRET": "1", "VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+
+    @run(2, env=EVERYTHING | on_cpu)
+    def _(me):
+        from triton.runtime.interpreter import InterpretedFunction
+        from vllm.distributed.device_communicators import base_device_communicator as base
+        from vllm.distributed.parallel_state import GroupCoordinator
+
+        from graphlife_vllm import plugin, rank
+
+        InterpretedFunction.constexprs = property(  # 0.35.0 counts those of a compiled kernel
+            lambda kernel: [t for t in kernel.fn.__annotations__.values() if "constexpr" in str(t)]
+        )
+        group = GroupCoordinator([[0, 1]], me.rank, "gloo", use_device_communicator=False)
+        via = base.DeviceCommunicatorBase(group.cpu_group, me.device, group.device_group)
+        group.device_communicator, group.use_custom_op_call = via, False
+        seams, settings = releases.seams(releases.installed()), Settings.from_environment()
+        rank.start(settings, via, plugin.hook(settings).copy())
+        (here,) = rank._ranks
+        assert here.dispatch.connect_sum(group, via) is None
+        assert here.dispatch.connect_dcp(group, via, group, 4, [(2, 64, 64)]) is None
+
+        torch.manual_seed(me.rank)
+        out, lse = torch.randn(3, 4, 64).half(), 3 * torch.randn(3, 4)
+        q = out[:, :2].contiguous()
+        assert torch.equal(seams["all_gather"].find()(via, q, 1), via.all_gather(q, 1))
+        assert torch.equal(seams["all_reduce"].find()(via, q), via.all_reduce(q.clone()))
+        variants = [{}, {"is_lse_base_on_e": False}]
+        if "mask" in seams:  # rank 1 has no keys for the second request
+            starts, lengths = torch.tensor([0, 1, 3]), torch.tensor([5, 1 - me.rank])
+            variants.append({"seq_lens": lengths, "query_start_loc": starts})
+        ours = seams["combine"].find()
+        for options in ({"return_lse": True, **variant} for variant in variants):
+            expected = inspect.unwrap(ours)(out.clone(), lse.clone(), group, **options)
+            for shaped in (lse, lse[..., None]):
+                # Without its gather, vLLM's function could not stand in for our kernel.
+                with pytest.MonkeyPatch.context() as patch:
+                    patch.setattr(group, "all_gather", None)
+                    found = ours(out, shaped, group, **options)
+                torch.testing.assert_close(found, expected, atol=4e-3, rtol=0)
+        rank.stop(here)

@@ -29,8 +29,7 @@ def run_scheduler(server_args, ports, gpu_id, tp_rank, *more):
         gpu_id, os.environ["NCCL_HOSTID"] = 0, f"rank-{tp_rank}"
     os.environ["RANK"] = str(tp_rank)
     Path(f"inherited-{tp_rank}.txt").write_text(os.environ.get("NCCL_GRAPH_REGISTER", ""))
-    if os.environ["GRAPHLIFE"]:
-        sglang_probes.attach()
+    sglang_probes.attach()
     fault = PLAN.get("fault")
     with inject("capture.end", rank=1, skip=fault) if fault else contextlib.nullcontext():
         run_scheduler_process(server_args, ports, gpu_id, tp_rank, *more)
@@ -46,7 +45,8 @@ def take(engine, number, verb, arguments):
         getattr(engine, f"{verb}_memory_occupation")(**arguments)
     elif verb != "idle":
         engine.collective_rpc(verb, **arguments)
-    engine.collective_rpc("look", step=number)
+    if os.environ["GRAPHLIFE"]:
+        engine.collective_rpc("look", step=number)
 
 
 def main():

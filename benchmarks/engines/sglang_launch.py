@@ -37,13 +37,13 @@ ENVIRONMENT = {
 }
 
 
-def launch(folder, ranks=1, *, options=None, env=None, program="sglang_engine", **plan):
+def launch(folder, ranks=1, *, options=None, env=None, **plan):
     """Runs in ``folder``, which has the models. Returns the finished launcher."""
     options = {**OPTIONS, "tp_size": ranks, **(options or {})}
     if not torch.cuda.device_count():
         attention = "torch_native" if "dcp_size" in options else "capturable"
         options |= {"device": "cpu", "attention_backend": attention}
-    script = Path(__file__).with_name(f"{program}.py")
+    script = Path(__file__).with_name("sglang_engine.py")
     variables = {**ENVIRONMENT, "GRAPHLIFE_LOG_DIR": str(folder), **(env or {})}
     # `timeout` ends the schedulers too, which are in its process group.
     words = "timeout", "-k5", "300", sys.executable, script, json.dumps([options, plan])

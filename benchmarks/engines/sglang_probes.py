@@ -3,11 +3,13 @@
 import collections
 import contextlib
 import json
+import os
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from sglang_dcp import compare_dcp
+from sglang_timed import time_captures
 from watching import epochs
 
 import graphlife
@@ -58,17 +60,18 @@ def move_a_weight(scheduler):
         norm.weight = torch.nn.Parameter(norm.weight.detach().clone(), requires_grad=False)
 
 
-_ALL = look, recapture, run_short_of_memory, move_a_weight, compare_dcp
+_ALL = look, recapture, run_short_of_memory, move_a_weight, compare_dcp, time_captures
 PROBES = {probe.__name__: probe for probe in _ALL}
 
 
 def attach():
-    from graphlife_sglang import rank
     from sglang.srt.managers.io_struct import RpcReqOutput
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.model_executor.runner_backend.full_cuda_graph_backend import (
         FullCudaGraphBackend,
     )
+
+    from graphlife_sglang import rank
 
     replay = FullCudaGraphBackend.replay
 
@@ -82,4 +85,6 @@ def attach():
         _replays[next(owners)._owner.name] += 1
         return replay(backend, *args, **kwargs)
 
-    Scheduler.handle_rpc_request, FullCudaGraphBackend.replay = handle_rpc_request, counted
+    Scheduler.handle_rpc_request = handle_rpc_request
+    if os.environ["GRAPHLIFE"]:
+        FullCudaGraphBackend.replay = counted

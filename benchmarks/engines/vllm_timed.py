@@ -1,16 +1,19 @@
 """One of several vLLM engines that boot together, and then take turns at being timed."""
 
 import contextlib
+import gc
+import inspect
 import json
 import sys
 import time
 from pathlib import Path
 
+import torch
 from filelock import FileLock
 from vllm_rank import generate, pass_for_a_later_torch
 
 PATIENCE = 300
-ROUNDS, STEPS, BATCH = 9, 100, 8
+ROUNDS, STEPS, BATCH = 8, 100, 8
 
 
 def meet(plan, place):
@@ -34,12 +37,28 @@ def timed_alone(plan, place, seconds):
     meet(plan, f"after {place}")
 
 
+@contextlib.contextmanager
+def unhooked():
+    """Takes off what graphlife leaves on a decode step: the graphs' checks and one hook."""
+    from vllm.v1.worker.workspace import WorkspaceManager
+
+    graphs = (found for found in gc.get_objects() if issubclass(type(found), torch.cuda.CUDAGraph))
+    grow = WorkspaceManager._ensure_workspace_size
+    with contextlib.ExitStack() as undo:
+        for graph in [graph for graph in graphs if hasattr(graph, "_graphlife_alarms")]:
+            undo.callback(setattr, graph, "__class__", type(graph))
+            graph.__class__ = type(graph).__base__
+        undo.callback(setattr, WorkspaceManager, "_ensure_workspace_size", grow)
+        WorkspaceManager._ensure_workspace_size = inspect.unwrap(grow)
+        yield
+
+
 def main(options, plan):
     pass_for_a_later_torch()
     from vllm import LLM
     from vllm.v1.worker.gpu_worker import Worker
 
-    captures, decodes, warm_up = [], [], Worker.compile_or_warm_up_model
+    captures, warm_up = [], Worker.compile_or_warm_up_model
 
     def with_timed_capture(worker):
         runner = worker.model_runner
@@ -49,11 +68,15 @@ def main(options, plan):
     Worker.compile_or_warm_up_model = with_timed_capture
     llm, prompts = LLM(**options), [[token] for token in range(BATCH)]
     generate(llm, prompts, STEPS)
-    for number in range(ROUNDS):
-        with timed_alone(plan, f"decode {number}", decodes):
-            generate(llm, prompts, STEPS)
-    steps = [seconds / STEPS for seconds in decodes]
-    Path("times.json").write_text(json.dumps({"capture": captures, "decode step": steps}))
+    times = {"capture": captures, "step": [], "unhooked step": []}
+    turns = [("step", contextlib.nullcontext), ("unhooked step", unhooked)]
+    with timed_alone(plan, "decode", []):  # engines differ by more than 1%, so each is its own pair
+        for what, state in (turns + turns[::-1]) * (ROUNDS // 2):
+            with state():
+                began = time.perf_counter()
+                generate(llm, prompts, STEPS)
+                times[what].append((time.perf_counter() - began) / STEPS)
+    Path("times.json").write_text(json.dumps(times))
     llm.llm_engine.engine_core.shutdown()
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from graphlife import CaptureAborted, current_session
 from graphlife.adapters import Hook
-from graphlife_sglang.rank import Rank
+from graphlife_sglang.rank import Rank, once_started
 
 _OWNERS = {
     "DecodeCudaGraphRunner": "decode",
@@ -32,11 +32,13 @@ def transaction(here: Rank, name: str) -> Iterator[None]:
             raise
 
 
+@once_started
 def _boot(here: Rank, original: Hook, *args: Any, **kwargs: Any) -> Any:
     with transaction(here, "boot"):
         return original(*args, **kwargs)
 
 
+@once_started
 def _capture(here: Rank, original: Hook, runner: Any, *args: Any, **kwargs: Any) -> Any:
     name = next(filter(None, (_OWNERS.get(kind.__name__) for kind in type(runner).__mro__)))
     if runner.model_runner.is_draft_worker and not name.startswith("draft"):
@@ -54,23 +56,26 @@ def _clean_up(reference: "weakref.ref[Any]") -> None:
         backend.cleanup()
 
 
+@once_started
 def _capture_one(
     here: Rank, original: Hook, backend: Any, shape_key: Any, forward_fn: Hook, *a: Any, **k: Any
 ) -> Any:
     return original(backend, shape_key, functools.partial(here.engine.settled, forward_fn), *a, **k)
 
 
+@once_started
 def _barrier(here: Rank, original: Hook, group: Any) -> None:
     """Gloo's would wait for a rank that has failed, and then pair with its next message."""
     if not here.engine.meet("a barrier", group.ranks):
         original(group)
 
 
+@once_started
 def _custom_capture(here: Rank, original: Hook, custom: Any) -> Any:
     return here.engine.guarding(original, custom)
 
 
-HOOKS: dict[str, Hook] = {
+HOOKS = {
     "boot": _boot,
     "decode": _capture,
     "prefill": _capture,

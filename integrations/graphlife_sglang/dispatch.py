@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from graphlife.adapters import Hook, base_of
-from graphlife_sglang.rank import Rank, parallel_state
+from graphlife_sglang.rank import Rank, once_started, parallel_state
 
 
 def connect(here: Rank, option: Callable[[str], Any], model: Any) -> None:
@@ -40,11 +40,13 @@ def geometry_of(model: Any, ranks: int) -> tuple[int, int, int]:
     return heads, model.head_dim, model.v_head_dim
 
 
+@once_started
 def _all_reduce(here: Rank, original: Hook, group: Any, input_: Tensor, *a: Any, **k: Any) -> Any:
     total = here.dispatch.all_reduce(group, input_)
     return original(group, input_, *a, **k) if total is None else total
 
 
+@once_started
 def _all_gather(
     here: Rank,
     original: Hook,
@@ -57,6 +59,7 @@ def _all_gather(
     return original(group, input_, dim, output_tensor_list) if gathered is None else gathered
 
 
+@once_started
 def _gather_mla(
     here: Rank, original: Hook, q_nope_out: Tensor, q_pe: Tensor, *more: Any, **options: Any
 ) -> Any:
@@ -68,6 +71,7 @@ def _gather_mla(
     return original(q_nope_out, q_pe, *more, **options)
 
 
+@once_started
 def _merge_mha(
     here: Rank,
     original: Hook,
@@ -86,6 +90,7 @@ def _merge_mha(
     return (merged.float(), lse) if return_lse else merged.float()
 
 
+@once_started
 def _merge_mla(
     here: Rank,
     original: Hook,
@@ -102,6 +107,7 @@ def _merge_mla(
     return exchange.lse_reduce(cp_attn_out, cp_attn_lse, base=base, head_major=True).transpose(0, 1)
 
 
+@once_started
 def _merge_a2a(
     here: Rank,
     original: Hook,
@@ -117,7 +123,7 @@ def _merge_a2a(
     return exchange.lse_reduce(cp_attn_out, cp_attn_lse, base=base_of(is_lse_base_on_e))
 
 
-HOOKS: dict[str, Hook] = {
+HOOKS = {
     "all_reduce": _all_reduce,
     "compiled_all_reduce": _all_reduce,
     "all_gather": _all_gather,

@@ -4,9 +4,10 @@ from typing import Any
 
 from graphlife.adapters import Hook
 from graphlife_sglang import rank
-from graphlife_sglang.rank import Rank
+from graphlife_sglang.rank import Rank, once_started
 
 
+@once_started
 def _pause(here: Rank, original: Hook, saver: Any, tag: str) -> Any:
     """A tag that covers no memory need never be resumed, so the graphs do not wait for it."""
     if tag != "cuda_graph" or here.has_pausable_pool:
@@ -14,12 +15,14 @@ def _pause(here: Rank, original: Hook, saver: Any, tag: str) -> Any:
     return original(saver, tag)
 
 
+@once_started
 def _resume(here: Rank, original: Hook, saver: Any, tag: str) -> Any:
     result = original(saver, tag)
     here.engine.wake([tag])
     return result
 
 
+@once_started
 def _shutdown(here: Rank, original: Hook, *args: Any, **kwargs: Any) -> Any:
     """Before SGLang frees what the graphs point at, and aborts the groups that they hold."""
     try:
@@ -29,4 +32,4 @@ def _shutdown(here: Rank, original: Hook, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-HOOKS: dict[str, Hook] = {"pause": _pause, "resume": _resume, "shutdown": _shutdown}
+HOOKS = {"pause": _pause, "resume": _resume, "shutdown": _shutdown}

@@ -9,10 +9,7 @@ from graphlife.adapters import Hook, Seam, Settings, Survey, describe, is_nvidia
 from graphlife.adapters.features import CAPTURE, SLEEP
 from graphlife_sglang import capture, dispatch, lifecycle, rank, recapture, releases
 
-HOOKS = {
-    name: rank.once_started(hook)
-    for name, hook in (capture.HOOKS | recapture.HOOKS | lifecycle.HOOKS | dispatch.HOOKS).items()
-}
+HOOKS = capture.HOOKS | recapture.HOOKS | lifecycle.HOOKS | dispatch.HOOKS
 
 
 @functools.cache

@@ -7,12 +7,13 @@ from graphlife import current_session
 from graphlife.adapters import Hook
 from graphlife_sglang import releases
 from graphlife_sglang.capture import transaction
-from graphlife_sglang.rank import Rank, logger
+from graphlife_sglang.rank import Rank, logger, once_started
 
 _Memento = dict[int, tuple[Any, Any]]
 """Dictionaries and lists by their ``id``, each with a copy of it."""
 
 
+@once_started
 def _recapture(here: Rank, original: Hook, model_runner: Any) -> None:
     if current_session() is not None:
         original(model_runner)
@@ -81,4 +82,4 @@ def _restore(memento: _Memento) -> None:
         (container.update if isinstance(container, dict) else container.extend)(contents)
 
 
-HOOKS: dict[str, Hook] = {"recapture": _recapture}
+HOOKS = {"recapture": _recapture}
