@@ -24,10 +24,10 @@ test-vllm: $(VLLM:%=test-with-vllm-%)
 test-sglang: $(SGLANG:%=test-with-sglang-%)
 test-b12x: $(B12X:%=test-with-b12x-%)
 
-# With -j2, two releases are tested at once. A pinned package may hide one that has a pytest plugin.
+# On the CPU; with -j2, two releases at once. A pinned package may hide one that has a pytest plugin.
 test-with-%: .venv/with/%/.installed
 	PYTHONPATH=$(CURDIR)/$(<D) PYTHONDONTWRITEBYTECODE= PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		$(BIN)/pytest -p no:cacheprovider tests/test_$(firstword $(subst -, ,$*))*.py
+		CUDA_VISIBLE_DEVICES= $(BIN)/pytest -p no:cacheprovider tests/test_$(firstword $(subst -, ,$*))*.py
 
 campaign: .venv/.installed-dev
 	cd tests && ../$(BIN)/python -m campaign $(ARGS)

@@ -1,14 +1,17 @@
-"""The lifecycle that adapters share, driven directly. test_vllm.py drives it from an engine."""
+"""The lifecycle that adapters share, driven directly. Engines drive it in their own tests."""
 
+import contextlib
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 from helpers import communicator, part, total
 
-from graphlife import CaptureAborted, StaleGraph, current_session, live_resources
-from graphlife.adapters import Engine, Natives, Settings
+from graphlife import CaptureAborted, GraphlifeError, StaleGraph, current_session, live_resources
+from graphlife.adapters import Dispatch, Engine, Natives, Settings, Survey
+from graphlife.testing import inject
 
 pytestmark = pytest.mark.cpu
 
@@ -83,4 +86,96 @@ def test_scratch_is_kept_as_long_as_the_graph_that_used_it(run):
             assert [resource.kind for resource in boot.resources] == ["workspace", "graph"]
             boot.rollback(mark)
             assert reference() is None
+        engine.close()
+
+
+def test_a_meeting_waits_only_for_its_ranks_and_only_within_the_transaction(run):
+    @run(3)
+    def _(me):
+        engine, pair = start(me), dist.new_group([0, 1])
+        assert not engine.meet("a barrier")
+        if me.rank < 2:
+            with engine.transaction("pair", pair, pair):
+                assert not engine.meet("a barrier", [0, 1, 2])
+        with engine.transaction("boot", me.group, me.group):
+            assert engine.meet("a barrier", [1, 0] if me.rank < 2 else [2])
+        engine.close()
+
+
+def test_a_scope_that_ends_in_a_collective_is_left_without_it_once_a_rank_has_failed(run):
+    @run(2)
+    def _(me):
+        engine, custom, traded = start(me), SimpleNamespace(disabled=False), []
+
+        @contextlib.contextmanager
+        def scope(custom):
+            try:
+                yield
+            finally:
+                traded.append(not custom.disabled)
+
+        def capture(fails=False):
+            with engine.transaction("boot", me.group, me.group), engine.guarding(scope, custom):
+                if fails and me.rank == 1:
+                    raise KeyError
+
+        capture()
+        with pytest.raises(KeyError if me.rank else CaptureAborted):
+            capture(fails=True)
+        capture()
+        assert (traded, custom.disabled) == ([True, False, False], False)
+        engine.close()
+
+
+def test_no_rank_recovers_if_one_could_not_roll_back(run):
+    @run(2)
+    def _(me):
+        engine = start(me)
+        assert not engine.is_unanimous("a question", me.group, me.rank == 0)
+        assert engine.is_unanimous("a question", me.group, True)
+        with (
+            pytest.raises(KeyError),
+            inject("release.graphs", rank=1),
+            engine.transaction("recapture", me.group, me.group),
+        ):
+            with current_session().capture("decode"):
+                pass
+            raise KeyError
+        with pytest.raises(GraphlifeError if me.rank else CaptureAborted, match="Restart the eng"):
+            engine.recover(me.group, None)
+        engine.close()
+
+
+@pytest.mark.parametrize("audit", ["on", "off"])
+def test_only_the_audit_can_vouch_for_old_graphs(run, audit):
+    @run(env={"GRAPHLIFE_AUDIT": audit})
+    def _(me):
+        engine, buffers = start(me), [torch.ones(8)]
+        with engine.transaction("boot", me.group, me.group):
+            old = current_session()
+            with old.capture("decode"):
+                buffers[0].add_(1)
+        assert engine.vouches_for(old) == (audit == "on")
+        buffers[0] = torch.ones(8)
+        assert not engine.vouches_for(old)
+        engine.close()
+
+
+def test_what_the_kernels_cannot_take_is_left_to_the_engine(run):
+    @run(2)
+    def _(me):
+        engine, features = start(me), Survey("an engine", True, ["all-reduce", "DCP"])
+        group = SimpleNamespace(world_size=2, ranks=[0, 1], device_group=me.group)
+        dispatch = Dispatch(engine, features)
+        dispatch.connect(
+            {"an obstacle": False},
+            lambda: dispatch.connect_sum(group, "ours"),
+            lambda: dispatch.connect_dcp(group, "ours", group, 4, [(2, 20, 20)]),
+        )
+        assert features.off == {"DCP": "a head is not a multiple of 16 bytes"}
+        assert torch.equal(dispatch.all_reduce("ours", part(me)), total(me))
+        assert dispatch.all_reduce("another group's", part(me)) is None
+        for x in (part(me, 1 << 20), part(me).long(), part(me).to(torch.float8_e4m3fn)):
+            assert dispatch.all_reduce("ours", x) is None
+        assert dispatch.all_gather("ours", torch.ones(1, 2, 20).half(), 1) is None
         engine.close()

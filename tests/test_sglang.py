@@ -41,7 +41,7 @@ def write_models(folder):
 
 
 def serve(folder, steps, ranks=1, **arguments):
-    """Checks every answer. ``steps`` have names, by which ``seen`` gives a view from each rank."""
+    """Checks every answer, and the shutdown. ``seen`` has each rank's view after each step."""
     reference = write_models(folder)
     done = launch(folder, ranks, steps=list(steps.values()), **PLAN, **arguments)
     assert done.returncode == 0, done.stdout[-6000:]
@@ -56,7 +56,13 @@ def serve(folder, steps, ranks=1, **arguments):
     lines = [line for line in done.stdout.splitlines() if "graphlife on rank" in line]
     assert len(lines) == ranks
     logs = [read_events(folder, rank) for rank in range(ranks)]
-    return SimpleNamespace(seen=seen, line=lines[0], logs=logs, folder=folder)
+    for log in logs:
+        recorded, released = (
+            sorted(event["serial"] for event in log if event["event"] == f"resource.{what}")
+            for what in ("recorded", "released")
+        )
+        assert recorded == released != []
+    return SimpleNamespace(seen=seen, line=lines[0], logs=logs)
 
 
 def owners(views, kind="graph"):
@@ -99,7 +105,7 @@ def ran(before, after):
 )
 def test_one_rank(tmp_path, options, expected):
     run = serve(tmp_path, {"first": GENERATE}, options=options, env=OUR_SUM)
-    assert owners(run.seen["first"]) == expected and "boot/decode" in replayed(run.seen["first"])
+    assert owners(run.seen["first"]) == replayed(run.seen["first"]) == expected
     assert "all-reduce is off: there is one" in run.line
     assert_quiet(run)
 
@@ -135,6 +141,7 @@ def test_ten_recaptures_leak_nothing_and_raise_no_alarm(recaptures):
     for second, last in zip(seen["recapture 1"], seen["recapture 9"], strict=True):
         assert len(last["resources"]) == len(second["resources"]) and last["findings"] == []
         assert last["epochs"].keys() == second["epochs"].keys()
+        assert last["stream"] == second["stream"]  # each would keep a pool's worth of blocks
         assert all(now <= then for now, then in zip(last["memory"], second["memory"], strict=True))
     for log in recaptures.logs:
         commits = [
@@ -208,6 +215,17 @@ def test_the_dcp_hooks_give_the_results_of_sglangs_own_functions(tmp_path):
     assert_quiet(run)
 
 
+@pytest.mark.cuda
+def test_a_recapture_that_strands_a_peers_nccl_kernel_ends_on_every_rank(tmp_path):
+    write_models(tmp_path)
+    done = launch(tmp_path, 2, steps=[("spoil_the_next_forward", {}), RECAPTURE])
+    files = [tmp_path / f"raised-{rank}.txt" for rank in range(2)]
+    assert done.returncode and all("Restart the engine" in file.read_text() for file in files)
+    failed = next(e for e in read_events(tmp_path, 1) if e["event"] == "session.failed")
+    assert "in a warm-up" in failed["error"]
+    assert max(file.stat().st_mtime for file in files) - failed["time"] < 60  # of 1800
+
+
 def test_a_fault_on_one_rank_reaches_all(tmp_path):
     """The runner's next barrier is where a peer would otherwise wait, for half an hour."""
     write_models(tmp_path)
@@ -220,4 +238,4 @@ def test_a_fault_on_one_rank_reaches_all(tmp_path):
     aborted = next(event for event in peer if event["event"] == "session.aborted")
     assert failed["session"] == aborted["session"] == ("boot/draft" if HAS_GPU else "boot/decode")
     assert (aborted["culprit"], aborted["error"]) == (1, f"rank 1 failed with {failed['error']}")
-    assert ended - failed["time"] < 60  # of 600
+    assert ended - failed["time"] < 60  # of 1800

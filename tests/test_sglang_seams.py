@@ -1,7 +1,6 @@
 """The adapter against the real SGLang wheel, without a GPU: loading, seams and NCCL's policy."""
 
 import importlib
-import importlib.metadata
 import importlib.util
 import json
 import logging
@@ -14,8 +13,8 @@ from engines import sglang_cpu
 from forks import forked
 
 from graphlife import GraphlifeError
-from graphlife.adapters import Settings
-from graphlife_sglang import dispatch, releases
+from graphlife.adapters import Engine, Natives, Settings
+from graphlife_sglang import capture, dispatch, rank, releases
 
 if not importlib.util.find_spec("sglang"):
     pytest.skip("needs SGLang: run `make test-sglang`", allow_module_level=True)
@@ -217,6 +216,31 @@ def test_code_that_is_compiled_keeps_sglangs_own_path():
         kind = releases.module("distributed.parallel_state").GroupCoordinator
         group, x = kind.__new__(kind), torch.ones(4)
         group.world_size = 1
-        importlib.import_module("graphlife_sglang.rank").current = object()
+        rank.current = object()
         compiled = torch.compile(lambda x: group.all_reduce(x) + 1, fullgraph=True, backend="eager")
         assert torch.equal(compiled(x), x + 1)
+
+
+def test_an_error_between_the_segments_of_a_breakable_graph_is_not_hidden():
+    @forked(GRAPHLIFE="1")
+    def _():
+        breakable = releases.module("model_executor.runner_backend_utils.breakable_cuda_graph")
+        verbs = dict.fromkeys(("capture_begin", "capture_end"), lambda *args, **kwargs: None)
+        torch.cuda.CUDAGraph = type("NoGraph", (), verbs)
+        engine = Engine(Settings(), torch.device("cpu"), Natives(list, print))
+        rank.current = rank.Rank(engine, None, None, torch.float16, False)
+
+        def fail():
+            raise MemoryError
+
+        eagerly = breakable.eager_on_graph
+        attention = eagerly(True)(fail) if IS_OLD else eagerly(fail, on_capture=fail)
+
+        def capture_one(backend, shape_key, forward_fn):
+            with breakable.BreakableCUDAGraphCapture(breakable.BreakableCUDAGraph()):
+                forward_fn()
+
+        with pytest.raises(AssertionError):
+            capture_one(None, None, attention)
+        with pytest.raises(MemoryError):
+            capture.HOOKS["breakable"](capture_one, None, None, attention)

@@ -142,7 +142,7 @@ def test_a_fault_in_one_ranks_draft_ends_every_rank(tmp_path, options):
         assert "injected at capture.end on rank 1" in errors[-1]
     logs = [read_events(tmp_path, rank) for rank in range(2)]
     failed = next(event for event in logs[1] if event["event"] == "session.failed")
-    assert failed["session"] == "boot/draft" and ended - failed["time"] < 60  # of 600
+    assert failed["session"] == "boot/draft" and ended - failed["time"] < 60  # of 1800
     for log in logs:
         assert ("session.rolled_back", "boot") in {(e["event"], e.get("session")) for e in log}
 

@@ -17,7 +17,6 @@ import graphlife
 
 ENVIRONMENT = {
     "SGLANG_USE_CPU_ENGINE": "1",
-    "SGLANG_CPU_OMP_THREADS_BIND": "0|0",
     "TRITON_INTERPRET": "1",
 }
 

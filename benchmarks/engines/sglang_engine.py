@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import multiprocessing
 import os
 import sys
 import time
@@ -40,13 +41,26 @@ def take(engine, number, verb, arguments):
         greedy = {"temperature": 0, "max_new_tokens": PLAN["tokens"], "ignore_eos": True}
         done = engine.generate(input_ids=PLAN["prompts"], sampling_params=greedy)
         Path(f"tokens-{number}.json").write_text(json.dumps([one["output_ids"] for one in done]))
-        time.sleep(0.3)  # the overlapping scheduler has one more batch in flight
     elif verb in ("release", "resume"):
+        time.sleep(1 if verb == "release" else 0)  # it must not meet a batch that is in flight
         getattr(engine, f"{verb}_memory_occupation")(**arguments)
     elif verb != "idle":
         engine.collective_rpc(verb, **arguments)
     if os.environ["GRAPHLIFE"]:
         engine.collective_rpc("look", step=number)
+
+
+def stop_gracefully(engine):
+    """As the server does on SIGTERM. ``Engine.shutdown()`` only kills."""
+    from sglang.srt.managers.io_struct import ShutdownReq
+
+    engine.tokenizer_manager._subprocess_watchdog.stop()
+    engine.tokenizer_manager._dispatch_to_scheduler(ShutdownReq())
+    for child in multiprocessing.active_children():
+        if child.pid in engine.get_all_child_pids()[: OPTIONS["tp_size"]]:
+            child.join(30)
+            if child.exitcode != 0:
+                raise RuntimeError(f"a scheduler's exit status is {child.exitcode}")
 
 
 def main():
@@ -56,6 +70,7 @@ def main():
     with Engine(**OPTIONS) as engine:
         for number, (verb, arguments) in enumerate(PLAN["steps"]):
             take(engine, number, verb, arguments)
+        stop_gracefully(engine)
 
 
 if __name__ == "__main__":

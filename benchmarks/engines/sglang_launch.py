@@ -42,6 +42,7 @@ def launch(folder, ranks=1, *, options=None, env=None, **plan):
     options = {**OPTIONS, "tp_size": ranks, **(options or {})}
     if not torch.cuda.device_count():
         attention = "torch_native" if "dcp_size" in options else "capturable"
+        env = {"SGLANG_CPU_OMP_THREADS_BIND": "|".join("0" * ranks), **(env or {})}
         options |= {"device": "cpu", "attention_backend": attention}
     script = Path(__file__).with_name("sglang_engine.py")
     variables = {**ENVIRONMENT, "GRAPHLIFE_LOG_DIR": str(folder), **(env or {})}

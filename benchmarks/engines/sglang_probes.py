@@ -4,6 +4,9 @@ import collections
 import contextlib
 import json
 import os
+import pkgutil
+import time
+import traceback
 from pathlib import Path
 
 import torch
@@ -32,6 +35,7 @@ def look(scheduler, step):
         "states": sorted({boot.state for boot in boots}),
         "epochs": epochs(current.engine),
         "replays": _replays,
+        "stream": id(getattr(_model_runner(scheduler).decode_cuda_graph_runner, "stream", None)),
         "memory": [0, 0],
     }
     if torch.cuda.is_available():
@@ -48,6 +52,17 @@ def recapture(scheduler, fault=None, skip=0):
         _model_runner(scheduler).weight_updater.recapture_cuda_graph()
 
 
+def spoil_the_next_forward(scheduler):
+    """On the last rank, once its peers' collectives are on their way."""
+
+    def fail(*_):
+        hook.remove()
+        raise MemoryError("in a warm-up")
+
+    if dist.get_rank() == dist.get_world_size() - 1:
+        hook = _model_runner(scheduler).model.model.layers[1].register_forward_pre_hook(fail)
+
+
 def run_short_of_memory(scheduler):
     if dist.get_rank() == 0:
         _model_runner(scheduler).graph_memory_usage["decode"] = 1e6
@@ -60,31 +75,39 @@ def move_a_weight(scheduler):
         norm.weight = torch.nn.Parameter(norm.weight.detach().clone(), requires_grad=False)
 
 
-_ALL = look, recapture, run_short_of_memory, move_a_weight, compare_dcp, time_captures
-PROBES = {probe.__name__: probe for probe in _ALL}
+_FAULTS = spoil_the_next_forward, run_short_of_memory, move_a_weight
+PROBES = {
+    probe.__name__: probe for probe in (look, recapture, compare_dcp, time_captures, *_FAULTS)
+}
+
+
+def _counted(replay):
+    def counted(backend, *args, **kwargs):
+        from graphlife_sglang.rank import current
+
+        owners = (o for runner, o in current.owners.items() if runner.backend is backend)
+        _replays[next(owners)._owner.name] += 1
+        return replay(backend, *args, **kwargs)
+
+    return counted
 
 
 def attach():
     from sglang.srt.managers.io_struct import RpcReqOutput
     from sglang.srt.managers.scheduler import Scheduler
-    from sglang.srt.model_executor.runner_backend.full_cuda_graph_backend import (
-        FullCudaGraphBackend,
-    )
-
-    from graphlife_sglang import rank
-
-    replay = FullCudaGraphBackend.replay
 
     def handle_rpc_request(scheduler, request):
-        PROBES[request.method](scheduler, **request.parameters or {})
+        try:
+            PROBES[request.method](scheduler, **request.parameters or {})
+        except Exception:  # noqa: BLE001 - the launcher raises it, and would else wait for ever
+            Path(f"raised-{dist.get_rank()}.txt").write_text(text := traceback.format_exc())
+            time.sleep(20)  # for the other rank to get as far
+            return RpcReqOutput(success=False, message=text)
         dist.barrier(scheduler.tp_cpu_group)
         return RpcReqOutput(success=True, message="")
 
-    def counted(backend, *args, **kwargs):
-        owners = (o for runner, o in rank.current.owners.items() if runner.backend is backend)
-        _replays[next(owners)._owner.name] += 1
-        return replay(backend, *args, **kwargs)
-
     Scheduler.handle_rpc_request = handle_rpc_request
-    if os.environ["GRAPHLIFE"]:
-        FullCudaGraphBackend.replay = counted
+    for kind in ("Full", "Breakable") if os.environ["GRAPHLIFE"] else ():
+        module = f"sglang.srt.model_executor.runner_backend.{kind.lower()}_cuda_graph_backend"
+        backend = pkgutil.resolve_name(f"{module}:{kind}CudaGraphBackend")
+        backend.replay = _counted(backend.replay)

@@ -60,7 +60,24 @@ def _clean_up(reference: "weakref.ref[Any]") -> None:
 def _capture_one(
     here: Rank, original: Hook, backend: Any, shape_key: Any, forward_fn: Hook, *a: Any, **k: Any
 ) -> Any:
-    return original(backend, shape_key, functools.partial(here.engine.settled, forward_fn), *a, **k)
+    """Between its segments, a breakable graph hides an error behind an assertion of its own."""
+    raised: list[BaseException] = []
+
+    def forward() -> Any:
+        try:
+            return here.engine.settled(forward_fn)
+        except BaseException as error:
+            raised.append(error)
+            raise
+
+    try:
+        return original(backend, shape_key, forward, *a, **k)
+    except Exception as error:
+        if raised and raised[-1] is not error:
+            raise raised[-1] from raised[-1].__cause__
+        raise
+    finally:
+        raised.clear()  # else a cycle would keep the frames' tensors past the rollback
 
 
 @once_started

@@ -12,9 +12,7 @@ from graphlife_sglang.rank import Rank, once_started, parallel_state
 
 def connect(here: Rank, option: Callable[[str], Any], model: Any) -> None:
     def connect_dcp() -> str | None:
-        if option("dcp_size") == 1:  # and then SGLang may have no such group
-            return "there is one decode-context-parallel rank"
-        group = parallel_state().get_dcp_group()
+        group = parallel_state().get_dcp_group() if option("dcp_size") > 1 else None
         geometry = geometry_of(model, parallel_state().get_attn_tp_group().world_size)
         requests = option("max_running_requests")
         tokens = requests and requests * (option("speculative_num_draft_tokens") or 1)

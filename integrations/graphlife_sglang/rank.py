@@ -25,6 +25,7 @@ class Rank:
             they could not wait for one another's votes.
         dtype: The model's.
         owners: By graph runner.
+        stream: From the first recapture on, that of the graphs which were last replaced.
     """
 
     engine: Engine
@@ -35,6 +36,7 @@ class Rank:
     owners: weakref.WeakKeyDictionary[Any, CaptureSession] = attrs.Factory(
         weakref.WeakKeyDictionary
     )
+    stream: Any = None
 
 
 current: Rank | None = None

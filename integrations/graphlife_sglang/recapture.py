@@ -3,7 +3,7 @@
 import gc
 from typing import Any
 
-from graphlife import current_session
+from graphlife import CaptureSession, current_session
 from graphlife.adapters import Hook
 from graphlife_sglang import releases
 from graphlife_sglang.capture import transaction
@@ -20,26 +20,49 @@ def _recapture(here: Rank, original: Hook, model_runner: Any) -> None:
         return
     engine, group = here.engine, here.stage.cpu_group
     old = model_runner.decode_cuda_graph_runner
+    if model_runner.is_draft_worker and old in (None, model_runner.eager_runner):
+        return  # its worker has captured its graphs in another way, and 0.5.17 would raise
     owner = None if old is None else here.owners.get(old)
+    here.stream = getattr(old, "stream", here.stream)
     can_keep = _has_room(model_runner) and engine.vouches_for(owner)
     is_kept = engine.is_unanimous("keeping the old graphs", group, can_keep)
-    memento = _remember(model_runner) if is_kept else {}
+    memento = _remember(model_runner, old) if is_kept else {}
     if owner is not None:
         model_runner.decode_cuda_graph_runner = None  # so that SGLang finds nothing to free
-        if not is_kept:
-            owner.close()
+    if not is_kept:
+        _release(owner)
 
     if not _succeeds(here, original, model_runner):
         _restore(memento)
-        gc.collect()  # the half-built runner
+        _collect_garbage()
         is_kept = engine.recover(group, owner)
-        releases.serve_with(
-            model_runner, old if is_kept or old is model_runner.eager_runner else None
-        )
+        releases.serve_with(model_runner, old if is_kept else None)
         if is_kept:
             return
+    _release(owner)
+
+
+@once_started
+def _graph_capture(
+    here: Rank, original: Hook, group: Any, graph_capture_context: Any = None, stream: Any = None
+) -> Any:
+    """torch keeps a pool's free blocks, and cuBLAS's scratch, for each stream that it has seen."""
+    return original(group, graph_capture_context, here.stream if stream is None else stream)
+
+
+def _release(owner: CaptureSession | None) -> None:
     if owner is not None:
-        owner.close()
+        with releases.pool_not_lent():
+            owner.close()
+
+
+def _collect_garbage() -> None:
+    """The half-built runner is a cycle, which SGLang may have frozen with the rest of the heap."""
+    was_frozen = gc.get_freeze_count()
+    gc.unfreeze()
+    gc.collect()
+    if was_frozen:
+        gc.freeze()
 
 
 def _succeeds(here: Rank, original: Hook, model_runner: Any) -> bool:
@@ -59,12 +82,13 @@ def _has_room(model_runner: Any) -> bool:
     return bool(free >= taken)
 
 
-def _remember(model_runner: Any) -> _Memento:
+def _remember(model_runner: Any, old: Any) -> _Memento:
     """A new runner gives the backends new buffers to fill, which the old graphs do not read."""
     backend = releases.module("layers.attention.base_attn_backend").AttentionBackend
     lora = getattr(getattr(model_runner, "lora_manager", None), "lora_backend", None)
     memento: _Memento = {}
-    pending = [model_runner.attn_backend, getattr(lora, "__dict__", None)]
+    pending = [found for name, found in vars(model_runner).items() if "attn_backend" in name]
+    pending += old.attn_backend, getattr(lora, "__dict__", None)
     while pending:
         if isinstance(found := pending.pop(), backend):
             found = vars(found)
@@ -82,4 +106,4 @@ def _restore(memento: _Memento) -> None:
         (container.update if isinstance(container, dict) else container.extend)(contents)
 
 
-HOOKS = {"recapture": _recapture}
+HOOKS = {"recapture": _recapture, "graph_capture": _graph_capture}

@@ -1,5 +1,6 @@
 """Every place in SGLang that the adapter touches. What differs between releases is only here."""
 
+import contextlib
 import functools
 import importlib
 import importlib.metadata
@@ -50,6 +51,9 @@ SEAMS = {
     "piecewise": _backend("tc_piecewise", "TcPiecewiseCudaGraphBackend"),
     "barrier": Seam(CAPTURE, f"{_GROUP}.barrier"),
     "recapture": Seam(RECAPTURE, f"{_EXECUTOR}.model_runner:ModelRunner.init_decode_cuda_graph"),
+    "graph_capture": Seam(
+        RECAPTURE, f"{_GROUP}.graph_capture", "self graph_capture_context stream"
+    ),
     "attention": Seam(
         RECAPTURE,
         "sglang.srt.layers.attention.base_attn_backend:AttentionBackend.init_cuda_graph_state",
@@ -90,6 +94,12 @@ def option(server_args: Any, name: str) -> Any:
 def has_pausable_pool(server_args: Any) -> bool:
     covers_graphs = module("environ").envs.SGLANG_MEMORY_SAVER_CUDA_GRAPH.get()
     return bool(option(server_args, "enable_memory_saver") and covers_graphs)
+
+
+def pool_not_lent() -> Any:
+    """From 1.0.1, eager code may borrow the graph pool's free space, which ends with its graphs."""
+    pool = module("model_executor.runner_utils.pool")
+    return getattr(pool, "graph_pool_capture_scope", contextlib.nullcontext)()
 
 
 def serve_with(model_runner: Any, runner: Any) -> None:

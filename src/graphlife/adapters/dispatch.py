@@ -72,14 +72,14 @@ class Dispatch:
 
     def connect_dcp(
         self,
-        group: Group,
+        group: Group | None,
         via: object,
         stage: Group,
         tokens: int | None,
         geometries: Iterable[Geometry],
     ) -> str | None:
         """Only the ranks of a ``stage`` capture the same graphs."""
-        if group.world_size == 1:
+        if group is None or group.world_size == 1:
             return "there is one decode-context-parallel rank"
         if not set(group.ranks) <= set(stage.ranks):
             return "its group reaches beyond the tensor-parallel group"
@@ -129,5 +129,5 @@ class Dispatch:
         return None
 
     def _takes(self, communicator: OneShotAllReduce | DcpExchange, x: Tensor) -> bool:
-        is_usable = x.device == self._engine.device and self._engine.can_communicate()
-        return is_usable and communicator.route(x).backend == "kernel"
+        fits = x.device == self._engine.device and communicator.route(x).backend == "kernel"
+        return fits and self._engine.can_communicate()

@@ -126,7 +126,7 @@ class Engine:
         return result
 
     def meet(self, purpose: str, ranks: Iterable[int] | None = None) -> bool:
-        """Go on only if ``ranks`` (by default all) have come this far, with the same graphs.
+        """Go on only if ``ranks`` have come this far; by default all, and with the same graphs.
 
         Returns false at once if no open transaction holds them all.
         """
@@ -136,13 +136,14 @@ class Engine:
         if not set(among) <= set(owner.ranks):
             return False
         self.settle()
-        owner.agree(purpose, ranks=among)
+        owner.agree(purpose, ranks=among, compare=ranks is None)
         return True
 
     def is_unanimous(self, question: str, group: ProcessGroup, answer: bool) -> bool:
         """Between transactions. It raises on all ranks if one of them can serve no more."""
+        timeout = self._patience(self.settings.timeout)
         poll = CaptureSession(
-            question, group=group, device=self.device, timeout=self.settings.timeout, audit="off"
+            question, group=group, device=self.device, timeout=timeout, audit="off"
         )
         with poll:
             if self._has_aborted or any(boot.state is State.BROKEN for boot in self._boots):
@@ -176,6 +177,11 @@ class Engine:
         """
         was_disabled = custom.disabled
         custom.disabled = is_out = was_disabled or self._has_failed
+        if is_out and not was_disabled:
+            message = (
+                "the engine's custom all-reduce is left out of graphs, since a capture failed."
+            )
+            events.warning("adapter.excluded", message)
         try:
             with capture(custom):
                 try:
@@ -253,6 +259,12 @@ class Engine:
     def _after_failure(self, owner: Owner) -> None:
         if owner.abort is not None:
             self._unstick({owner.device}, min(_STUCK, owner.timeout))
+            for outer in owner.lineage():
+                outer.timeout = self._patience(outer.timeout)
+
+    def _patience(self, timeout: float) -> float:
+        """After an abort the engine is lost, and a kernel that is not NCCL's may never end."""
+        return min(timeout, _AT_SHUTDOWN) if self._has_aborted else timeout
 
     def _unstick(self, devices: set[Device], patience: float) -> None:
         """NCCL's kernels wait for ever, and the engine's next wait for the device would too."""

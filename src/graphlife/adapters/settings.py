@@ -25,13 +25,13 @@ _SECONDS = re.compile(r"(\d+(?:\.\d+)?)\s*s?", re.ASCII)
 
 @attrs.frozen
 class Settings:
-    """``timeout`` is as long as torch's for NCCL, since a rank may be compiling."""
+    """``timeout`` is as long as torch's for gloo, since one rank may compile for all."""
 
     is_strict: bool = False
     all_reduce: bool = False
     all_reduce_max_bytes: int | None = None
     dcp: bool = False
-    timeout: float = 600.0
+    timeout: float = 1800.0
 
     @classmethod
     def from_environment(cls) -> Self | None:
