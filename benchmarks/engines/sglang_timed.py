@@ -19,7 +19,7 @@ def _under_graphlife(model_runner, audit):
     try:
         yield lambda: capture.transaction(here, "boot")
     finally:
-        rank.stop(here)
+        rank.forget(here).close()
 
 
 def time_captures(scheduler, rounds):

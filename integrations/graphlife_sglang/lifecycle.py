@@ -24,12 +24,7 @@ def _resume(here: Rank, original: Hook, saver: Any, tag: str) -> Any:
 
 @once_started
 def _shutdown(here: Rank, original: Hook, *args: Any, **kwargs: Any) -> Any:
-    """Before SGLang frees what the graphs point at, and aborts the groups that they hold."""
-    try:
-        rank.stop(here)
-    finally:
-        result = original(*args, **kwargs)
-    return result
+    return rank.forget(here).close_before(original, *args, **kwargs)
 
 
 HOOKS = {"pause": _pause, "resume": _resume, "shutdown": _shutdown}

@@ -52,10 +52,10 @@ def start(settings: Settings, features: Survey, model_runner: Any, has_pausable_
     return current
 
 
-def stop(here: Rank) -> None:
+def forget(here: Rank) -> Engine:
     global current
     current = None
-    here.engine.close()
+    return here.engine
 
 
 def once_started(hook: Hook) -> Hook:

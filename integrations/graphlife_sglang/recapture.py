@@ -33,11 +33,11 @@ def _recapture(here: Rank, original: Hook, model_runner: Any) -> None:
         _release(owner)
 
     if not _succeeds(here, original, model_runner):
+        releases.serve_with(model_runner, None)
         _restore(memento)
         _collect_garbage()
-        is_kept = engine.recover(group, owner)
-        releases.serve_with(model_runner, old if is_kept else None)
-        if is_kept:
+        if engine.recover(group, owner):
+            releases.serve_with(model_runner, old)
             return
     _release(owner)
 

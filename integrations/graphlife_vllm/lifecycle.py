@@ -39,12 +39,7 @@ def _wake_up(here: Rank, original: Hook, worker: Any, tags: list[str] | None = N
 
 
 def _shutdown(here: Rank, original: Hook, *args: Any, **kwargs: Any) -> Any:
-    """Before vLLM frees what the graphs point at, and destroys the groups that they hold."""
-    try:
-        rank.stop(here)
-    finally:
-        result = original(*args, **kwargs)
-    return result
+    return rank.forget(here).close_before(original, *args, **kwargs)
 
 
 HOOKS = {

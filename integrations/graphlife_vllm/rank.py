@@ -43,15 +43,15 @@ def start(settings: Settings, worker: Any, features: Survey) -> None:
     _ranks.append(Rank(engine, weakref.ref(worker), features, Dispatch(engine, features)))
 
 
-def stop(here: Rank) -> None:
+def forget(here: Rank) -> Engine:
     _ranks.remove(here)
-    here.engine.close()
+    return here.engine
 
 
 def stop_the_dropped() -> None:
     """A program may free an engine by deleting it, which calls no ``shutdown()``."""
     for here in [here for here in _ranks if here.worker() is None]:
-        stop(here)
+        forget(here).close()
 
 
 def latest(hook: Hook) -> Hook:

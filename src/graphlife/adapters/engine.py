@@ -1,7 +1,6 @@
 """All that graphlife holds for one rank of an engine, from its boot to its shutdown."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -10,28 +9,22 @@ import torch
 from torch.distributed import ProcessGroup
 
 from graphlife.adapters.natives import Natives
+from graphlife.adapters.rescue import LAST_WAIT, Rescue
 from graphlife.adapters.settings import Settings
 from graphlife.audit.watch import Watch
 from graphlife.comm.communicator import Communicator
 from graphlife.core import events, transaction
 from graphlife.core.auditing import Mode, default_mode
-from graphlife.core.deadline import in_background
-from graphlife.core.device import Device, resolve
+from graphlife.core.device import resolve
 from graphlife.core.errors import GraphlifeError, summarize
 from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import ResourceInfo
-from graphlife.core.owner import Owner, State, current_owner
+from graphlife.core.owner import State, current_owner
 from graphlife.core.release import as_error
 from graphlife.core.session import CaptureSession
-from graphlife.resources import disbanding, groups, holds
+from graphlife.resources import disbanding, holds
 
 _T = TypeVar("_T")
-
-_STUCK = 3.0
-"""Seconds after a failure until a busy device is taken to wait for a peer that has left."""
-
-_AT_SHUTDOWN = 10.0
-"""Seconds for each wait then. Engines kill a rank that takes much longer."""
 
 
 @attrs.define
@@ -65,12 +58,12 @@ class Engine:
         self.channel_bytes = 0
         self._device = resolve(device, "the engine")
         self._natives = natives
+        self._rescue = Rescue(natives)
         self._paused: set[str] = set()
         self._boots: list[CaptureSession] = []
         self._communicators: list[Communicator] = []
         self._watch = Watch(default_mode(), reports=False)
         self._has_failed = False
-        self._has_aborted = False
 
     @contextlib.contextmanager
     def transaction(
@@ -117,7 +110,7 @@ class Engine:
             try:
                 owner.wait_for_device()
             finally:  # now, since the engine may wait for the device on the error's way out
-                self._after_failure(owner)
+                self._rescue.if_failed(owner)
 
     def settled(self, forward: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
         """A warm-up's NCCL may wait for a rank that has failed, and so would the engine."""
@@ -141,12 +134,12 @@ class Engine:
 
     def is_unanimous(self, question: str, group: ProcessGroup, answer: bool) -> bool:
         """Between transactions. It raises on all ranks if one of them can serve no more."""
-        timeout = self._patience(self.settings.timeout)
+        timeout = self._rescue.patience(self.settings.timeout)
         poll = CaptureSession(
             question, group=group, device=self.device, timeout=timeout, audit="off"
         )
         with poll:
-            if self._has_aborted or any(boot.state is State.BROKEN for boot in self._boots):
+            if self._rescue.has_aborted or any(boot.state is State.BROKEN for boot in self._boots):
                 raise GraphlifeError(
                     "a failed capture has left this rank's device or its collectives unusable. "
                     "Restart the engine."
@@ -178,9 +171,7 @@ class Engine:
         was_disabled = custom.disabled
         custom.disabled = is_out = was_disabled or self._has_failed
         if is_out and not was_disabled:
-            message = (
-                "the engine's custom all-reduce is left out of graphs, since a capture failed."
-            )
+            message = "leaving the custom all-reduce out of these graphs, since a capture failed."
             events.warning("adapter.excluded", message)
         try:
             with capture(custom):
@@ -220,14 +211,14 @@ class Engine:
     @shielded
     def close(self) -> None:
         """It logs what has to be kept, and raises nothing, since the engine has more to close."""
-        timeout = min(self.settings.timeout, _AT_SHUTDOWN)
+        timeout = min(self.settings.timeout, LAST_WAIT)
         self._watch.close()
         owners = [boot._owner for boot in self._boots if boot.resources]
         for communicator in self._communicators:
             communicator._stop()
             owners += communicator._channels.unreleased()
         watched = self._watch._entries()
-        self._unstick({o.device for o in owners} | disbanding.devices_of(watched), timeout)
+        self._rescue.unstick({o.device for o in owners} | disbanding.devices_of(watched), timeout)
         problems = transaction.release_early(watched, timeout)
         problems += transaction.close(*owners, timeout=timeout) if owners else []
         if problems:
@@ -237,6 +228,14 @@ class Engine:
             events.error("adapter.unreleased", summarize(error))
         self._boots.clear()
         self._communicators.clear()
+
+    def close_before(self, shutdown: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
+        """The engine frees what the graphs point at, and ends the groups that they hold."""
+        try:
+            self.close()
+        finally:
+            result = shutdown(*args, **kwargs)
+        return result
 
     def _standing(self) -> list[CaptureSession]:
         return [boot for boot in self._boots if boot.state in (State.COMMITTED, State.SUSPENDED)]
@@ -253,26 +252,5 @@ class Engine:
         with session:
             owner = session._owner
             owner.reports_losses = False  # an engine drops its caches on purpose
-            owner.while_open.callback(functools.partial(self._after_failure, owner))
+            owner.while_open.callback(self._rescue.if_failed, owner)
             yield
-
-    def _after_failure(self, owner: Owner) -> None:
-        if owner.abort is not None:
-            self._unstick({owner.device}, min(_STUCK, owner.timeout))
-            for outer in owner.lineage():
-                outer.timeout = self._patience(outer.timeout)
-
-    def _patience(self, timeout: float) -> float:
-        """After an abort the engine is lost, and a kernel that is not NCCL's may never end."""
-        return min(timeout, _AT_SHUTDOWN) if self._has_aborted else timeout
-
-    def _unstick(self, devices: set[Device], patience: float) -> None:
-        """NCCL's kernels wait for ever, and the engine's next wait for the device would too."""
-        if not self._has_aborted and disbanding.are_stuck(devices, patience):
-            self._has_aborted = True
-            for abort in self._natives.take_aborts():
-                in_background(abort)
-            for group, backend in groups.nccl_backends().items():
-                if backend._is_initialized():
-                    disbanding.abort(group, "its kernel may wait for a rank that has left")
-            events.warning("adapter.aborted", "aborting the engine's NCCL, as the device is stuck.")
