@@ -7,6 +7,7 @@ import itertools
 import math
 import types
 
+import pytest
 import torch
 import torch.distributed as dist
 from b12x.comm.pcie import pcie_dcp_a2a, pcie_oneshot
@@ -17,6 +18,19 @@ import graphlife_b12x
 RELEASE = importlib.metadata.version("b12x")
 TAKES_PLANS = hasattr(pcie_oneshot, "require_prepared")
 TOKENS, HEAD_DIM, QUERY_DIM, MAX_SIZE = 4, 16, 24, 4096
+
+
+def accept_gloo():
+    """1.1.0 insists on NCCL."""
+    if not TAKES_PLANS and hasattr(pcie_oneshot, "_object_broadcast_device"):
+        pcie_oneshot._object_broadcast_device = lambda group: torch.device("cpu")
+
+
+def fails(me, culprit, text, own=RuntimeError):
+    """The culprit raises its own error, and its peers name it."""
+    if me.rank == culprit:
+        return pytest.raises(own, match=text)
+    return pytest.raises(graphlife.CaptureAborted, match=f"rank {culprit} failed with .*{text}")
 
 
 class Runtime:
@@ -56,16 +70,25 @@ class Runtime:
         self.exports.remove(address)
 
 
+def flat(x):
+    """What a kernel makes of a tensor: packs of 16 bytes from its address on."""
+    assert x.data_ptr() % 16 == 0, "misaligned address"
+    return x.as_strided([x.numel()], [1]).view(x.shape)
+
+
 class Kernels:
     """A channel's extension in 1.1.0, and its plan in 1.5.1. They refuse a closed channel."""
 
     def __init__(self, group):
         self.group, self.channel, self.is_live = group, None, torch.ones(1)
+        self.launches = 0
 
     def stacked(self, x):
+        self.launches += 1
+        x = flat(x)
         torch._assert_async(self.is_live, "the channel is closed")
         rows = [torch.empty_like(x) for _ in range(self.group.size())]
-        dist.all_gather(rows, x.contiguous(), group=self.group)
+        dist.all_gather(rows, x, group=self.group)
         return torch.stack(rows)
 
     def init_custom_ar(self, *layout):
@@ -81,8 +104,10 @@ class Kernels:
 
     def all_reduce_fused_add_rms_norm(self, handle, x, residual, weight, out, total, eps, *unused):
         self.all_reduce(handle, x, total)
-        total.add_(residual)
-        out.copy_(torch.nn.functional.rms_norm(total.float(), x.shape[-1:], weight.float(), eps))
+        total.add_(flat(residual))
+        out.copy_(
+            torch.nn.functional.rms_norm(total.float(), x.shape[-1:], flat(weight).float(), eps)
+        )
 
     def all_gather_heads(self, handle, q, out, *unused):
         out.copy_(torch.cat(list(self.stacked(q)), dim=1))
@@ -124,10 +149,13 @@ class Rig:
         common, summing, merging = {"device": me.device, "timeout": timeout}, {}, {}
         if me.device.type == "cpu":
             summing["channel_factory"], merging["channel_factory"] = self._one_shot, self._dcp
+            accept_gloo()
             if TAKES_PLANS:
-                pcie_oneshot.require_prepared = pcie_dcp_a2a.require_prepared = lambda p, *_: p
-            else:  # 1.1.0 insists on NCCL
-                pcie_oneshot._object_broadcast_device = lambda group: me.device
+                pcie_oneshot.require_prepared = pcie_dcp_a2a.require_prepared = lambda plan, *_: (
+                    plan
+                )
+        else:  # each rank builds one of the two kernel files, and finds the other built
+            (pcie_oneshot, pcie_dcp_a2a)[me.rank % 2]._load_extension()
         summing.update(max_size=MAX_SIZE, eager_buffer_bytes=MAX_SIZE)
         merging.update(max_tokens=TOKENS, head_dim=HEAD_DIM, query_dim=QUERY_DIM)
         self.reduce = graphlife_b12x.AllReduce(me.group, **summing, **common)
@@ -241,7 +269,7 @@ class Rig:
         runtime, kernels = self.runtime, Kernels(group)
         allocate = pcie_oneshot.PCIeOneshotAllReduce._allocate_shared_buffer
         slab = allocate(group, 1 << 20, zero_fill=False, ipc=runtime)
-        if runtime.failures["factory"]:  # on this rank alone, unlike b12x's own failures
+        if runtime.failures["factory"]:  # perhaps on this rank alone, unlike b12x's own failures
             runtime.imports -= set(slab.remote_ptrs)
             runtime.exports.remove(slab.local_ptr)
             runtime.fail_if_due("factory")

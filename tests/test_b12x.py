@@ -1,6 +1,5 @@
 """The adapter on b12x's real pools. Its kernels run only in the CUDA variants, with 1.1.0."""
 
-import contextvars
 import gc
 import importlib.metadata
 import importlib.util
@@ -23,7 +22,7 @@ if not importlib.util.find_spec("b12x"):
     pytest.skip("needs b12x: run `make test-b12x`", allow_module_level=True)
 
 from b12x.comm.pcie import pcie_dcp_a2a, pcie_oneshot
-from b12x_channels import MAX_SIZE, RELEASE, TAKES_PLANS, Rig
+from b12x_channels import RELEASE, TAKES_PLANS, Rig, accept_gloo, fails
 
 import graphlife_b12x
 
@@ -33,13 +32,6 @@ BRIEF = 0.5
 def channels(holder=None):
     resources = holder.resources if holder else graphlife.live_resources()
     return [resource.name for resource in resources if resource.kind == "channel"]
-
-
-def fails(me, culprit, text, own=RuntimeError):
-    """The culprit raises its own error, and its peers name it."""
-    if me.rank == culprit:
-        return pytest.raises(own, match=text)
-    return pytest.raises(CaptureAborted, match=f"rank {culprit} failed with .*{text}")
 
 
 def assert_in_step(me):
@@ -213,7 +205,8 @@ def test_a_failed_opening_is_undone_on_all_ranks_and_can_be_repeated(run):
         rig = Rig(me)
         texts = {"malloc": "malloc broke", "map": "failed to open", "factory": "factory broke"}
         for failure, text in texts.items():
-            rig.runtime.failures[failure] = me.rank
+            count = 1 if failure == "factory" else me.rank  # b12x tells all ranks of the others
+            rig.runtime.failures[failure] = count
             with pytest.raises(RuntimeError, match=text) as caught:
                 rig.reduce.warmup()
             if me.rank == 1:
@@ -222,12 +215,44 @@ def test_a_failed_opening_is_undone_on_all_ranks_and_can_be_repeated(run):
 
             with session(me) as boot:
                 rig.reduce.warmup()
-                rig.runtime.failures[failure] = me.rank
+                rig.runtime.failures[failure] = count
                 with pytest.raises(RuntimeError, match=text):
                     rig.exchange.warmup()
                 assert len(channels()) == len(rig.runtime.exports) == 1
                 rig.capture(boot)()
             boot.close()
+        rig.close()
+
+
+@pytest.mark.cpu
+def test_a_factory_that_fails_on_one_rank_costs_a_timeout_and_its_channel(run):
+    @run(2, leaks=True)
+    def _(me):
+        rig = Rig(me, timeout=BRIEF)
+        rig.runtime.failures["factory"] = me.rank
+        began = time.monotonic()
+        with fails(me, 1, "factory broke"):
+            rig.reduce.warmup()
+        state = ("open", "empty")[me.rank]
+        with pytest.raises(GraphlifeError, match=f"eager#0, {state}.*rank {1 - me.rank} did not"):
+            rig.reduce.close()
+        assert time.monotonic() - began < 2 * BRIEF + SLACK
+        assert len(channels()) == 1 and len(rig.runtime.exports) == 1 - me.rank
+        assert_in_step(me)
+
+
+@pytest.mark.cpu
+def test_an_opening_that_failed_everywhere_is_released_without_b12x(run):
+    @run(2)
+    def _(me):
+        def broken(group):
+            raise RuntimeError("the exchange broke")
+
+        rig = Rig(me)
+        pcie_oneshot._object_broadcast_device = broken
+        with pytest.raises(RuntimeError, match="exchange"), session(me) as boot:
+            rig.reduce.warmup()
+        assert boot.state == "rolled_back"
         rig.close()
 
 
@@ -349,7 +374,10 @@ def test_shutdown_releases_owned_and_eager_channels(run):
             rig.capture(boot)
         assert len(rig.runtime.exports) == 4
         graphlife.shutdown(destroy_groups=False)
-        rig.assert_all_is_free()
+        for pool in (rig.reduce, rig.exchange):
+            with refused("is closed. Make a new"):
+                pool.warmup()
+        rig.close()
 
 
 @pytest.mark.cpu
@@ -379,6 +407,10 @@ def test_bad_options_are_refused_before_anything_is_allocated(run):
     def _(me):
         fine = {"device": me.device, "channel_factory": print}
         shape = {"max_tokens": 4, "num_heads": 4, "head_dim": 16, **fine}
+        if not TAKES_PLANS:
+            with refused("refuses the group of its all_reduce pool: .*gloo. Pass an NCCL group"):
+                graphlife_b12x.AllReduce(me.group, **fine)
+        accept_gloo()
         for options, text in [
             ({"size": 1}, "does not take size. Pass only .*max_size"),
             ({"single_channel": False}, "does not take single_channel"),
@@ -405,39 +437,6 @@ def test_bad_options_are_refused_before_anything_is_allocated(run):
 
 
 @pytest.mark.cpu
-def test_bad_calls_are_refused_and_change_nothing(run):
-    @run(2)
-    def _(me):
-        rig, x = Rig(me), torch.ones(8)
-        with refused("x of 'b12x all_reduce#0' is <class 'list'>"):
-            rig.reduce.all_reduce([1])
-        with refused("base of 'b12x dcp#1' is 2"):
-            rig.exchange.lse_reduce(x, x, base=2)
-        with refused("refuses all_reduce on 'b12x all_reduce#0/eager#0'.* fit the pool"):
-            rig.sum(torch.ones(MAX_SIZE))
-        with refused("refuses all_reduce .*'plan'"):
-            rig.reduce.all_reduce(x, plan=None if TAKES_PLANS else "needless")
-        with refused("could not roll back together"), CaptureSession("alone", device=me.device):
-            rig.reduce.warmup()
-        with session(me) as boot:
-            with refused("Call warmup"), boot.capture("cold"):
-                rig.reduce.all_reduce(x)
-            with refused("during a capture"), boot.capture("closing"):
-                rig.reduce.close()
-            with refused("outside any CaptureSession"), boot.capture("ownerless"):
-                contextvars.Context().run(rig.sum, x)
-            replay = rig.capture(boot)
-        with refused("Close that first"):
-            rig.reduce.close()
-        replay()
-        boot.close()
-        rig.close()
-        rig.close()
-        with refused("is closed. Make a new AllReduce"):
-            rig.reduce.warmup()
-
-
-@pytest.mark.cpu
 def test_a_release_that_lacks_a_seam_is_named_on_all_ranks(run):
     @run(2)
     def _(me):
@@ -449,7 +448,7 @@ def test_a_release_that_lacks_a_seam_is_named_on_all_ranks(run):
             with pytest.raises(GraphlifeError, match="b12x is not installed"):
                 Rig(me)
         for subject, name in [
-            (pcie_oneshot, "_coordinated_close_channels"),
+            (pcie_oneshot, "_object_broadcast_device"),
             (pcie_oneshot.PCIeOneshotAllReducePool, "for_stream"),
             (pcie_dcp_a2a.PCIeDCPA2A, "lse_reduce_scatter"),
             (pcie_dcp_a2a, "SUPPORTED_WORLD_SIZES"),

@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 
 from graphlife import CaptureAborted, CaptureSession, current_session
-from graphlife_b12x import releases
 
 
 @attrs.frozen
@@ -24,11 +23,16 @@ class Peers:
     device: torch.device
     timeout: float
 
-    def session(self, name: str) -> CaptureSession:
+    def session(self, name: str, *, disposable: bool = False) -> CaptureSession:
         """Inside another it keeps that one's timeout, and hears of a failure there at once."""
         timeout = None if current_session() else self.timeout
         return CaptureSession(
-            name, group=self.group, device=self.device, timeout=timeout, audit="off"
+            name,
+            group=self.group,
+            device=self.device,
+            disposable=disposable,
+            timeout=timeout,
+            audit="off",
         )
 
     def meet(self, purpose: str) -> None:
@@ -58,6 +62,8 @@ class Channel:
 
     Attributes:
         native: b12x's channel, from a successful `open` until the release begins.
+        history: Whether it was called in a capture. In 1.5.1 that changes its protocol for good,
+            and no rollback undoes it.
     """
 
     kind = "channel"
@@ -66,10 +72,12 @@ class Channel:
     def __init__(self, name: str, peers: Peers) -> None:
         self.name = name
         self.native: Any = None
+        self.history = ""
         self.is_released = False
         self._peers = peers
         self._pool: Any = None
         self._ticket: Any = None
+        self._last_use: tuple[int, torch.cuda.Stream] | None = None
 
     def open(self, make_pool: Callable[[], Any]) -> None:
         """All ranks must have met, and have recorded it, so that all will come to `release`."""
@@ -88,17 +96,22 @@ class Channel:
             raise
         self._pool = pool
 
+    def admit(self, capture: int, stream: torch.cuda.Stream) -> None:
+        """Order a captured call after the last one, even if that was on a forked stream."""
+        match self._last_use:
+            case (earlier, other) if earlier == capture and other != stream:
+                stream.wait_stream(other)
+        self._last_use = (capture, stream)
+
     def release(self) -> None:
-        self.native = None
-        peers = self._peers
-        # Ranks that would enter different collectives wait under different names, and time out.
-        peers.meet_apart(f"release of {self.name}{'' if self._ticket is None else ', half open'}")
-        if self._ticket is not None:
-            self._ticket.retry()
-            self._ticket = None
+        self.native, self._last_use = None, None
         if self._pool is not None:
-            self._pool.close()
+            state, undo = "open", self._pool.close
+        elif self._ticket is not None:
+            state, undo = "half open", self._ticket.retry
         else:
-            stand_in = [releases.NoChannel()]
-            releases.TEARDOWN.find()(stand_in, exchange_group=peers.group, device=peers.device)
-        self._pool, self.is_released = None, True
+            state, undo = "empty", lambda: None
+        # Ranks that would enter different collectives wait under different names, and time out.
+        self._peers.meet_apart(f"release of {self.name}, {state}")
+        undo()
+        self._pool, self._ticket, self.is_released = None, None, True

@@ -1,12 +1,14 @@
 """b12x's two pools behind the calls of graphlife's communicators, which are also their fallback."""
 
 import contextlib
+import contextvars
 import functools
 import inspect
 import itertools
 import logging
+import math
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Generic, Literal, TypeVar
 
 import torch
@@ -14,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import graphlife
-from graphlife import CaptureSession, UsageError, current_session
+from graphlife import CaptureSession, GraphlifeError, UsageError, current_session
 from graphlife_b12x import releases
 from graphlife_b12x.channel import Channel, Peers
 
@@ -50,7 +52,8 @@ class _Pool(Generic[_Fallback]):
             device = "cuda" if torch.cuda.is_available() else "cpu"
         with CaptureSession(making, group=group, device=device, timeout=timeout, audit="off"):
             self._peers = Peers(group, torch.empty(0, device=device).device, timeout)
-            self._release = kind.check()
+            self._kind, self._release = kind, kind.check()
+            self._takes_plans = kind.takes_plans()
             self._make_pool = self._checked(kind, options)
             numbers = {name: v for name, v in sorted(options.items()) if isinstance(v, int)}
             self._peers.meet(f"{self._release} with {numbers}")
@@ -60,7 +63,8 @@ class _Pool(Generic[_Fallback]):
         self._channels: dict[Hashable, Channel] = {}
         self._owned: list[Channel] = []
         self._eager: list[CaptureSession] = []
-        self._is_closed = False
+        # An empty session holds nothing, and shutdown() closes it like any other.
+        self._life = contextvars.Context().run(_empty_session, self._name, self._peers)
         self._fallback: _Fallback | None = None
         if group.size() not in (sizes := kind.world_sizes()):
             self._fallback = make_fallback()
@@ -92,9 +96,8 @@ class _Pool(Generic[_Fallback]):
             raise UsageError(f"cannot close {self._name!r} during a capture. Close it afterwards.")
         if self._fallback is not None:
             self._fallback.close()
-        self._is_closed = True
         with contextlib.ExitStack() as closing:  # one that fails holds back no other
-            for session in self._eager:
+            for session in (*self._eager, self._life):
                 closing.callback(session.close)
 
     def __repr__(self) -> str:
@@ -131,10 +134,17 @@ class _Pool(Generic[_Fallback]):
                     f"{self._release} refuses the options of its {kind.name} pool: {error}. "
                     "Correct them on every rank."
                 ) from error
+            try:
+                releases.GROUP_CHECK.find()(group)
+            except RuntimeError as error:
+                raise UsageError(
+                    f"{self._release} refuses the group of its {kind.name} pool: {error}. "
+                    "Pass an NCCL group."
+                ) from error
         return make_pool
 
     def _channel(self) -> Channel:
-        if self._is_closed:
+        if self._life.state != "committed":
             raise UsageError(f"{self._name!r} is closed. Make a new {type(self).__name__}.")
         owner, device = current_session(), self._peers.device
         key: Hashable = None
@@ -174,19 +184,58 @@ class _Pool(Generic[_Fallback]):
             channel.open(self._make_pool)
         return channel
 
-    def _call(self, method: str, tensors: dict[str, Tensor], plan: object, **more: object) -> Any:
-        for role, tensor in tensors.items():
+    def _call(
+        self,
+        method: str,
+        inputs: dict[str, Tensor],
+        outputs: Callable[[], dict[str, Sequence[int]]],
+        plan: object,
+        **settings: object,
+    ) -> Any:
+        """``outputs`` gives their keywords and shapes. They have the first input's dtype."""
+        for role, tensor in inputs.items():
             if not isinstance(tensor, Tensor):
                 raise UsageError(f"{role} of {self._name!r} is {type(tensor)}. Pass a tensor.")
-        channel = self._channel()
-        if current_session() is not None and not _is_capturing(self._peers.device):
-            # b12x's kernels wait for ever, so none starts unless its peers will start theirs.
-            shapes = ", ".join(f"{t.dtype}{list(t.shape)}" for t in tensors.values())
-            self._peers.meet(f"{self._name}.{method}({shapes})")
-        if plan is not None:
-            more["plan"] = plan
+        channel, device = self._channel(), self._peers.device
+        is_captured = _is_capturing(device)
+        vote: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+        if current_session() is not None and not is_captured:
+            # b12x's kernels wait for ever, so none starts unless its peers will start theirs. What
+            # b12x goes on to check must be in this name, or be settled in the block.
+            terms = [f"{tensor.dtype}{list(tensor.shape)}" for tensor in inputs.values()]
+            terms += [f"{name}={value}" for name, value in settings.items()]
+            name = f"{self._name}.{method}({', '.join(terms)})"
+            if self._release not in releases.SAME_PROTOCOL_IN_CAPTURE:
+                name += channel.history
+            vote = self._peers.session(name, disposable=True)
+        with vote:
+            with self._refusals(method, channel):
+                settings |= self._checked_plan(plan, channel)
+                packed = [_packed(role, tensor, device) for role, tensor in inputs.items()]
+            settings |= {name: packed[0].new_empty(shape) for name, shape in outputs().items()}
+        if is_captured:
+            if device.type == "cuda":
+                stream = torch.cuda.current_stream(device)
+                channel.admit(_capture_id(stream), stream)
+            channel.history = channel.history or " after a failed captured call"
+        with self._refusals(method, channel):
+            result = getattr(channel.native, method)(*packed, **settings)
+        if is_captured:
+            channel.history = " after a captured call"
+        return result
+
+    def _checked_plan(self, plan: object, channel: Channel) -> dict[str, object]:
+        if (plan is not None) != self._takes_plans:
+            raise TypeError("it needs a 'plan'" if self._takes_plans else "it takes no 'plan'")
+        if plan is None:
+            return {}
+        self._kind.check_plan(plan, channel.native, self._peers.device)
+        return {"plan": plan}
+
+    @contextlib.contextmanager
+    def _refusals(self, method: str, channel: Channel) -> Iterator[None]:
         try:
-            return getattr(channel.native, method)(*tensors.values(), **more)
+            yield
         except (TypeError, ValueError) as error:
             raise UsageError(
                 f"{self._release} refuses {method} on {channel.name!r}: {error}. Pass tensors that "
@@ -223,7 +272,7 @@ class AllReduce(_Pool[graphlife.OneShotAllReduce]):
         """The sum of ``x`` over the group. ``x`` is left alone."""
         if self._fallback is not None:
             return self._fallback.all_reduce(x)
-        total: Tensor = self._call("all_reduce", {"x": x}, plan)
+        total: Tensor = self._call("all_reduce", {"x": x}, lambda: {"out": x.shape}, plan)
         return total
 
     def all_reduce_add_rms_norm(
@@ -232,8 +281,19 @@ class AllReduce(_Pool[graphlife.OneShotAllReduce]):
         """``(normed, new_residual)``: the sum plus ``residual``, and first its RMS norm."""
         if self._fallback is not None:
             return self._fallback.all_reduce_add_rms_norm(x, residual, weight, eps)
-        tensors = {"x": x, "residual": residual, "weight": weight}
-        normed, total = self._call("all_reduce_fused_add_rms_norm", tensors, plan, epsilon=eps)
+
+        def outputs() -> dict[str, Sequence[int]]:
+            if (rows := math.prod(x.shape[:-1])) > releases.MAX_FUSED_ROWS:
+                raise UsageError(
+                    f"x of {self._name!r} has {rows} rows, and b12x fuses at most "
+                    f"{releases.MAX_FUSED_ROWS}. Split it, or call all_reduce() and then the norm."
+                )
+            return {"out": x.shape, "residual_out": x.shape}
+
+        inputs = {"x": x, "residual": residual, "weight": weight}
+        normed, total = self._call(
+            "all_reduce_fused_add_rms_norm", inputs, outputs, plan, epsilon=eps
+        )
         return normed, total
 
 
@@ -288,12 +348,16 @@ class DcpExchange(_Pool[graphlife.DcpExchange]):
                 "query_dim, as for graphlife.DcpExchange."
             )
         super().__init__(releases.DCP, group, device, timeout, geometry | options, fallback)
+        self._gathered = (num_heads, geometry["query_head_dim"])
+        self._merged = (num_heads // group.size(), head_dim)
 
     def all_gather_heads(self, q: Tensor, *, plan: object = None) -> Tensor:
         """Every rank's ``[B, H/N, query_dim]`` as ``[B, H, query_dim]``, in rank order."""
         if self._fallback is not None:
             return self._fallback.all_gather_heads(q)
-        gathered: Tensor = self._call("all_gather_heads", {"q": q}, plan)
+        gathered: Tensor = self._call(
+            "all_gather_heads", {"q": q}, lambda: {"out": (*q.shape[:1], *self._gathered)}, plan
+        )
         return gathered
 
     def lse_reduce(
@@ -304,11 +368,41 @@ class DcpExchange(_Pool[graphlife.DcpExchange]):
             return self._fallback.lse_reduce(out, lse, base=base)
         if base not in ("e", "2"):
             raise UsageError(f"base of {self._name!r} is {base!r}. Pass 'e' or '2'.")
-        tensors = {"out": out, "lse": lse}
         merged: Tensor = self._call(
-            "lse_reduce_scatter", tensors, plan, is_lse_base_on_e=base == "e"
+            "lse_reduce_scatter",
+            {"out": out, "lse": lse},
+            lambda: {"out": (*out.shape[:1], *self._merged)},
+            plan,
+            is_lse_base_on_e=base == "e",
         )
         return merged
+
+
+def _empty_session(name: str, peers: Peers) -> CaptureSession:
+    session = CaptureSession(name, device=peers.device, timeout=peers.timeout, audit="off")
+    with session:
+        pass
+    return session
+
+
+def _packed(role: str, tensor: Tensor, device: torch.device) -> Tensor:
+    """b12x lets a transposed or misaligned tensor through, to kernels that read flat packs."""
+    if tensor.device != device:
+        raise ValueError(f"{role} is on {tensor.device}, not {device}")
+    if not tensor.is_contiguous() or tensor.data_ptr() % 16:
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.flatten().view(tensor.shape)  # b12x judges even the stride of a dimension of 1
+
+
+def _capture_id(stream: torch.cuda.Stream) -> int:
+    from cuda.bindings import driver
+
+    status, _, number, *_ = driver.cuStreamGetCaptureInfo(stream.cuda_stream)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise GraphlifeError(
+            f"cannot order b12x's calls on {stream}: {status.name}. Repeat the capture."
+        )
+    return int(number)
 
 
 def _is_capturing(device: torch.device) -> bool:

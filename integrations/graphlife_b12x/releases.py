@@ -2,9 +2,11 @@
 
 import importlib
 import importlib.metadata
+import inspect
 from typing import Any
 
 import attrs
+import torch
 
 from graphlife import GraphlifeError
 from graphlife.adapters import Seam
@@ -15,7 +17,14 @@ TESTED = ("1.1.0", "1.5.1")
 _ONE_SHOT = "b12x.comm.pcie.pcie_oneshot"
 _DCP = "b12x.comm.pcie.pcie_dcp_a2a"
 
-TEARDOWN = Seam("teardown", f"{_ONE_SHOT}:_coordinated_close_channels", "channels exchange_group")
+GROUP_CHECK = Seam("group", f"{_ONE_SHOT}:_object_broadcast_device", "group")
+"""Raises for a group that b12x cannot exchange handles over."""
+
+SAME_PROTOCOL_IN_CAPTURE = ("b12x 1.1.0",)
+"""Releases in which a captured call changes nothing on the host."""
+
+MAX_FUSED_ROWS = 36
+"""A constant of the kernel, which Python cannot read in 1.1.0."""
 
 
 @attrs.frozen
@@ -30,18 +39,19 @@ class Kind:
     def check(self) -> str:
         """Names the installed release, or raises with all that it lacks."""
         release = _installed()
-        teardown = dict.fromkeys(("_close_ipc_imports_strict", "_free_ipc_exports_strict"), "")
         seams = [
             self._pool_seam(".__init__", "self rank world_size device"),
             self._pool_seam(".for_stream", "self"),
             self._pool_seam(".close", "self"),
-            TEARDOWN,
+            GROUP_CHECK,
             *(
                 Seam(self.name, f"{self.module}:{self.channel}.{method}", f"self {parameters}")
-                for method, parameters in (self.calls | teardown).items()
+                for method, parameters in self.calls.items()
             ),
         ]
         troubles = [trouble for seam in seams if (trouble := seam.trouble())]
+        if not troubles and self.takes_plans() and (trouble := self._plan_seam().trouble()):
+            troubles = [trouble]
         if not troubles and not self.world_sizes():
             troubles = [f"{self.module}:SUPPORTED_WORLD_SIZES is missing"]
         if troubles:
@@ -57,6 +67,18 @@ class Kind:
 
     def world_sizes(self) -> tuple[int, ...]:
         return tuple(getattr(importlib.import_module(self.module), "SUPPORTED_WORLD_SIZES", ()))
+
+    def takes_plans(self) -> bool:
+        call = Seam(self.name, f"{self.module}:{self.channel}.{next(iter(self.calls))}")
+        return "plan" in inspect.signature(call.find()).parameters
+
+    def check_plan(self, plan: object, native: object, device: torch.device) -> None:
+        """b12x's own test that ``plan`` is prepared, and for this channel. It launches nothing."""
+        gpu = device if device.type == "cuda" else None
+        self._plan_seam().find()(plan, "comm.pcie", gpu).require_runtime(native)
+
+    def _plan_seam(self) -> Seam:
+        return Seam(self.name, f"{self.module}:require_prepared", "plan")
 
     def _pool_seam(self, member: str, parameters: str) -> Seam:
         return Seam(self.name, f"{self.module}:{self.channel}Pool{member}", parameters)
@@ -74,16 +96,6 @@ DCP = Kind(
     "PCIeDCPA2A",
     {"all_gather_heads": "local_input", "lse_reduce_scatter": "partial_output partial_lse"},
 )
-
-
-class NoChannel:
-    """Takes a rank that has no channel through the barriers of a teardown, which it would skip."""
-
-    def _close_ipc_imports_strict(self) -> None:
-        pass
-
-    def _free_ipc_exports_strict(self) -> None:
-        pass
 
 
 def _installed() -> str:
