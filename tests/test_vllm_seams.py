@@ -152,4 +152,4 @@ def test_the_dispatch_hooks_give_the_results_of_vllms_own_functions(run):
                     patch.setattr(group, "all_gather", None)
                     found = ours(out, shaped, group, **options)
                 torch.testing.assert_close(found, expected, atol=4e-3, rtol=0)
-        rank.stop(here)
+        rank.forget(here).close()
