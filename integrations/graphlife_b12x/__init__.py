@@ -1,5 +1,5 @@
 """b12x's PCIe pools as graphlife resources: a channel for each owner, which ends with it."""
 
-from graphlife_b12x.pools import AllReduce, DcpExchange
+from graphlife_b12x.communicators import AllReduce, DcpExchange
 
 __all__ = ["AllReduce", "DcpExchange"]
