@@ -143,6 +143,7 @@ class Rig:
     """One rank's two adapters. On a GPU, nothing of b12x is replaced."""
 
     def __init__(self, me, *, timeout=60, dcp_group=None):
+        torch.testing.assert_close(0, 0)  # its first call imports much, and tests have deadlines
         self.me, self.runtime, self.made = me, Runtime(), []
         self.dcp_group = dcp_group or me.group
         self.heads = 2 * self.dcp_group.size()
