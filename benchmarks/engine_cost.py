@@ -43,11 +43,15 @@ SGLANG = {
 def _time(launch, folder, **arguments):
     (folder / "target").mkdir(parents=True)
     (folder / "target" / "config.json").write_text(json.dumps(LLAMA_1B))
-    launch(folder, **arguments)
-    if not (times := folder / "times.json").exists():
+    if launch(folder, **arguments).returncode:
         (output,) = folder.glob("output*.txt")
         raise RuntimeError(f"the engine failed:\n{output.read_text()[-4000:]}")
-    return json.loads(times.read_text())
+    return json.loads((folder / "times.json").read_text())
+
+
+def _vllm_rank(folder, **arguments):
+    (done,) = vllm_launch.launch(folder, **arguments)
+    return done
 
 
 def _verdict(what, bare, ours, target):
@@ -69,9 +73,7 @@ def vllm():
 
         def start(way, copy):
             folder = Path(shared, f"{way} {copy}")
-            return pool.submit(
-                _time, vllm_launch.launch, folder, options=VLLM, env=WAYS[way], **plan
-            )
+            return pool.submit(_time, _vllm_rank, folder, options=VLLM, env=WAYS[way], **plan)
 
         jobs = {way: [start(way, copy) for copy in range(COPIES)] for way in WAYS}
         times = {way: [job.result() for job in copies] for way, copies in jobs.items()}
