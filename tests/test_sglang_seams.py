@@ -135,6 +135,7 @@ def test_a_hook_that_other_code_has_replaced_is_named_and_takes_its_feature_alon
         found.confirm()
         assert "other code has replaced sglang.srt.distributed" in found.off["capture"]
         assert found.off["all-reduce"] == found.off["DCP"] == "it needs capture"
+        assert found.off["recapture"] == "it needs capture"
 
 
 def test_the_launcher_says_so_if_the_schedulers_will_not_be_hooked(tmp_path):

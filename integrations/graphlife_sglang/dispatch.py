@@ -38,6 +38,11 @@ def geometry_of(model: Any, ranks: int) -> tuple[int, int, int]:
     return heads, model.head_dim, model.v_head_dim
 
 
+def _outline(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Enough to ask for a route, so that no copy is made for a call that is declined."""
+    return torch.empty((), dtype=dtype, device=device).expand(shape)
+
+
 @once_started
 def _all_reduce(here: Rank, original: Hook, group: Any, input_: Tensor, *a: Any, **k: Any) -> Any:
     total = here.dispatch.all_reduce(group, input_)
@@ -62,11 +67,15 @@ def _gather_mla(
     here: Rank, original: Hook, q_nope_out: Tensor, q_pe: Tensor, *more: Any, **options: Any
 ) -> Any:
     """A query that SGLang casts on its way stays with SGLang, which has its own rounding."""
-    if all(extra in (None, q_pe.dtype) for extra in (*more, *options.values())):
-        both, group = torch.cat([q_nope_out, q_pe], dim=-1), parallel_state().get_dcp_group()
-        if (gathered := here.dispatch.all_gather(group, both, 1)) is not None:
-            return tuple(gathered.tensor_split([q_nope_out.shape[-1]], dim=-1))
-    return original(q_nope_out, q_pe, *more, **options)
+    *rows, latent = q_nope_out.shape
+    dtype = torch.promote_types(q_nope_out.dtype, q_pe.dtype)
+    both = _outline((*rows, latent + q_pe.shape[-1]), dtype, q_pe.device)
+    exchange = here.dispatch.gatherer(parallel_state().get_dcp_group(), both)
+    is_cast = any(extra not in (None, q_pe.dtype) for extra in (*more, *options.values()))
+    if exchange is None or is_cast:
+        return original(q_nope_out, q_pe, *more, **options)
+    gathered = exchange.all_gather_heads(torch.cat([q_nope_out, q_pe], dim=-1))
+    return tuple(gathered.tensor_split([latent], dim=-1))
 
 
 @once_started
@@ -79,8 +88,8 @@ def _merge_mha(
     return_lse: bool = False,
 ) -> Any:
     """Triton's outputs are in fp32. They travel in the model's dtype, in which they end up."""
-    like = torch.empty((), dtype=here.dtype, device=cp_attn_out.device).expand_as(cp_attn_out)
-    exchange = here.dispatch.merger(cp_group, like, cp_attn_lse)
+    narrowed = _outline(cp_attn_out.shape, here.dtype, cp_attn_out.device)
+    exchange = here.dispatch.merger(cp_group, narrowed, cp_attn_lse)
     if exchange is None or cp_attn_out.dtype != torch.float32:
         return original(cp_attn_out, cp_attn_lse, cp_group, return_lse)
     out = cp_attn_out.to(here.dtype)

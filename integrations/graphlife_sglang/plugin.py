@@ -4,9 +4,10 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-import graphlife
+from graphlife import GraphlifeError
 from graphlife.adapters import Hook, Seam, Settings, Survey, describe, is_nvidia, survey
 from graphlife.adapters.features import CAPTURE, SLEEP
+from graphlife.nccl import configure_graph_registration
 from graphlife_sglang import capture, dispatch, lifecycle, rank, recapture, releases
 
 HOOKS = capture.HOOKS | recapture.HOOKS | lifecycle.HOOKS | dispatch.HOOKS
@@ -18,7 +19,7 @@ def load() -> None:
         if (settings := Settings.from_environment()) is None:
             return
         entries = _survey(releases.ENTRIES.values(), settings)
-    except graphlife.GraphlifeError as error:  # SGLang would log an exception, and boot without us
+    except GraphlifeError as error:  # SGLang would log an exception, and boot without us
         raise SystemExit(f"graphlife: {error}") from error
     launch, start = functools.partial(_launch, entries), functools.partial(_start, settings)
     entries.hook(releases.ENTRIES, {"launch": launch, "start": start})
@@ -44,13 +45,8 @@ def _launch(entries: Survey, original: Hook, server_args: Any) -> Any:
     entries.confirm()
     if len(entries.off) > known:
         entries.announce(rank.logger)
-    _apply_policy(server_args)
+    configure_graph_registration(pausable_pool=releases.has_pausable_pool(server_args))
     return result
-
-
-def _apply_policy(server_args: Any) -> bool:
-    is_pausable = releases.has_pausable_pool(server_args)
-    return graphlife.nccl.configure_graph_registration(pausable_pool=is_pausable).enabled
 
 
 def _start(settings: Settings, original: Hook, scheduler: Any) -> Any:
@@ -62,17 +58,15 @@ def _start(settings: Settings, original: Hook, scheduler: Any) -> Any:
     found = hook(settings)  # first, since the model runner binds some of those methods
     result = original(scheduler)
     found.confirm()
-    found.note_registration(_apply_policy(scheduler.server_args))  # Ray's actors inherit nothing
+    is_pausable = releases.has_pausable_pool(scheduler.server_args)
+    policy = configure_graph_registration(pausable_pool=is_pausable)  # Ray's actors inherit nothing
+    found.note_registration(policy.enabled)
     if option("elastic_ep_backend"):
         found.switch_off(CAPTURE, "elastic expert parallelism replaces its ranks")
-    if CAPTURE in found.off:
-        found.switch_off(releases.RECAPTURE, f"it needs {CAPTURE}")
     if option("enable_dp_attention_local_control_broadcast"):
         found.switch_off(SLEEP, "each data-parallel shard releases its memory in its own step")
     model_runner = scheduler.tp_worker.model_runner
-    here = rank.start(
-        settings, found, model_runner, releases.has_pausable_pool(scheduler.server_args)
-    )
+    here = rank.start(settings, found, model_runner, is_pausable)
     dispatch.connect(here, option, model_runner.model_config)
     found.announce(rank.logger)
     return result

@@ -9,11 +9,17 @@ from typing import Any
 from packaging.version import Version
 
 from graphlife.adapters import Seam
-from graphlife.adapters.features import ALL_REDUCE, CAPTURE, CUSTOM_ALL_REDUCE, DCP, SHUTDOWN, SLEEP
+from graphlife.adapters.features import (
+    ALL_REDUCE,
+    CAPTURE,
+    CUSTOM_ALL_REDUCE,
+    DCP,
+    RECAPTURE,
+    SHUTDOWN,
+    SLEEP,
+)
 
 TESTED = ("0.5.17", "1.0.1")
-
-RECAPTURE = "recapture"
 
 DECODE_PHASES = ("decode", "target_verify", "draft_decode")
 """Under which a model runner notes the memory of its decode graphs."""
@@ -80,6 +86,7 @@ def installed() -> str:
     return importlib.metadata.version("sglang")
 
 
+@functools.cache
 def module(name: str) -> Any:
     return importlib.import_module(f"sglang.srt.{name}")
 

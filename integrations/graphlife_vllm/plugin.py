@@ -27,8 +27,6 @@ def hook(settings: Settings) -> Survey:
     """Once for a process, which may hold one engine after another."""
     seams = releases.seams(releases.installed())
     found = _survey(seams.values(), settings)
-    if CAPTURE in found.off:
-        found.switch_off(releases.PROFILING, f"it needs {CAPTURE}")
     found.hook(seams, HOOKS)
     return found
 

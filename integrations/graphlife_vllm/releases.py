@@ -7,13 +7,20 @@ from typing import Any
 from packaging.version import Version
 
 from graphlife.adapters import Seam
-from graphlife.adapters.features import ALL_REDUCE, CAPTURE, CUSTOM_ALL_REDUCE, DCP, SHUTDOWN, SLEEP
+from graphlife.adapters.features import (
+    ALL_REDUCE,
+    CAPTURE,
+    CUSTOM_ALL_REDUCE,
+    DCP,
+    PROFILING,
+    SHUTDOWN,
+    SLEEP,
+)
 
 NEW = "0.35.0"
 TESTED = ("0.26.0", NEW)
 
 V1_CAPTURE = "V1 capture"
-PROFILING = "profiling"
 WORKSPACE = "workspace"
 
 SLEEP_TAGS = ("weights", "kv_cache")

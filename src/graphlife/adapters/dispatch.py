@@ -107,8 +107,12 @@ class Dispatch:
         return reduce.all_reduce(x) if reduce and self._takes(reduce, x) else None
 
     def all_gather(self, via: object, q: Tensor, dim: int) -> Tensor | None:
-        exchange = self._gathers.get((via, q.shape[1:])) if dim in (1, -2) else None
-        return exchange.all_gather_heads(q) if exchange and self._takes(exchange, q) else None
+        exchange = self.gatherer(via, q) if dim in (1, -2) else None
+        return exchange.all_gather_heads(q) if exchange else None
+
+    def gatherer(self, via: object, q: Tensor) -> DcpExchange | None:
+        exchange = self._gathers.get((via, q.shape[1:]))
+        return exchange if exchange and self._takes(exchange, q) else None
 
     def merger(self, via: object, out: Tensor, lse: Tensor) -> DcpExchange | None:
         exchange = self._merges.get((via, out.shape[1:]))

@@ -29,11 +29,11 @@ _T = TypeVar("_T")
 
 @attrs.define
 class _Kept:
-    """A `graphlife.Resource` that only keeps something of the engine's alive."""
+    """A `graphlife.Resource` that only keeps one of the engine's communicators alive."""
 
-    kind: str
+    kind = "communicator"
+    nbytes = 0
     name: str
-    nbytes: int
     subject: object
 
     def release(self) -> None:
@@ -79,7 +79,7 @@ class Engine:
         try:
             with self._entered(boot), contextlib.ExitStack() as inner:
                 for whose, native in self._natives.usable():
-                    boot.record(_Kept("communicator", whose, 0, native))
+                    boot.record(_Kept(whose, native))
                 if stage.size() != everyone.size():
                     inner.enter_context(self._entered(CaptureSession("stage", group=stage)))
                 yield

@@ -22,9 +22,8 @@ class Natives:
     def usable(self) -> Iterator[tuple[str, object]]:
         """One that is ``available`` may be ``disabled`` only outside captures."""
         for group, holder in self.holders():
-            for field, native in vars(holder).items():
-                is_off = getattr(native, "disabled", native is None)
-                if field.endswith("_comm") and getattr(native, "available", not is_off):
+            for native in (v for field, v in vars(holder).items() if field.endswith("_comm")):
+                if getattr(native, "available", not getattr(native, "disabled", native is None)):
                     yield f"{group}/{type(native).__name__}", native
 
     def take_aborts(self) -> list[Callable[[], object]]:

@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 from packaging.version import Version
 
-from graphlife.adapters.features import ALL_REDUCE, CAPTURE, DCP
+from graphlife.adapters.features import ALL_REDUCE, CAPTURE, DCP, NEED_CAPTURE
 from graphlife.adapters.settings import Settings
 from graphlife.core import events
 from graphlife.core.errors import GraphlifeError, summarize
@@ -91,7 +91,7 @@ class Survey:
             return
         self.on.remove(feature)
         self.off[feature] = reason
-        for needy in (ALL_REDUCE, DCP) if feature == CAPTURE else ():
+        for needy in NEED_CAPTURE if feature == CAPTURE else ():
             self.switch_off(needy, f"it needs {CAPTURE}")
 
     def lacks(self, troubles: Mapping[str, str]) -> None:
@@ -102,8 +102,8 @@ class Survey:
                 f"{self.engine} lacks what graphlife hooks into. Use a tested release, or unset "
                 f"GRAPHLIFE_STRICT to go on without these:{listed}"
             )
-        for feature, trouble in troubles.items():
-            self.switch_off(feature, trouble)
+        for feature in sorted(troubles, key=CAPTURE.__eq__):  # last, so each keeps its own reason
+            self.switch_off(feature, troubles[feature])
 
     def hook(self, seams: Mapping[str, Seam], hooks: Mapping[str, Hook]) -> None:
         """Wrap those of the features that are on, each with the hook of its name."""
