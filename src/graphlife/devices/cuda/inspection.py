@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import attrs
@@ -17,6 +17,7 @@ from graphlife.devices.cuda.native import Words, peek
 _LOWEST_ADDRESS = 1 << 32
 _FEW = 512
 _NCCL_KERNEL = re.compile(r"nccl(Dev|Sym\w*Dev)?Kernel")
+_INVALID_VALUE = int(cu.CUresult.CUDA_ERROR_INVALID_VALUE)
 _TYPE = cu.CUgraphNodeType
 _POINTERLESS = {
     int(getattr(_TYPE, f"CU_GRAPH_NODE_TYPE_{name}"))
@@ -42,14 +43,12 @@ class Witness(NamedTuple):
     is_certain: bool
 
 
-@attrs.frozen
-class _Argument:
-    """The words of one parameter, over all nodes of one kernel."""
+class _Kernel(NamedTuple):
+    """The words of each parameter, over all nodes that launch one kernel."""
 
     symbol: str
-    sizes: tuple[int, ...]
-    parameter: int
-    words: Words
+    layout: _Layout
+    arguments: list[tuple[int, Words]]
 
 
 @attrs.define
@@ -64,28 +63,28 @@ class Reading:
     nodes: int = 0
     operands: dict[int, str] = attrs.Factory(dict)
     gaps: set[str] = attrs.Factory(set)
-    arguments: list[_Argument] = attrs.Factory(list)
+    kernels: list[_Kernel] = attrs.Factory(list)
 
     def addresses(self) -> set[int]:
         """Most that lie in no allocation are the host's, left in a parameter's padding."""
-        words = np.concatenate([np.zeros(0, np.int64), *(found.words for found in self.arguments)])
+        words = _words_of(self.kernels)
         words = np.sort(words[(words >= _LOWEST_ADDRESS) & (words < native.HIGHEST_ADDRESS)])
         return {*words[np.diff(words, prepend=0) != 0].tolist(), *self.operands}
 
     def nccl_words(self) -> set[int]:
         """What NCCL's kernels were passed: their buffers, unless one kernel has very many."""
-        ours = (found for found in self.arguments if _NCCL_KERNEL.search(found.symbol))
-        return {word for found in ours for word in found.words.tolist()}
+        return set(_words_of(k for k in self.kernels if _NCCL_KERNEL.search(k.symbol)).tolist())
 
     def witness(self, start: int, nbytes: int) -> Witness:
         """The best evidence that the graph points into this range. It is slow, and seldom asked."""
         return max(self._witnesses(start, start + nbytes), key=lambda found: found.is_certain)
 
     def _witnesses(self, start: int, end: int) -> Iterator[Witness]:
-        for argument in self.arguments:
-            if ((argument.words >= start) & (argument.words < end)).any():
-                is_pointer = symbols.is_pointer(argument.symbol, argument.sizes, argument.parameter)
-                yield Witness(symbols.readable(argument.symbol), is_pointer)
+        for symbol, layout, arguments in self.kernels:
+            for parameter, words in arguments:
+                if ((words >= start) & (words < end)).any():
+                    is_pointer = symbols.is_pointer(symbol, tuple(n for _, n in layout), parameter)
+                    yield Witness(symbols.readable(symbol), is_pointer)
         yield from (Witness(kind, True) for at, kind in self.operands.items() if start <= at < end)
 
 
@@ -97,6 +96,11 @@ def read_capture(stream: int) -> Reading:
     if status == cu.CUresult.CUDA_SUCCESS and is_active:
         _read_graph(int(graph), reading)
     return reading
+
+
+def _words_of(kernels: Iterable[_Kernel]) -> Words:
+    parts = [words for kernel in kernels for _, words in kernel.arguments]
+    return np.concatenate([np.zeros(0, np.int64), *parts], axis=None)
 
 
 def _read_graph(graph: int, reading: Reading) -> None:
@@ -147,13 +151,15 @@ def _read_other(node: int, reading: Reading) -> None:
 def _read_kernel(function: int, launches: npt.NDArray[Any], rows: Words, reading: Reading) -> None:
     name, layout = ctypes.c_char_p(), _layout(function)
     native.call("cuFuncGetName", ctypes.byref(name), function)
-    symbol, sizes = (name.value or b"").decode(), tuple(size for _, size in layout)
     tables, extras = launches["arguments"][rows], launches["extra"][rows]
     found = [*_listed(tables[tables != 0], layout), *_packed(extras[tables == 0], layout)]
-    for parameter, words in found:
-        if words.size > _FEW:  # most words are the same in each node as in the one before
-            words = np.concatenate([words[0], words[1:][words[1:] != words[:-1]]])
-        reading.arguments.append(_Argument(symbol, sizes, parameter, words.reshape(-1)))
+    arguments = [(at, _thinned(words) if words.size > _FEW else words) for at, words in found]
+    reading.kernels.append(_Kernel((name.value or b"").decode(), layout, arguments))
+
+
+def _thinned(rows: Words) -> Words:
+    """Most words are the same in each node as in the one before."""
+    return np.concatenate([rows[0], rows[1:][rows[1:] != rows[:-1]]])
 
 
 def _layout(function: int) -> _Layout:
@@ -164,7 +170,7 @@ def _layout(function: int) -> _Layout:
     layout: list[tuple[int, int]] = []
     while not (status := ask(function, len(layout), *into)):
         layout.append((offset.value, size.value))
-    if status != cu.CUresult.CUDA_ERROR_INVALID_VALUE:
+    if status != _INVALID_VALUE:
         raise DriverError(f"cuFuncGetParamInfo failed with error {status}")
     return tuple(layout)
 

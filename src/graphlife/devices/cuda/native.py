@@ -54,13 +54,9 @@ def slots(results: npt.NDArray[Any]) -> Sequence[int]:
 
 def peek(starts: Words, count: int) -> Words:
     """A row of ``count`` words from each of these addresses in our own process."""
-    if not count or not len(starts):
-        return np.zeros((len(starts), count), np.int64)
-    first = int(starts.min())
-    rows: npt.NDArray[Any] = np.ndarray(
-        (int(starts.max()) - first + 1,), f"V{8 * count}", _address_space(), first - 1, (1,)
-    )
-    return rows[starts - first].view(np.int64).reshape(-1, count)
+    if not count:
+        return np.zeros((len(starts), 0), np.int64)
+    return _rows(count)[starts - 1].view(np.int64).reshape(-1, count)
 
 
 def clear_stack() -> None:
@@ -84,6 +80,7 @@ def _stack_bytes() -> int:
 
 
 @functools.cache
-def _address_space() -> memoryview:
-    """It starts at address 1, because numpy refuses a null buffer."""
-    return memoryview((ctypes.c_char * HIGHEST_ADDRESS).from_address(1))
+def _rows(count: int) -> npt.NDArray[Any]:
+    """Every run of ``count`` words there is, from address 1, since numpy refuses a null buffer."""
+    everything = memoryview((ctypes.c_char * HIGHEST_ADDRESS).from_address(1))
+    return np.ndarray((HIGHEST_ADDRESS - 8 * count,), f"V{8 * count}", everything, 0, (1,))
