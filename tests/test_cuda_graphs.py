@@ -1,10 +1,11 @@
 """What only CUDA has: foreign graphs, pools, streams, and a context that can be lost."""
 
 import threading
+from unittest import mock
 
 import pytest
 import torch
-from helpers import capture_foreign, communicator, declared, names, part, session, total
+from helpers import capture_foreign, capture_in, communicator, declared, names, part, session, total
 
 from graphlife import CaptureSession, ChannelBroken, GraphlifeError, StaleGraph, UsageError
 from graphlife.core.device import resolve
@@ -263,3 +264,23 @@ def test_a_busy_device_holds_everything_back_until_the_next_close(run, is_driver
         assert (boot.state, names(boot.resources)) == ("broken", ["step"])
         torch.cuda.synchronize()
         boot.close()
+
+
+def test_each_capture_is_an_nvtx_range_even_if_it_fails(run, style):
+    @run()
+    def _(me):
+        x, nvtx = torch.zeros(4, device="cuda"), torch.cuda.nvtx
+        with (
+            mock.patch.object(nvtx, "range_start", wraps=nvtx.range_start) as start,
+            mock.patch.object(nvtx, "range_end", wraps=nvtx.range_end) as end,
+            pytest.raises(ZeroDivisionError),
+            session(me, "bøot") as boot,
+        ):
+            kept = capture_in(
+                boot, style, "step", lambda: (x + 1, start.call_count, end.call_count)
+            )
+            capture_in(boot, style, "bad", lambda: (x + 1, 1 / 0))
+        assert kept[1][1:] == (1, 0) and start.call_count == end.call_count == 2
+        label = "step" if style == "own" else "foreign/0"
+        assert start.call_args_list[0].args == (f"graphlife capture '{label}' of 'b\\xf8ot'",)
+        del kept

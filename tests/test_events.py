@@ -1,9 +1,11 @@
 """The log: complete, flushed, versioned, and no trouble to the host program."""
 
+import json
 import logging
 
 import pytest
 import structlog
+import torch
 from helpers import communicator, part, python, read_events, session, wait_for
 
 from graphlife import CaptureAborted, CaptureSession, configure_logging
@@ -23,6 +25,10 @@ def test_each_rank_logs_every_step_to_its_own_file(run, tmp_path):
     for rank in (0, 1):
         events = read_events(tmp_path / "logs", rank)
         assert {(event["graphlife"], event["rank"]) for event in events} == {(1, rank)}
+        assert [event["sequence"] for event in events] == [*range(len(events))]
+        kinds = {event["serial"]: event["kind"] for event in events if "serial" in event}
+        (held,) = (event["holds"] for event in events if "holds" in event)
+        assert [kinds[serial] for serial in held] == ["channel", "pinned"]
         assert [event["event"] for event in events if event.get("session") == "boot"] == [
             "session.opened",
             "capture.started",
@@ -73,16 +79,35 @@ def test_the_hosts_logging_is_left_alone(run, tmp_path):
         assert read_events(tmp_path, 0)[-1]["event"] == "session.committed"
 
 
-def test_an_unwritable_folder_warns_once_and_fails_nothing(tmp_path, caplog):
+@pytest.mark.parametrize("folder", ["file/logs", "full"])
+def test_an_unwritable_folder_or_a_full_disk_warns_once_and_fails_nothing(tmp_path, caplog, folder):
     (tmp_path / "file").touch()
-    configure_logging(tmp_path / "file" / "logs")
+    (tmp_path / "full").mkdir()
+    (tmp_path / "full" / "rank-0.jsonl").symlink_to("/dev/full")
+    configure_logging(tmp_path / folder)
+    x = torch.zeros(1)
     try:
-        with CaptureSession("boot", device="cpu") as boot:
+        with CaptureSession("boot", device="cpu") as boot, boot.capture("step") as graph:
+            x.add_(1)
+        graph.replay()
+        boot.close()
+    finally:
+        configure_logging(None)
+    assert x.item() == 1
+    assert ["events are being lost" in message for message in caplog.messages] == [True]
+
+
+def test_a_dash_sends_the_events_to_standard_error(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    configure_logging("-")
+    try:
+        with CaptureSession("boot", device="cpu"):
             pass
     finally:
         configure_logging(None)
-    assert boot.state == "committed"
-    assert ["events are being lost" in message for message in caplog.messages] == [True]
+    opened, committed = map(json.loads, capsys.readouterr().err.splitlines())
+    assert (opened["event"], committed["sequence"]) == ("session.opened", opened["sequence"] + 1)
+    assert not [*tmp_path.iterdir()]
 
 
 def test_an_error_reaches_standard_error_without_any_set_up():
@@ -95,4 +120,6 @@ def test_an_error_reaches_standard_error_without_any_set_up():
     )
     done = python("-c", program, env={"RANK": "5"}, timeout=120)
     assert done.stdout == ""
-    assert "[rank 5] 'boot' failed with KeyError: 'lost'" in done.stderr
+    assert done.stderr.endswith(
+        "graphlife error session.failed: [rank 5] 'boot' failed with KeyError: 'lost'\n"
+    )

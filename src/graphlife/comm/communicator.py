@@ -194,8 +194,6 @@ class Communicator(abc.ABC):
     def _lane(self, site: Site, operation: Operation, x: Tensor) -> Lane:
         channel = self._channels.for_call(site.owner)
         channel.admit(site.capture)
-        if site.capture is not None:
-            site.capture.guard(channel.mailbox.error, channel.check)
         return Lane(channel, self._layout, self._plans[operation].schedule(x.nbytes), x.nbytes)
 
     def _require_open(self) -> Fallback:

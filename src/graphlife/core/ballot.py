@@ -15,6 +15,7 @@ from torch._C._distributed_c10d import Store
 from graphlife.core import events, faults
 from graphlife.core.deadline import Deadline
 from graphlife.core.errors import summarize
+from graphlife.core.identity import process_id
 from graphlife.core.team import STORE_PATIENCE, Team
 
 Json = dict[str, Any]
@@ -140,7 +141,9 @@ class Ballot:
         return dict(sorted((json.loads(line) for line in lines), key=lambda vote: vote[0]))
 
     def _propose(self, store: Store, outcome: Json) -> bytes:
-        return store.compare_set(self._decision, "", json.dumps(outcome))
+        """The signature lets a report tell which logs are of one run, whatever their clocks say."""
+        signed = {**outcome, "decider": process_id()}
+        return store.compare_set(self._decision, "", json.dumps(signed))
 
     def _read_and_leave(self, store: Store, outcome: bytes) -> None:
         self._outcome = json.loads(outcome)

@@ -124,8 +124,13 @@ class Capture:
             self.owner.add(entry)
             self.owner.graphs[self.label] = (graph, entry)
             self.owner.manifest += self._items
-        seconds = time.monotonic() - self._began
-        events.info("capture.finished", seconds=seconds, collectives=self._calls, **self._fields)
+        events.info(
+            "capture.finished",
+            seconds=time.monotonic() - self._began,
+            collectives=self._calls,
+            holds=sorted(graph._held),
+            **self._fields,
+        )
         return entry
 
     def discard(self, error: BaseException) -> None:

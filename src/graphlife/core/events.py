@@ -4,23 +4,28 @@ The structlog pipeline is private, so the host program's structlog and ``logging
 never changed. Warnings and errors also go to the standard logger named ``graphlife``.
 """
 
+import itertools
 import logging
 import os
 import socket
+import sys
 import time
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 import structlog
 
 from graphlife.core.errors import UsageError
-from graphlife.core.identity import global_rank
+from graphlife.core.identity import global_rank, process_id
 
 FORMAT_VERSION = 1
+STANDARD_ERROR = "-"
 
 _console = logging.getLogger("graphlife")
 
 
-class _Files:
+class _Sink:
     """Appends each line with a single write, and keeps no file open between events."""
 
     def __init__(self) -> None:
@@ -33,33 +38,38 @@ class _Files:
 
     def msg(self, line: str) -> None:
         directory = self.directory
-        path = Path(directory, f"rank-{global_rank()}.jsonl")
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("ab", buffering=0) as file:
-                file.write(line.encode() + b"\n")
-        except OSError as error:
+            if directory == STANDARD_ERROR:
+                print(f"{line}\n", end="", file=sys.stderr, flush=True)
+            else:
+                path = Path(directory, f"rank-{global_rank()}.jsonl")
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with path.open("ab", buffering=0) as file:
+                    file.write(line.encode() + b"\n")
+        except (OSError, ValueError) as error:  # the latter from a stream that is closed
             if directory not in self._unwritable:
                 self._unwritable.add(directory)
-                _console.warning(
-                    "[rank %d] events are being lost (%s). Choose a writable log folder.",
-                    global_rank(),
-                    error,
-                )
+                message = f"events are being lost ({error}). Choose a writable log folder."
+                _say(logging.WARNING, "log.unwritable", message)
 
 
-_files = _Files()
-_pipeline = structlog.BoundLogger(_files, [structlog.processors.JSONRenderer()], {})
+_sink = _Sink()
+_pipeline = structlog.BoundLogger(_sink, [structlog.processors.JSONRenderer()], {})
+_sequences: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
 
 
 def configure_logging(directory: str | os.PathLike[str] | None) -> None:
     """Append this process's events to ``rank-<rank>.jsonl`` in ``directory``.
 
-    The call overrides ``GRAPHLIFE_LOG_DIR``. ``None`` turns the files off.
+    The call overrides ``GRAPHLIFE_LOG_DIR``. ``None`` turns the files off, and ``"-"`` sends the
+    events to standard error.
     """
     if directory is not None and not isinstance(directory, str | os.PathLike):
         raise UsageError(f"the log folder is {directory!r}. Pass a path, or None for no files.")
-    _files.chosen = str(Path(directory).absolute()) if directory else ""
+    if directory == STANDARD_ERROR:
+        _sink.chosen = STANDARD_ERROR
+    else:
+        _sink.chosen = str(Path(directory).absolute()) if directory else ""
 
 
 def info(event: str, **fields: object) -> None:
@@ -68,16 +78,22 @@ def info(event: str, **fields: object) -> None:
 
 def warning(event: str, message: str, **fields: object) -> None:
     _write("warning", event, {"message": message, **fields})
-    _console.warning("[rank %d] %s", global_rank(), message)
+    _say(logging.WARNING, event, message)
 
 
 def error(event: str, message: str, **fields: object) -> None:
     _write("error", event, {"message": message, **fields})
-    _console.error("[rank %d] %s", global_rank(), message)
+    _say(logging.ERROR, event, message)
+
+
+def _say(level: int, event: str, message: str) -> None:
+    """``graphlife report`` knows these lines, so that a server's plain log is of use to it."""
+    name = logging.getLevelName(level).lower()
+    _console.log(level, "graphlife %s %s: [rank %d] %s", name, event, global_rank(), message)
 
 
 def _write(level: str, event: str, fields: dict[str, object]) -> None:
-    if _files.directory:
+    if _sink.directory:
         _pipeline.msg(
             event,
             graphlife=FORMAT_VERSION,
@@ -86,5 +102,7 @@ def _write(level: str, event: str, fields: dict[str, object]) -> None:
             rank=global_rank(),
             host=socket.gethostname(),
             pid=os.getpid(),
+            process=process_id(),
+            sequence=next(_sequences[process_id()]),
             **fields,
         )

@@ -19,12 +19,13 @@ class Graph:
     It comes from `CaptureSession.capture` or `CaptureSession.graphs`.
     """
 
-    __slots__ = ("__weakref__", "_alarms", "_label", "_launch", "_owner", "_pool")
+    __slots__ = ("__weakref__", "_alarms", "_held", "_label", "_launch", "_owner", "_pool")
 
     def __init__(self, label: str, owner: str) -> None:
         self._label = label
         self._owner = owner
         self._pool: object = None
+        self._held: set[int] = set()  # the serials of the entries that it points at, for the log
         self._alarms: list[Alarm] = []  # changed only in place, since a foreign graph shares it
         self._launch: Callable[[], None]
         self._refuse("its capture has not finished")

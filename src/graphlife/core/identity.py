@@ -1,10 +1,21 @@
 """Who this process is, for errors and events."""
 
+import functools
 import os
+import secrets
 
 import torch.distributed as dist
 
 _last_seen: int | None = None
+
+
+@functools.cache
+def process_id() -> str:
+    """Unlike a host name and a pid, it differs from one start of a container to the next."""
+    return secrets.token_hex(6)
+
+
+os.register_at_fork(after_in_child=process_id.cache_clear)
 
 
 def global_rank() -> int:

@@ -97,7 +97,7 @@ class Rounds:
             ],
         }
         where = {"session": "/".join(path), "purpose": purpose, "ballot": ballot.key}
-        events.info("vote.cast", digest=vote["digest"], **where)
+        events.info("vote.cast", digest=vote["digest"], ranks=self.ranks, **where)
 
         def otherwise(missing: list[int]) -> Json:
             if ballot.trouble is not None:
@@ -116,15 +116,16 @@ class Rounds:
             )
             if "abort" not in outcome:
                 self.team.absent -= set(self.ranks)
-                events.info("vote.decided", agreed=True, **where)
+                events.info("vote.decided", agreed=True, decider=outcome["decider"], **where)
                 return Agreed(dict(outcome.get("payloads", ())), ballot.key)
             abort = self._heard(outcome)
             if "compare" in outcome:
                 abort = self._explain(abort, ballot.key, items, **outcome["compare"])
         except RuntimeError as error:
             abort = self._store_lost(path, error)
-        event = "vote.unknown" if isinstance(abort, StoreLost) else "vote.decided"
-        events.info(event, agreed=False, culprit=abort.rank, reason=abort.reason, **where)
+            events.info("vote.unknown", agreed=False, **_fields(abort, {}), **where)
+        else:
+            events.info("vote.decided", agreed=False, **_fields(abort, outcome), **where)
         return abort
 
     def veto(self, abort: Abort) -> Abort:
@@ -133,14 +134,17 @@ class Rounds:
         if len(self.ranks) == 1:
             return abort
         try:
-            # A peer may have used rounds to fail nested scopes that this rank never entered.
-            while not (first := self._heard(self._next().veto(abort.as_outcome()))).covers(
-                abort.scope
-            ):
-                events.info("vote.skipped", session="/".join(first.scope), reason=first.reason)
+            while True:  # a peer may have failed nested scopes that this rank never entered
+                ballot = self._next()
+                first = self._heard(outcome := ballot.veto(abort.as_outcome()))
+                is_ours = first.covers(abort.scope)
+                event = "vote.vetoed" if is_ours else "vote.skipped"
+                where = {"session": "/".join(first.scope), "ballot": ballot.key}
+                events.info(event, **_fields(first, outcome), **where)
+                if is_ours:
+                    return first
         except RuntimeError as error:
             return self._store_lost(abort.scope, error)
-        return first
 
     def abort_ahead(self, path: Path) -> Abort | None:
         """What a peer has decided for ``path``, in a round that this rank has yet to reach."""
@@ -213,6 +217,16 @@ class Rounds:
 
 def name_ranks(ranks: list[int]) -> str:
     return ", ".join(f"rank {rank}" for rank in ranks)
+
+
+def _fields(abort: Abort, outcome: Json) -> Json:
+    return {
+        "decider": outcome.get("decider"),
+        "culprit": abort.rank,
+        "reason": abort.reason,
+        "absent": abort.absent,
+        "differs": "compare" in outcome,
+    }
 
 
 def _has_expired(votes: dict[int, Json]) -> bool:

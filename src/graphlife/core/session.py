@@ -307,6 +307,7 @@ def current_session() -> CaptureSession | None:
 
 def _warn_if_unclosed(owner: Owner) -> None:
     if count := len(owner.live_entries()):
+        events.info("session.dropped", session=owner.name)
         warnings.warn(
             f"CaptureSession {owner.name!r} was dropped on rank {owner.rounds.team.rank} with "
             f"{count} resources, which stay allocated. Call close() on every rank.",

@@ -4,11 +4,14 @@ import functools
 
 import torch
 
+from graphlife.core import capture
 from graphlife.core.device import Device, factories
+from graphlife.devices import nvtx
 from graphlife.devices.cpu.device import CpuDevice
 
 
 def register() -> None:
+    capture.followers.append(nvtx.follow)
     cpu = CpuDevice()
     factories["cpu"] = lambda index: cpu
     factories["cuda"] = lambda index: _cuda(torch.cuda.current_device() if index is None else index)

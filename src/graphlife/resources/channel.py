@@ -4,6 +4,7 @@ import enum
 from collections.abc import Callable
 
 from graphlife.core import events, faults
+from graphlife.core.capture import Capture
 from graphlife.core.deadline import GRACE, Deadline
 from graphlife.core.device import Mailbox
 from graphlife.core.errors import CaptureAborted, ChannelBroken, HandleGone
@@ -76,7 +77,7 @@ class Channel:
         self.owner.manifest.append(Item(f"channel {self.name!r}", self.mesh.ranks))
         events.info("channel.opened", ranks=self.mesh.group, **self._entry.fields())
 
-    def admit(self, capture: object) -> None:
+    def admit(self, capture: Capture | None) -> None:
         """Let the next collective in: after the last one, even if that ran on another stream."""
         self.check()
         stream = self.owner.device.stream()
@@ -84,6 +85,9 @@ class Channel:
             case (earlier, other) if earlier is capture and other != stream:
                 self.owner.device.follow(other)
         self._last_use = (capture, stream)
+        if capture is not None:
+            capture.guard(self.mailbox.error, self.check)
+            capture.graph._held.add(self._entry.serial)
 
     def check(self) -> None:
         """Raise `ChannelBroken` if a collective has given up. It does not wait for the device."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable
 import torch
 
 from graphlife.core.capture import Capture
+from graphlife.core.graph import Graph
 from graphlife.core.ledger import Entry, Phase, ResourceInfo, Step
 from graphlife.core.owner import Owner
 from graphlife.devices.storages import Sighting
@@ -42,10 +43,11 @@ class Hold:
             if not self._users:
                 self.entry.close()
 
-    def serve(self, graph: object, on_end: list[Callable[[], object]]) -> None:
+    def serve(self, graph: Graph, on_end: list[Callable[[], object]]) -> None:
         """Last at least until ``on_end`` is run, which is the end of ``graph``."""
         if graph not in self._users:
             self.join(graph)
+            graph._held.add(self.entry.serial)
             on_end.append(lambda: self.leave(graph))
 
 
@@ -78,6 +80,7 @@ def pin(capture: Capture, sightings: Iterable[Sighting]) -> list[StorageHold]:
                 info = ResourceInfo(PINNED, str(seen), seen.nbytes, owner.name)
                 hold = StorageHold(seen, info, owner)
             hold.join(graph)
+            graph._held.add(hold.entry.serial)
             pins.append(hold)
     return pins
 

@@ -77,6 +77,7 @@ class Registration:
             or any(map(self._blocks().at, use.words))
         ):
             self.users.add(use)
+            use.graph._held.add(self.entry.serial)
             use.entry.on_close.append(lambda: self.users.discard(use))
 
     def __str__(self) -> str:
