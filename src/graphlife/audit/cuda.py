@@ -31,6 +31,7 @@ _shared_pools: set[Pool] = set()
 
 class _CudaRecording(Protocol):
     stream: torch.cuda.Stream
+    nbytes: int
     pool: Pool | None
     """Of a graph that has a pool to itself, known only once the capture has ended."""
 
@@ -45,7 +46,8 @@ class Trace:
         self._traced = Traced()
         self._survey = Survey.of(capture.owner)
         pool = self._recording.pool
-        own = [block for block in Blocks(pool).all if block.is_active] if pool else []
+        self._pool_before = Blocks(pool) if pool else None
+        own = [b for b in self._pool_before.all if b.is_active] if self._pool_before else []
         _shared_pools.update([pool] if pool else [])
         self._older = {block.address for block in own}
         # Holding them costs no memory, since a capture allocates only from its own pool.
@@ -62,7 +64,8 @@ class Trace:
         traced.nodes, traced.gaps, traced.pools = self._reading.nodes, self._reading.gaps, {pool}
         if not allocator.is_readable():
             traced.gaps.add("this allocator backend does not list its blocks")
-        own = Blocks(pool)
+        # Only its extent matters here, and most graphs fit into what a shared pool already has.
+        own = Blocks(pool) if self._recording.nbytes or not self._pool_before else self._pool_before
         traced.outputs = self._outputs(own)
         traced.witness = functools.partial(_witness, self._reading)
 
@@ -113,6 +116,8 @@ class Trace:
         for address in known:
             if (block := now.at(address)) is None:
                 foreign.append(address)
+            elif block.pool == self._recording.pool:  # it grew by no more than was freed meanwhile
+                continue
             elif block.is_active:
                 if address < block.address + block.requested:
                     blocks[block] = None
