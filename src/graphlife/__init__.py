@@ -1,26 +1,43 @@
 """CUDA graph capture as a transaction: all ranks keep everything, or all ranks keep nothing."""
 
-from graphlife import audit as _audit
-from graphlife import devices as _devices
-from graphlife import nccl, testing
-from graphlife import resources as _resources
-from graphlife.audit.watch import watch
-from graphlife.comm.all_reduce import OneShotAllReduce
-from graphlife.comm.dcp import DcpExchange
-from graphlife.core.auditing import Finding
-from graphlife.core.errors import (
-    CaptureAborted,
-    ChannelBroken,
-    GraphlifeError,
-    StaleGraph,
-    UsageError,
-)
-from graphlife.core.events import configure_logging
-from graphlife.core.graph import Graph
-from graphlife.core.ledger import Resource, live_resources
-from graphlife.core.session import CaptureSession, current_session
-from graphlife.resources.teardown import shutdown
-from graphlife.resources.workspace import Workspace
+import importlib as _importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from graphlife._api import (
+        CaptureAborted,
+        CaptureSession,
+        ChannelBroken,
+        DcpExchange,
+        Finding,
+        Graph,
+        GraphlifeError,
+        OneShotAllReduce,
+        Resource,
+        StaleGraph,
+        UsageError,
+        Workspace,
+        configure_logging,
+        current_session,
+        live_resources,
+        nccl,
+        shutdown,
+        testing,
+        watch,
+    )
+else:
+
+    def __getattr__(name: str) -> object:
+        """Imports torch at first use, since ``graphlife report`` does without its 500 MiB."""
+        if name not in __all__:
+            raise AttributeError(f"module 'graphlife' has no attribute {name!r}")
+        api = _importlib.import_module("graphlife._api")
+        globals().update({public: getattr(api, public) for public in __all__})
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "CaptureAborted",
@@ -43,7 +60,3 @@ __all__ = [
     "testing",
     "watch",
 ]
-
-_devices.register()
-_resources.register()
-_audit.register()

@@ -1,5 +1,6 @@
 """``graphlife bench``: times the schedules and the group's collective, and stores the plans."""
 
+import argparse
 import contextlib
 import functools
 import logging
@@ -12,11 +13,13 @@ import torch.distributed as dist
 from rich.console import Console
 from rich.progress import Progress
 
+from graphlife.cli import common
 from graphlife.comm import calibration
 from graphlife.comm.all_reduce import OneShotAllReduce
 from graphlife.comm.calibration import Calibration, Topology
 from graphlife.comm.dcp import DcpExchange
 from graphlife.comm.schedules import Operation, Plan, Schedule, always, fitted_plan
+from graphlife.core.device import TRANSPORTS
 from graphlife.core.errors import GraphlifeError
 from graphlife.core.session import CaptureSession
 from graphlife.testing import Rank, run_ranks
@@ -31,7 +34,17 @@ _TIMEOUT = 3600.0
 _Call = Callable[[], torch.Tensor]
 
 
-def run(ranks: int, device: str, transport: str) -> int:
+def describe(options: argparse.ArgumentParser) -> None:
+    common.add_ranks(options, 2, "one for each visible GPU")
+    options.add_argument(
+        "--transport", choices=("auto", *TRANSPORTS), default="auto", help="default: auto"
+    )
+
+
+@common.without_traceback
+def main(chosen: argparse.Namespace) -> int:
+    device, transport = common.device_of(chosen), chosen.transport
+    ranks = chosen.ranks or common.one_rank_for_each_gpu(device)
     calibration.save({})  # so that an unwritable file is found before the work is done
     if device == "cuda" and ranks > torch.cuda.device_count():
         print("Ranks share a GPU, so the figures say nothing of a link between GPUs.", flush=True)

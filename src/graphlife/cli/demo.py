@@ -1,5 +1,6 @@
 """``graphlife demo``: three transactions and a decode, told from what the ranks observed."""
 
+import argparse
 import collections
 import contextlib
 import logging
@@ -10,6 +11,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
+from graphlife.cli import common
 from graphlife.cli.decoder import LAYERS, WINDOW, Decoder
 from graphlife.comm.all_reduce import OneShotAllReduce
 from graphlife.core.errors import CaptureAborted, summarize
@@ -69,6 +71,7 @@ class _Runner:
 
     def _capture(self, name: str, layers: int, *, fail: bool) -> None:
         with CaptureSession(name) as self.sessions[name]:
+            self.sessions[name].defer("its output", lambda: self.predictions.pop(name, None))
             self.model(self.window, layers)
             with self.sessions[name].capture("decode"):
                 self.predictions[name] = self.model(self.window, layers)
@@ -126,8 +129,14 @@ _TITLES = (
 _EXPECTED_STATES = ["rolled_back", "rolled_back", "committed", "closed"]
 
 
-def run(ranks: int, device: str) -> int:
+def describe(options: argparse.ArgumentParser) -> None:
+    common.add_ranks(options, 1, "2")
+
+
+@common.without_traceback
+def main(chosen: argparse.Namespace) -> int:
     """Print the story, and return an exit status that says whether it ended as it must."""
+    ranks, device = chosen.ranks or 2, common.device_of(chosen)
     console = Console(markup=False, highlight=False, soft_wrap=True)
     console.print(f"graphlife demo: {ranks} ranks on {device}. The tables show rank 0's ledger.")
     stories = [story for story in run_ranks(_play, ranks, device=device, timeout=600) if story]

@@ -1,32 +1,42 @@
 """``graphlife run``: an unmodified script, under `graphlife.watch`."""
 
+import argparse
 import sys
 import types
-from collections.abc import Callable
 from pathlib import Path
 
 from graphlife.audit.watch import watch
-from graphlife.core.errors import UsageError
+from graphlife.cli.common import complain
+from graphlife.core.errors import GraphlifeError, UsageError
 
 
-def prepare(command: list[str], *, strict: bool) -> Callable[[], None]:
-    """Returns what runs the script, whose exception or exit is then its own.
+def describe(options: argparse.ArgumentParser) -> None:
+    options.add_argument(
+        "--strict", action="store_true", help="check before every replay, and refuse a bad one"
+    )
+    options.add_argument("script")
+    options.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
+
+
+def main(chosen: argparse.Namespace) -> int:
+    """The script's exception or exit is its own.
 
     ``runpy`` would take ``__main__`` away again while threads and exit handlers still need it.
     """
-    path = Path(command[0]).absolute()
+    path = Path(chosen.script).absolute()
     try:
         source = path.read_bytes()
+        watch(strict=chosen.strict)
     except OSError as error:
-        raise UsageError(f"cannot read {command[0]!r} ({error}). Pass a Python script.") from None
-    watch(strict=strict)
-
-    def run() -> None:
-        sys.argv = command
-        if not sys.flags.safe_path:
-            sys.path[0] = str(path.resolve().parent)
-        main = sys.modules["__main__"] = types.ModuleType("__main__")
-        main.__file__ = str(path)
-        exec(compile(source, path, "exec"), vars(main))
-
-    return run
+        return complain(
+            UsageError(f"cannot read {chosen.script!r} ({error}). Pass a Python script.")
+        )
+    except GraphlifeError as error:
+        return complain(error)
+    sys.argv = chosen.words[chosen.words.index(chosen.script, 1) :]  # argparse would drop a ``--``
+    if not sys.flags.safe_path:
+        sys.path[0] = str(path.resolve().parent)
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    module.__file__ = str(path)
+    exec(compile(source, path, "exec"), vars(module))
+    return 0

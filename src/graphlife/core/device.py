@@ -1,6 +1,7 @@
 """What a transaction needs from a device. ``graphlife.devices`` supplies CUDA and the CPU."""
 
 import ctypes
+import importlib
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Protocol
@@ -131,6 +132,7 @@ factories: dict[str, Callable[[int | None], Device]] = {}
 
 def resolve(device: DeviceLike | None, whose: str) -> Device:
     """The named device; by default the current GPU, else the CPU."""
+    importlib.import_module("graphlife._api")  # a class that was unpickled has come by another way
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     remedy = "Pass 'cpu', 'cuda' or 'cuda:<index>'."

@@ -1,0 +1,50 @@
+"""What the subcommands that start ranks share."""
+
+import argparse
+import functools
+import sys
+from collections.abc import Callable
+
+import torch
+
+from graphlife.core.errors import GraphlifeError
+from graphlife.resources.channel import MAX_RANKS
+
+_Main = Callable[[argparse.Namespace], int]
+
+
+def add_ranks(options: argparse.ArgumentParser, least: int, default: str) -> None:
+    options.add_argument(
+        "--ranks",
+        type=int,
+        choices=range(least, MAX_RANKS + 1),
+        metavar="N",
+        help=f"processes, {least} to {MAX_RANKS} (default: {default})",
+    )
+    options.add_argument(
+        "--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU, else cpu"
+    )
+
+
+def device_of(chosen: argparse.Namespace) -> str:
+    return str(chosen.device or ("cuda" if torch.cuda.device_count() else "cpu"))
+
+
+def one_rank_for_each_gpu(device: str) -> int:
+    return max(2, min(torch.cuda.device_count() if device == "cuda" else 0, MAX_RANKS))
+
+
+def complain(error: GraphlifeError) -> int:
+    print(f"graphlife: {error.args[0]}", file=sys.stderr)
+    return 1
+
+
+def without_traceback(main: _Main) -> _Main:
+    @functools.wraps(main)
+    def guarded(chosen: argparse.Namespace) -> int:
+        try:
+            return main(chosen)
+        except GraphlifeError as error:
+            return complain(error)
+
+    return guarded

@@ -1,0 +1,195 @@
+"""The geometry of the page. Places are in percent. No chart grows with the log."""
+
+import bisect
+import collections
+import itertools
+from typing import NamedTuple
+
+import msgspec
+
+from graphlife.report import words
+from graphlife.report.process import PINNED, Process, Span
+from graphlife.report.runs import Run
+
+OTHERS = "other owners"
+
+_COLUMNS = 400
+_COLOURS = 7
+_DEEPEST = 2
+_LONG_IDLE, _SHORTENED = 0.2, 0.03  # of the time in which something is open
+_MOST_HOLDINGS, _MOST_LABELS = 60, 120
+
+
+class Axis:
+    """Time, with idle stretches shortened: an engine boots in a minute, and serves for days."""
+
+    def __init__(self, run: Run) -> None:
+        busy = _busy(run)
+        total = sum(end - start for start, end in busy) or 1.0
+        self._start = run.start
+        self._times, places = [run.start], [0.0]
+        cuts = []
+        for start, end in [*busy, (run.end, run.end)]:
+            idle = start - self._times[-1]
+            is_cut = idle > _LONG_IDLE * total
+            cuts += [(len(places), idle)] if is_cut else []
+            places.append(places[-1] + (_SHORTENED * total if is_cut else max(0.0, idle)))
+            places.append(places[-1] + end - start)
+            self._times += start, end
+        self._places = [100 * place / (places[-1] or 1.0) for place in places]
+        self.cuts = [
+            (self._places[n - 1], self._places[n], words.duration(idle)) for n, idle in cuts
+        ]
+
+    def place(self, time: float) -> float:
+        return _interpolate(time, self._times, self._places)
+
+    def ticks(self) -> list[tuple[float, str]]:
+        times = {
+            place: _interpolate(place, self._places, self._times) for place in range(0, 101, 20)
+        }
+        return [(place, words.duration(time - self._start)) for place, time in times.items()]
+
+
+class Bar(msgspec.Struct):
+    """Spans that would be too narrow to tell apart are drawn as one."""
+
+    span: Span
+    lane: int
+    left: float
+    right: float
+    count: int = 1
+
+    @property
+    def outcome(self) -> str:
+        return self.span.outcome.replace(" ", "-") or "unfinished"
+
+    @property
+    def tip(self) -> str:
+        span = self.span
+        whose = "" if span.kind == "session" else f" of {span.session}"
+        took = f"{span.outcome} after {words.duration(span.end - span.start)}"
+        more = f", and {self.count - 1:,} more" if self.count > 1 else ""
+        return f"{span.name}{whose}: {took if span.outcome else 'the log ends here'}{more}"
+
+
+class Memory(NamedTuple):
+    """``layers`` are SVG polygons by owner, the lowest first."""
+
+    peak: int
+    layers: dict[str, str]
+
+
+class Holding(NamedTuple):
+    """Graphs of one owner that hold the same resources, their pinned tensors aside."""
+
+    owner: str
+    graphs: tuple[str, ...]
+    resources: tuple[tuple[str, str], ...]
+
+
+def bars(process: Process, axis: Axis, lanes: int) -> list[Bar]:
+    """Sessions have a lane for each depth; captures and votes share the last."""
+    drawn: list[Bar] = []
+    latest: dict[tuple[int, str, str], Bar] = {}
+    depths = _depths(process)
+    for span, depth in zip(process.spans, depths, strict=True):
+        lane = depth if span.kind == "session" else lanes - 1
+        left, right = (
+            axis.place(min(t, process.end) - process.ahead) for t in (span.start, span.end)
+        )
+        key = lane, span.kind, span.outcome
+        if (last := latest.get(key)) and right - last.left < 100 / _COLUMNS:
+            last.right, last.count = right, last.count + 1
+        else:
+            latest[key] = Bar(span, lane, left, right)
+            drawn.append(latest[key])
+    return drawn
+
+
+def lanes(processes: list[Process]) -> int:
+    return 1 + max((1 + depth for p in processes for depth in _depths(p)), default=0)
+
+
+def largest_owners(processes: list[Process]) -> list[str]:
+    """Those that get a colour of their own."""
+    taken: collections.Counter[str] = collections.Counter()
+    for process in processes:
+        for resource in process.resources.values():
+            taken[resource.owner] += 0 if resource.kind == PINNED else resource.nbytes
+    owners = sorted(owner for owner, _ in (+taken).most_common(_COLOURS))
+    return owners + [OTHERS] * (len(+taken) > _COLOURS)
+
+
+def memory(process: Process, axis: Axis, owners: list[str]) -> Memory:
+    """Each column shows its fullest moment."""
+    held, corners = dict.fromkeys(owners, 0), [(0.0, [0] * len(owners))]
+
+    def column_of(change: tuple[float, str, int]) -> int:
+        return int(axis.place(change[0] - process.ahead) * (_COLUMNS - 1) / 100)
+
+    for column, changes in itertools.groupby(process.memory(), column_of):
+        fullest = list(held.values())
+        for _, owner, change in changes:
+            held[owner if owner in held else owners[-1]] += change
+            fullest = max(fullest, list(held.values()), key=sum)
+        corners += (column, fullest), (column + 1, list(held.values()))
+    corners.append((_COLUMNS, list(held.values())))
+
+    layers = {}
+    for number, owner in enumerate(owners):
+        tops = [(100 * column / _COLUMNS, sum(sizes[: number + 1])) for column, sizes in corners]
+        steps = (f"{a:.2f},{y} {b:.2f},{y}" for (a, y), (b, _) in itertools.pairwise(tops))
+        layers[owner] = f"0,0 {' '.join(steps)} 100,0"
+    return Memory(max(sum(sizes) for _, sizes in corners), layers)
+
+
+def holdings(process: Process) -> tuple[Holding, ...]:
+    """The latest, if there are many."""
+    groups = collections.defaultdict(list)
+    for span in process.spans:
+        if span.kind == "capture" and span.outcome == "finished":
+            held = [serial for serial in span.holds if serial in process.resources]
+            own = tuple(serial for serial in held if process.resources[serial].kind != PINNED)
+            groups[span.session, own].append(span)
+    found = []
+    for (owner, serials), spans in list(groups.items())[-_MOST_HOLDINGS:]:
+        resources = [process.resources[serial] for serial in serials]
+        listed = [
+            (r.kind, r.name + f", {words.size(r.nbytes)}" * bool(r.nbytes)) for r in resources
+        ]
+        others = {serial for span in spans for serial in span.holds} - {*serials}
+        if pins := [process.resources[serial] for serial in others & process.resources.keys()]:
+            amount = words.size(sum(pin.nbytes for pin in pins))
+            listed.append((PINNED, f"{words.counted(len(pins), 'tensor')} in all, {amount}"))
+        labels = [span.name for span in spans[:_MOST_LABELS]]
+        labels += [f"and {len(spans) - len(labels):,} more"] * (len(spans) > len(labels))
+        found.append(Holding(owner, tuple(labels), tuple(listed)))
+    return tuple(found)
+
+
+def _depths(process: Process) -> list[int]:
+    return [
+        min(s.session.count("/"), _DEEPEST) if s.kind == "session" else 0 for s in process.spans
+    ]
+
+
+def _busy(run: Run) -> list[tuple[float, float]]:
+    spans = sorted(
+        (span.start - p.ahead, max(span.start, min(span.end, p.end)) - p.ahead)
+        for p in run.ranks.values()
+        for span in p.spans
+    )
+    merged: list[tuple[float, float]] = []
+    for start, end in spans:
+        if merged and start <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(end, merged[-1][1])
+        else:
+            merged.append((start, end))
+    return merged
+
+
+def _interpolate(x: float, xs: list[float], ys: list[float]) -> float:
+    if (n := bisect.bisect(xs, x)) in (0, len(xs)):
+        return ys[-1 if n else 0]
+    return ys[n - 1] + (ys[n] - ys[n - 1]) * (x - xs[n - 1]) / (xs[n] - xs[n - 1])

@@ -1,0 +1,32 @@
+"""Reads what graphlife prints for people, which is all there is where events were not logged."""
+
+import re
+
+from graphlife.report.schema import NEWEST_FORMAT, Event
+
+_LINE = re.compile(
+    r"graphlife(?: (?P<level>warning|error) (?P<event>[a-z_.]+)|\.core\.errors\.CaptureAborted)"
+    r": \[rank (?P<rank>\d{1,9})\] (?P<message>.*)"
+)
+_FAILED = re.compile(r"'(.*?)' failed with (.*)")
+_ABORTED = re.compile(r"'(.*?)' is rolled back: ((?:(?:on )?rank (\d{1,9})\b(?! is at))?.*)")
+
+
+def parse(line: str, number: int) -> Event | None:
+    """Such lines have no time, so their number stands in for it."""
+    if not (found := _LINE.search(line)):
+        return None
+    event = Event(NEWEST_FORMAT, found["event"] or "session.aborted", number, int(found["rank"]))
+    event.level, event.message = found["level"] or "info", found["message"]
+    event.process, event.serial = f"console of rank {event.rank}", number
+    if event.event == "session.failed" and (failed := _FAILED.match(event.message)):
+        event.session, event.error = failed.groups()
+    elif event.event == "session.aborted":
+        if not (aborted := _ABORTED.match(event.message)):
+            return None
+        event.session, event.error = aborted[1], aborted[2]
+        event.culprit = int(aborted[3]) if aborted[3] else None
+        event.differs = "the first difference" in event.error
+    elif event.event == "audit.finding" and "did not come back" in event.message:
+        event.kind = "leaked"
+    return event

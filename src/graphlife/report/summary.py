@@ -1,0 +1,110 @@
+"""A report's content. ``--json`` prints it as it stands, so its names are a format."""
+
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+from graphlife.report import stalls, tallies, verdict, words
+from graphlife.report.findings import Problem, Remark, Wait
+from graphlife.report.reading import Source
+from graphlife.report.runs import Run
+from graphlife.report.schema import Unreadable
+from graphlife.report.tallies import GraphRow, OwnerRow, ResourceRow
+
+FORMAT_VERSION = 1
+
+_NOTABLE_SKEW = 0.5
+
+
+class RunRow(msgspec.Struct):
+    number: int
+    start: float | None
+    seconds: float | None
+    ranks: list[int]
+    verdict: str
+
+
+class RankRow(msgspec.Struct):
+    rank: int
+    host: str
+    pid: int
+    events: int
+    clock_ahead: float
+    position: str
+
+
+class Report(msgspec.Struct, kw_only=True):
+    graphlife_report: int = FORMAT_VERSION
+    ok: bool
+    verdict: str
+    problems: list[Problem]
+    waits: list[Wait]
+    warnings: list[Remark]
+    skipped: list[str]
+    notes: list[str]
+    run: int
+    runs: list[RunRow]
+    ranks: list[RankRow]
+    owners: list[OwnerRow]
+    graphs: list[GraphRow]
+    resources: list[ResourceRow]
+
+
+def summarize(runs: list[Run], sources: Sequence[Source], number: int | None) -> Report:
+    """Of the run with that number; else the last, or one that failed while the last was running."""
+    found = [verdict.problems(run) for run in runs]
+    if number is None:
+        failed = (n for n, run in enumerate(runs, 1) if found[n - 1] and run.overlaps(runs[-1]))
+        number = max(failed, default=len(runs))
+    elif not 1 <= number <= len(runs):
+        raise Unreadable(f"there is no run {number}. Pass 1 to {len(runs)}, or none for the last.")
+    run, problems = runs[number - 1], found[number - 1]
+    rows = [_run_row(n, each, found[n - 1]) for n, each in enumerate(runs, 1)]
+    ranks = [run.ranks[rank] for rank in sorted(run.ranks)] if run.is_timed else []
+    return Report(
+        ok=not problems,
+        verdict=rows[number - 1].verdict,
+        problems=problems,
+        waits=stalls.waits(run),
+        warnings=verdict.warnings(run),
+        skipped=[*filter(None, map(Source.skipped, sources)), *_skipped(run, len(runs))],
+        notes=[*_notes(run)],
+        run=number,
+        runs=rows,
+        ranks=[RankRow(p.rank, p.host, p.pid, p.events, p.ahead, p.position()) for p in ranks],
+        owners=tallies.owners(ranks),
+        graphs=tallies.graphs(ranks),
+        resources=tallies.resources(ranks),
+    )
+
+
+def _run_row(number: int, run: Run, problems: list[Problem]) -> RunRow:
+    text = problems[0].text if problems else f"nothing is wrong on {words.ranks(run.ranks)}."
+    start, seconds = (run.start, run.end - run.start) if run.is_timed else (None, None)
+    return RunRow(number, start, seconds, sorted(run.ranks), text)
+
+
+def _skipped(run: Run, runs: int) -> Iterator[str]:
+    if run.missing:
+        yield f"{words.ranks(run.missing)}: no log"
+    for process in run.processes:
+        if process.lost:
+            yield f"rank {process.rank}: {words.counted(process.lost, 'event')} not in these logs"
+    if runs > 1:
+        yield f"{words.counted(runs - 1, 'other run')}; choose one with --run"
+
+
+def _notes(run: Run) -> Iterator[str]:
+    if not run.is_timed:
+        yield (
+            "There are no events, so this is from graphlife's warnings and errors alone, and takes "
+            "them for one run. For more, set GRAPHLIFE_LOG_DIR to a folder, or to -."
+        )
+    if run.guessed:
+        yield f"No shared decision ties {words.ranks(run.guessed)} to this run: only the times do."
+    for rank, process in sorted(run.ranks.items()):
+        if abs(process.ahead) >= _NOTABLE_SKEW:
+            way = (
+                f"{words.duration(abs(process.ahead))} {'ahead' if process.ahead > 0 else 'behind'}"
+            )
+            yield f"The clock of rank {rank} is {way}, and its times are corrected."

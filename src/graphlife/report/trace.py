@@ -1,0 +1,46 @@
+"""A run in the Trace Event Format, which Perfetto opens."""
+
+import collections
+import json
+from collections.abc import Iterator
+from typing import TextIO
+
+from graphlife.report.process import Process
+from graphlife.report.runs import Run
+from graphlife.report.words import printable
+
+
+def write(run: Run, file: TextIO) -> None:
+    events = (event for process in run.ranks.values() for event in _events(run, process))
+    file.write('{"displayTimeUnit": "ms", "traceEvents": [')
+    for number, event in enumerate(events if run.is_timed else ()):
+        file.write(f"{',' if number else ''}\n{json.dumps(event)}")
+    file.write("\n]}\n")
+
+
+def _events(run: Run, process: Process) -> Iterator[dict[str, object]]:
+    def moment(time: float) -> int:
+        return round(1e6 * (min(time, process.end) - process.ahead - run.start))
+
+    def event(phase: str, name: str, time: float, **more: object) -> dict[str, object]:
+        place = {"pid": process.rank + 1, "tid": process.rank + 1}  # 0 is the idle process
+        return {"ph": phase, "name": printable(name), "ts": moment(time), **place, **more}
+
+    name = printable(f"rank {process.rank} on {process.host}")
+    yield event("M", "process_name", process.start, args={"name": name})
+    for span in process.spans:
+        details: dict[str, object] = {
+            "session": span.session,
+            "outcome": span.outcome or "unfinished",
+        }
+        if span.kind == "capture":
+            details |= {"nodes": span.nodes, "bytes": span.nbytes, "resources": len(span.holds)}
+        length = max(0, moment(span.end) - moment(span.start))
+        yield event("X", span.name, span.start, dur=length, cat=span.kind, args=details)
+    for trouble in process.troubles.values():
+        told = trouble.event
+        yield event("i", told.event, told.time, s="p", args={"text": trouble.gist})
+    held: collections.Counter[str] = collections.Counter()
+    for time, owner, change in process.memory():
+        held[owner] += change
+        yield event("C", owner, time, args={"bytes": held[owner]})

@@ -1,0 +1,165 @@
+"""What went wrong in a run, with the likeliest cause first."""
+
+import collections
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from graphlife.report import stalls, words
+from graphlife.report.findings import Kind, Problem, Remark
+from graphlife.report.process import Process, Trouble
+from graphlife.report.runs import Run
+
+# How gloo, NCCL and the store say that a peer has gone.
+_LOST_PEER = re.compile(
+    r"connection (closed|reset)|broken pipe|remote process exited|store does not answer"
+    r"|Dist(Network|Store|Backend)Error|timed out waiting",
+    re.IGNORECASE,
+)
+
+
+class _Sighting(NamedTuple):
+    time: float
+    process: Process
+    trouble: Trouble
+
+
+def problems(run: Run) -> list[Problem]:
+    """Errors in the order of their coming; then ranks that stopped; then leaks."""
+    groups = [group for group in _stories(run) if _is_problem(group)]
+    found = [_problem(run, group) for group in groups]
+    errors = [problem for problem in found if problem.kind != "leak"]
+    stopped = list(stalls.unexplained(run, {p.rank for p in errors if p.kind == "absent"}))
+    if errors and stopped and _LOST_PEER.search(errors[0].text):
+        errors.insert(0, stopped.pop(0))
+    return [*errors, *stopped, *(p for p in found if p.kind == "leak"), *_leaks(run)]
+
+
+def warnings(run: Run) -> list[Remark]:
+    """The audit's come first."""
+    remarks = [
+        Remark(_ranks(group), group[0].trouble.event.event, group[0].trouble.event.message)
+        for group in _stories(run)
+        if not _is_problem(group)
+    ]
+    return sorted(remarks, key=lambda remark: remark.event != "audit.finding")
+
+
+def _stories(run: Run) -> list[list[_Sighting]]:
+    """Each trouble with all that ranks retell of it, oldest first."""
+    sightings = [
+        _Sighting(trouble.time - process.ahead, process, trouble)
+        for process in run.processes
+        for trouble in process.troubles.values()
+    ]
+    stories = collections.defaultdict(list)
+    for sighting in sorted(sightings, key=lambda sighting: sighting.time):
+        stories[sighting.trouble.gist].append(sighting)
+    return list(stories.values())
+
+
+def _ranks(group: list[_Sighting]) -> list[int]:
+    return sorted({sighting.process.rank for sighting in group})
+
+
+def _is_problem(group: list[_Sighting]) -> bool:
+    """A watched program that replayed an orphan would have read freed memory without us."""
+    return any(
+        trouble.event.level != "warning"
+        or trouble.event.kind == "leaked"
+        or (trouble.event.kind == "orphaned" and process.faults)
+        for _, process, trouble in group
+    )
+
+
+def _problem(run: Run, group: list[_Sighting]) -> Problem:
+    """Told by the witness that knows most."""
+    by_event = collections.defaultdict(list)
+    for sighting in group:
+        by_event[sighting.trouble.event.event].append(sighting)
+    if witnesses := by_event["audit.finding"]:
+        is_leak = witnesses[0].trouble.event.kind == "leaked"
+        return _quoted("leak" if is_leak else "dangling", witnesses)
+    if witnesses := by_event["channel.broken"]:
+        time, _, trouble = witnesses[0]
+        if (peer := trouble.event.peer) is not None:
+            missed = f"broke channel {trouble.event.name!r} of {trouble.event.session!r}"
+            if "another size" in trouble.gist:
+                text = f"on {words.ranks(_ranks(witnesses))}, {trouble.event.message}"
+                return Problem("mismatch", None, trouble.event.session, text)
+            return stalls.absence(run, peer, trouble.event.session, missed, time)
+    if witnesses := by_event["session.failed"]:
+        return _failure(witnesses)
+    if witnesses := [sighting for sighting in group if sighting.trouble.event.level == "error"]:
+        return _quoted("error", witnesses)
+    return _decision(run, min(group, key=lambda sighting: not sighting.trouble.event.purpose))
+
+
+def _quoted(kind: Kind, witnesses: list[_Sighting]) -> Problem:
+    """These messages have their remedy in them."""
+    _, process, trouble = witnesses[0]
+    text = f"on {words.ranks(_ranks(witnesses))}, {trouble.event.message}"
+    return Problem(kind, process.rank, trouble.event.session, text)
+
+
+def _failure(witnesses: list[_Sighting]) -> Problem:
+    _, process, trouble = witnesses[0]
+    event, graph = trouble.event, f", capturing graph {trouble.graph!r}," if trouble.graph else ""
+    text = f"{words.ranks(_ranks(witnesses))} failed in {event.session!r}{graph} with {event.error}"
+    remedy = f"The traceback is in the output of rank {process.rank}."
+    if "out of memory" in event.error.lower():
+        remedy += " Capture fewer or smaller batches, or give the KV cache less memory."
+    return Problem("error", process.rank, event.session, text, remedy)
+
+
+def _decision(run: Run, sighting: _Sighting) -> Problem:
+    """Of a rank that logged nothing itself, or of no single rank."""
+    event = sighting.trouble.event
+    if event.absent:
+        missed = f"did not reach {event.purpose or 'a vote'} of {event.session!r} in time"
+        return stalls.absence(run, event.absent[0], event.session, missed, sighting.time)
+    kind: Kind = "mismatch" if event.differs else "error"
+    kind = "store" if event.event == "vote.unknown" else kind
+    lead = f"rank {event.culprit} is the odd one out. " * (
+        event.differs and event.culprit is not None
+    )
+    where = f"{'In' if lead else 'in'} {event.session!r}"
+    return Problem(
+        kind, event.culprit, event.session, f"{lead}{where}, {event.reason or event.error}"
+    )
+
+
+def _leaks(run: Run) -> Iterator[Problem]:
+    """Each in the words of the first rank that has it."""
+    kept, dropped = collections.defaultdict(list), collections.defaultdict(list)
+    for process in run.processes:
+        if process.kept:
+            kept[next(iter(process.kept.values())).session].append(process)
+        for session in process.dropped:
+            if _abandoned(process, session):
+                dropped[session].append(process)
+    for session, (first, *others) in kept.items():
+        oldest, *rest = first.kept.values()
+        more = f" So it is with {len(rest)} more." if rest else ""
+        ranks = words.ranks(process.rank for process in (first, *others))
+        text = f"{ranks} {'are' if others else 'is'} {oldest.message.rstrip('.')}.{more}"
+        remedy = "Close it again once that is mended, or restart the process."
+        yield Problem("leak", first.rank, session, text, remedy)
+    for session, (first, *others) in dropped.items():
+        sizes = _abandoned(first, session)
+        what = f"{words.counted(len(sizes), 'resource')} of {words.size(sum(sizes))}"
+        ranks = words.ranks(process.rank for process in (first, *others))
+        text = f"{ranks} never closed {session!r}, which holds {what}."
+        remedy = "Call its close() on every rank, or graphlife.shutdown()."
+        yield Problem("leak", first.rank, session, text, remedy)
+
+
+def _abandoned(process: Process, session: str) -> list[int]:
+    """The bytes of each resource that a dropped session has left."""
+    return [
+        resource.nbytes
+        for serial, resource in process.resources.items()
+        if resource.end is None and serial not in process.kept
+        if resource.start <= process.dropped[session]
+        if f"{resource.owner}/".startswith(f"{session}/")
+    ]
