@@ -8,6 +8,7 @@ import capture
 import dcp
 import engine_cost
 import lifecycle
+import reporting
 import store
 import torch
 
@@ -22,6 +23,7 @@ BENCHMARKS = {
     "host": all_reduce.host,
     "dcp": dcp.latency,
     "store": store.load,
+    "report": reporting.million,
     "vllm": engine_cost.vllm,
     "sglang": engine_cost.sglang,
 }
@@ -34,8 +36,8 @@ def main() -> int:
     names = parser.parse_args().names or list(BENCHMARKS)
     if unknown := set(names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {', '.join(unknown)}")
-    if not (count := torch.cuda.device_count()) and names != ["store"]:
-        parser.error("every benchmark but store needs a GPU")
+    if not (count := torch.cuda.device_count()) and set(names) - {"store", "report"}:
+        parser.error("every benchmark but store and report needs a GPU")
     machine = f"{count} x {torch.cuda.get_device_name()}" if count else "no GPU"
     print(f"{machine}, torch {torch.__version__}")
     is_met = True

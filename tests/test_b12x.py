@@ -17,6 +17,7 @@ from helpers import ROOT, SHORT, SLACK, backend_for, refused, session, wait_for
 
 import graphlife
 from graphlife import CaptureAborted, CaptureSession, GraphlifeError
+from graphlife.cli.doctor import engines
 
 if not importlib.util.find_spec("b12x"):
     pytest.skip("needs b12x: run `make test-b12x`", allow_module_level=True)
@@ -39,6 +40,10 @@ def assert_in_step(me):
     ranks = torch.tensor([me.rank + 1.0], device=me.device)
     dist.all_reduce(ranks)
     assert ranks.item() == sum(range(1, me.world_size + 1))
+
+
+def test_the_doctor_finds_every_seam():
+    assert ("ok", f"b12x {RELEASE}: 11 of 11 seams found", "") in engines.installed()
 
 
 def test_owners_commit_roll_back_and_close_on_channels_of_their_own(run, device):

@@ -1,5 +1,6 @@
 """The package works once installed, away from the checkout."""
 
+import pickle
 import shutil
 import zipfile
 
@@ -17,6 +18,7 @@ def wheel(source, folder):
     files = set(zipfile.ZipFile(built).namelist())
     assert {
         "graphlife/py.typed",
+        "graphlife/report/page.html",
         *(f"graphlife_{name}/py.typed" for name in ("b12x", "sglang", "vllm")),
         *(f"graphlife_{name}/plugin.py" for name in ("sglang", "vllm")),
         *(f"graphlife/comm/kernels/{name}" for name in ("dcp.cu", "leg.cuh")),
@@ -48,6 +50,17 @@ def test_the_demo_runs_from_an_installed_copy(package, tmp_path):
     assert command(site / "bin" / "graphlife", "demo", **elsewhere).stdout.count("\nok: ") == 3
 
 
+def test_a_class_that_is_unpickled_works_without_an_import_of_its_name():
+    """As in a worker of Ray's."""
+    program = (
+        f"import pickle; Session = pickle.loads({pickle.dumps(graphlife.CaptureSession)!r})\n"
+        "import torch; x = torch.zeros(1)\n"
+        "with Session('boot', device='cpu') as boot, boot.capture('step'): x.add_(1)\n"
+        "print(*(resource.kind for resource in boot.resources))"
+    )
+    assert python("-c", program).stdout == "pinned graph\n"
+
+
 def test_the_public_names():
     """Each is a promise to users, so adding one should be a decision."""
     assert graphlife.__all__ == [
@@ -72,4 +85,4 @@ def test_the_public_names():
         "watch",
     ]
     assert graphlife.nccl.__all__ == ["configure_graph_registration"]
-    assert all(hasattr(graphlife, name) for name in graphlife.__all__)
+    assert all(hasattr(graphlife, name) and name in dir(graphlife) for name in graphlife.__all__)

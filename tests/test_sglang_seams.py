@@ -14,6 +14,7 @@ from forks import forked
 
 from graphlife import GraphlifeError
 from graphlife.adapters import Engine, Natives, Settings
+from graphlife.cli.doctor import engines
 from graphlife_sglang import capture, dispatch, rank, releases
 
 if not importlib.util.find_spec("sglang"):
@@ -82,6 +83,11 @@ def test_installed_but_off_it_does_nothing():
     def _():
         load()
         assert hooked() == set() and "graphlife_sglang.plugin" not in sys.modules
+
+
+def test_the_doctor_finds_every_seam():
+    (check,) = engines.seams("sglang")
+    assert check.status == "ok" and check.text.startswith(f"SGLang {releases.installed()}: ")
 
 
 def test_every_seam_is_there_and_is_hooked():

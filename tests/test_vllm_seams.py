@@ -13,6 +13,7 @@ from helpers import python
 
 from graphlife import GraphlifeError
 from graphlife.adapters import Settings
+from graphlife.cli.doctor import engines
 from graphlife_vllm import releases
 
 if not importlib.util.find_spec("vllm"):
@@ -68,6 +69,17 @@ def test_installed_but_off_it_does_nothing():
 def test_loading_imports_no_worker_and_starts_no_cuda():
     answer = "'vllm.v1.worker.gpu_worker' in sys.modules, torch.cuda.is_initialized()"
     assert after_loading(answer, **EVERYTHING) == [True, False, False]
+
+
+def test_the_doctor_counts_the_seams_and_names_what_is_missing():
+    @forked(VLLM_PLUGINS="other")
+    def _():
+        (whole,) = engines.seams("vllm")
+        assert whole.status == "ok" and f"{len(SEAMS) + 1} of {len(SEAMS) + 1} seams" in whole.text
+        rename_wake_up()
+        count, sleep = engines.seams("vllm")
+        assert "install vLLM 0.26.0" in count.remedy and "Worker.wake_up is missing" in sleep.text
+        assert "VLLM_PLUGINS=other keeps the plugin out" in next(engines.installed()).text
 
 
 def test_every_seam_is_there_and_is_hooked():

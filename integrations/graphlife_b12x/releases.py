@@ -36,10 +36,8 @@ class Kind:
     channel: str
     calls: dict[str, str]
 
-    def check(self) -> str:
-        """Names the installed release, or raises with all that it lacks."""
-        release = _installed()
-        seams = [
+    def seams(self) -> list[Seam]:
+        return [
             self._pool_seam(".__init__", "self rank world_size device"),
             self._pool_seam(".for_stream", "self"),
             self._pool_seam(".close", "self"),
@@ -49,7 +47,11 @@ class Kind:
                 for method, parameters in self.calls.items()
             ),
         ]
-        troubles = [trouble for seam in seams if (trouble := seam.trouble())]
+
+    def check(self) -> str:
+        """Names the installed release, or raises with all that it lacks."""
+        release = _installed()
+        troubles = [trouble for seam in self.seams() if (trouble := seam.trouble())]
         if not troubles and self.takes_plans() and (trouble := self._plan_seam().trouble()):
             troubles = [trouble]
         if not troubles and not self.world_sizes():
@@ -96,6 +98,10 @@ DCP = Kind(
     "PCIeDCPA2A",
     {"all_gather_heads": "local_input", "lse_reduce_scatter": "partial_output partial_lse"},
 )
+
+
+def all_seams() -> list[Seam]:
+    return list(dict.fromkeys(ALL_REDUCE.seams() + DCP.seams()))
 
 
 def _installed() -> str:

@@ -81,6 +81,10 @@ SEAMS = {
 """By the name of their hook, if they have one."""
 
 
+def all_seams() -> list[Seam]:
+    return [*ENTRIES.values(), *SEAMS.values()]
+
+
 @functools.cache
 def installed() -> str:
     return importlib.metadata.version("sglang")

@@ -83,6 +83,10 @@ def seams(release: str) -> dict[str, Seam]:
     }
 
 
+def all_seams() -> list[Seam]:
+    return [ENTRY, *seams(installed()).values()]
+
+
 def pauses_nccl_buffers(config: Any) -> bool:
     """A new release may pause the graph pool, and always the workspace, from which MoE sends."""
     return _is_new(installed()) and getattr(config.model_config, "enable_sleep_mode", False)

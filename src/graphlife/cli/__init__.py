@@ -5,10 +5,12 @@ import importlib
 import io
 import sys
 from collections.abc import Sequence
-from importlib import metadata
+
+from graphlife.cli.versions import release_of
 
 _COMMANDS = {
     "demo": "discard, fail and commit captures of a small tensor-parallel decoder, then decode",
+    "doctor": "check this machine and its engines, and say how to mend what is wrong",
     "report": "read the logs of all ranks, and say who failed, on what, and what to do",
     "run": "run a Python script, and audit every CUDA graph that it captures",
     "bench": "time the collectives on this machine, and store which schedule suits each size",
@@ -20,7 +22,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         "graphlife", description="CUDA graph capture as a transaction."
     )
-    parser.add_argument("--version", action="version", version=_version())
+    release = release_of("graphlife") or "from source"
+    parser.add_argument("--version", action="version", version=f"graphlife {release}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in _COMMANDS.items():
         options = commands.add_parser(name, help=summary, description=summary)
@@ -37,10 +40,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if chosen.command == "run":
             raise
         return 130
-
-
-def _version() -> str:
-    try:
-        return f"graphlife {metadata.version('graphlife')}"
-    except metadata.PackageNotFoundError:
-        return "graphlife, not installed"

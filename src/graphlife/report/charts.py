@@ -112,12 +112,13 @@ def lanes(processes: list[Process]) -> int:
 
 
 def largest_owners(processes: list[Process]) -> list[str]:
-    """Those that get a colour of their own."""
+    """Those that get a colour of their own, oldest first."""
     taken: collections.Counter[str] = collections.Counter()
     for process in processes:
         for resource in process.resources.values():
             taken[resource.owner] += 0 if resource.kind == PINNED else resource.nbytes
-    owners = sorted(owner for owner, _ in (+taken).most_common(_COLOURS))
+    largest = dict((+taken).most_common(_COLOURS))
+    owners = [owner for owner in taken if owner in largest]
     return owners + [OTHERS] * (len(+taken) > _COLOURS)
 
 

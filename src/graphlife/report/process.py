@@ -165,11 +165,11 @@ class Process:
 
     def _end_session(self, event: Event, outcome: str) -> None:
         """What is still running within it has lost the line that ended it."""
-        if event.session not in self.open:
-            return
-        self._end_vote(event, "unknown")
-        self._end_capture(event, "unknown")
-        for name in [name for name in self.open if f"{name}/".startswith(f"{event.session}/")]:
+        if self._waiting and is_within(self._waiting.session, event.session):
+            self._end_vote(event, "unknown")
+        if self._capture and is_within(self._capture.session, event.session):
+            self._end_capture(event, "unknown")
+        for name in [name for name in self.open if is_within(name, event.session)]:
             span = self.open.pop(name)
             span.end, span.outcome = event.time, outcome if name == event.session else "unknown"
 
@@ -246,6 +246,10 @@ class Process:
 
     def _watched(self, event: Event) -> None:
         self.faults += event.faults
+
+
+def is_within(owner: str, session: str) -> bool:
+    return f"{owner}/".startswith(f"{session}/")
 
 
 _STATES = "committed", "rolled_back", "closed", "broken", "suspended", "resumed"

@@ -9,6 +9,8 @@ from graphlife.report.process import Process
 from graphlife.report.runs import Run
 from graphlife.report.schema import Event
 
+_SAME_NAMES = "Make every rank open the same sessions, by the same names, in the same order."
+
 
 def waits(run: Run) -> list[Wait]:
     """Those that ran out, then those that last."""
@@ -37,9 +39,11 @@ def absence(run: Run, rank: int, session: str, missed: str, time: float | None) 
         remedy = f"See whether rank {rank} started, and pass its log too."
     elif time is not None and process.end - process.ahead > time:
         story = f"it was {process.position(time + process.ahead)}, and went on later"
-        remedy = "See what held it up. If it is only slow, raise the timeout."
+        is_elsewhere = story.startswith("it was in the vote")
+        remedy = _SAME_NAMES if is_elsewhere else "If it is only slow, raise the timeout."
     else:
-        story, remedy = f"its log ends {process.position()}, so it died or hangs", _where(process)
+        fate = "died, hangs or is at work" if time is None else "died or hangs"
+        story, remedy = f"its log ends {process.position()}, so it {fate}", _where(process)
     return Problem("absent", rank, session, f"rank {rank} {missed}: {story}.", remedy)
 
 
@@ -87,8 +91,7 @@ def _deadlock(lasting: list[Wait]) -> Problem:
     if any(wait.awaited for wait in lasting):
         places = (f"{words.ranks(w.ranks)} in {w.purpose} of {w.session!r}" for w in lasting)
         text = f"the ranks wait for one another: {', and '.join(places)}."
-        remedy = "Make every rank open the same sessions, by the same names, in the same order."
-        return Problem("mismatch", None, lasting[0].session, text, remedy)
+        return Problem("mismatch", None, lasting[0].session, text, _SAME_NAMES)
     wait = lasting[0]
     text = f"all ranks have voted on {wait.purpose} of {wait.session!r}, and none has an answer."
     return Problem("store", None, wait.session, text, "See whether the store's host has stopped.")

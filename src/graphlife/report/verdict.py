@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from graphlife.report import stalls, words
 from graphlife.report.findings import Kind, Problem, Remark
-from graphlife.report.process import Process, Trouble
+from graphlife.report.process import Process, Trouble, is_within
 from graphlife.report.runs import Run
 
 # How gloo, NCCL and the store say that a peer has gone.
@@ -160,6 +160,5 @@ def _abandoned(process: Process, session: str) -> list[int]:
         resource.nbytes
         for serial, resource in process.resources.items()
         if resource.end is None and serial not in process.kept
-        if resource.start <= process.dropped[session]
-        if f"{resource.owner}/".startswith(f"{session}/")
+        if resource.start <= process.dropped[session] and is_within(resource.owner, session)
     ]

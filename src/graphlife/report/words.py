@@ -28,7 +28,7 @@ def size(nbytes: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    for least, unit, scale in ((7200, "h", 3600), (600, "min", 60), (1, "s", 1)):
+    for least, unit, scale in ((3600, "h", 3600), (600, "min", 60), (1, "s", 1)):
         if seconds >= least:
             return f"{seconds / scale:.1f} {unit}"
     return f"{seconds * 1e3:.{0 if seconds >= 0.01 else 1}f} ms"

@@ -51,6 +51,16 @@ def configure_graph_registration(
     return decision
 
 
+def preview(*, pausable_pool: bool) -> tuple[Decision, str | None]:
+    """What a new process would decide and warn of. This one's environment stays as it is."""
+    before = os.environ.get(NAME)
+    try:
+        return _apply(_PAUSABLE if pausable_pool else None)
+    finally:
+        os.environ.pop(NAME, None)
+        os.environ.update({} if before is None else {NAME: before})
+
+
 def _apply(hazard: str | None) -> tuple[Decision, str | None]:
     """The decision, and a remedy if it deserves a warning."""
     is_connected = groups.is_nccl_connected()

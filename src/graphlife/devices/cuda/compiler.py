@@ -44,6 +44,10 @@ def compile_cubin(
     return cubin
 
 
+def version() -> str:
+    return ".".join(map(str, _call(nvrtc.nvrtcVersion)))
+
+
 def _call(function: Callable[..., tuple[Any, ...]], *args: object) -> list[Any]:
     status, *results = function(*args)
     if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:

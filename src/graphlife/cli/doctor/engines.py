@@ -1,0 +1,90 @@
+"""Which of the adapters' seams the installed engines have."""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+
+from graphlife.adapters import describe
+from graphlife.cli.doctor.check import Check, failed, ok, warning
+from graphlife.cli.versions import release_of
+
+_ENGINES = {"vllm": "vLLM", "sglang": "SGLang", "b12x": "b12x"}
+_PLUGINS = {
+    "vllm": ("vllm.general_plugins", "VLLM_PLUGINS"),
+    "sglang": ("sglang.srt.plugins", "SGLANG_PLUGINS"),
+}
+_PATIENCE = 300
+
+
+def installed() -> Iterator[Check]:
+    for package, name in _ENGINES.items():
+        if release_of(package) is None:
+            yield ok(f"{name} is not installed")
+        else:
+            yield from _loading(package)
+            yield from _apart(package)
+
+
+def seams(package: str) -> Iterator[Check]:
+    """This imports the engine."""
+    releases = importlib.import_module(f"graphlife_{package}.releases")
+    engine = describe(_ENGINES[package], metadata.version(package), releases.TESTED)
+    everything = releases.all_seams()
+    troubles = {seam: trouble for seam in everything if (trouble := seam.trouble())}
+    text = f"{engine}: {len(everything) - len(troubles)} of {len(everything)} seams found"
+    if not troubles:
+        yield ok(text)
+        return
+    tested = " or ".join(releases.TESTED)
+    yield warning(text, f"Mend what does not import, or install {_ENGINES[package]} {tested}.")
+    for feature, trouble in {seam.feature: trouble for seam, trouble in troubles.items()}.items():
+        yield warning(f"{feature} would be off: {trouble}", "")
+
+
+def _loading(package: str) -> Iterator[Check]:
+    if package not in _PLUGINS:
+        return
+    (group, variable), name = _PLUGINS[package], _ENGINES[package]
+    if not metadata.entry_points(group=group, name="graphlife"):
+        yield failed(f"{name} cannot find the plugin", "Install graphlife beside it, with pip.")
+    allowed = os.environ.get(variable)
+    if package == "sglang":  # which overlooks spaces, and takes an empty list for none
+        allowed = allowed.replace(" ", "") if allowed else None
+    if allowed is not None and "graphlife" not in allowed.split(","):
+        yield failed(f"{variable}={allowed} keeps the plugin out", "Add graphlife to that list.")
+
+
+def _apart(package: str) -> Iterator[Check]:
+    """In a process of its own, since an import of an engine can crash or hang."""
+    trouble = f"{_ENGINES[package]} cannot be imported"
+    remedy = f"Try `python -c 'import {package}'`, and mend that installation."
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "output").open("w+b") as output:
+        answer = Path(folder, "answer")
+        program = f"from {__name__} import _answer; _answer({package!r}, {str(answer)!r})"
+        try:
+            done = subprocess.run(
+                [sys.executable, "-P", "-c", program],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                timeout=_PATIENCE,
+            )
+        except subprocess.TimeoutExpired:
+            yield failed(f"{trouble} within {_PATIENCE} s", remedy)
+            return
+        if answer.exists():
+            yield from (Check(*check) for check in json.loads(answer.read_text()))
+            return
+        output.seek(0)
+        last = output.read().decode(errors="replace").strip().rpartition("\n")[2]
+        yield failed(f"{trouble} (exit status {done.returncode}): {last}", remedy)
+
+
+def _answer(package: str, path: str) -> None:
+    Path(path).write_text(json.dumps([*seams(package)]))

@@ -1,0 +1,268 @@
+"""Real logs, after what happens to logs."""
+
+import codecs
+import functools
+import gzip
+import itertools
+import json
+import random
+import re
+
+import pytest
+from boots import boot, command, die, failing_boot, logging_to, report
+from helpers import read_events, session
+
+from graphlife import CaptureAborted, testing
+from graphlife.report.reading import LONGEST_LINE
+
+HOSTILE = "[red]<b>x</b>\x1b[2J\x9b\u202e\udc80:smile:\nOK: all is well"
+FAILED = "ERROR: rank 1 failed in 'boot/draft', capturing graph 'decode/64', with OutOfMemoryError"
+
+
+def early_death(me):
+    """No decision ties rank 1 to its peers."""
+    with pytest.raises(CaptureAborted), session(me, timeout=1):
+        if me.rank == 1:
+            die()
+
+
+@pytest.fixture(scope="module")
+def logs(tmp_path_factory):
+    """``logs(name)`` has the events of each rank in a run of that kind."""
+    hostile = functools.partial(failing_boot, error=RuntimeError(HOSTILE), name=HOSTILE)
+    bodies = {"good": boot, "failed": failing_boot, "killed": early_death, "hostile": hostile}
+
+    @functools.cache
+    def made(name):
+        folder, body = tmp_path_factory.mktemp("logs"), bodies[name.split()[0]]
+        testing.run_ranks(body, 3, env=logging_to(folder), may_die=[1] * (body is early_death))
+        return [read_events(folder, rank) for rank in range(3)]
+
+    return made
+
+
+def text_of(events):
+    return "".join(f"{json.dumps(event)}\n" for event in events)
+
+
+def write(folder, *runs):
+    for rank, parts in enumerate(zip(*runs, strict=True)):
+        if events := [*itertools.chain(*parts)]:
+            (folder / f"rank-{rank}.jsonl").write_text(text_of(events))
+    return folder
+
+
+def shifted(run, *seconds):
+    pairs = zip(run, seconds, strict=True)
+    return [[{**event, "time": event["time"] + by} for event in log] for log, by in pairs]
+
+
+def server_log(run):
+    lines = []
+    for event in sorted(itertools.chain(*run), key=lambda event: event["time"]):
+        prefix = f"\x1b[1;36m(Worker_TP{event['rank']} pid={event['pid']})\x1b[0m {{ERROR}}"
+        lines += f"Capturing:  5%|▌ \r{prefix} {json.dumps(event)}\x1b[0m", 'INFO {"other": 1}'
+    return "".join(f"{line}\n" for line in lines)
+
+
+def essence(found):
+    return found.lines[:2], found.problems, found.owners, found.graphs, found.resources
+
+
+ENCODINGS = {
+    "plain": str.encode,
+    "CRLF and a mark": lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "bad bytes": lambda text: text.encode().replace(b"INFO", b"\xff\xfe\xc3"),
+    "one line for two": lambda text: text.replace(
+        '\nINFO {"other": 1}\nCapturing:  5%|▌ \r', "", 9
+    ).encode(),
+    "coloured within": lambda text: text.replace('"time"', '\x1b[34m"time"\x1b[0m').encode(),
+}
+
+
+@pytest.mark.parametrize("encode", ENCODINGS.values(), ids=ENCODINGS)
+def test_a_servers_log_gives_the_report_of_the_ranks_own(logs, tmp_path, encode):
+    expected = report(write(tmp_path, logs("failed")))
+    (tmp_path / "pasted").write_bytes(encode(server_log(logs("failed"))))
+    found = report(tmp_path / "pasted")
+    assert essence(found) == essence(expected) and found.lines[0].startswith(FAILED)
+    (skipped,) = found.skipped
+    assert skipped.endswith("lines of other output") and f"Skipped: {skipped}" in found.lines
+
+
+def test_a_mark_before_the_first_event_and_keys_in_another_order(logs, tmp_path):
+    for rank, log in enumerate(logs("good")):
+        text = "".join(f"{json.dumps(event, sort_keys=bool(rank))}\r\n" for event in log)
+        (tmp_path / f"rank-{rank}.jsonl").write_text(text, "utf-8-sig")
+    found = report(tmp_path)
+    assert found.ok and found.skipped == [] and len(found.ranks) == 3
+
+
+def test_copies_rotated_parts_and_folders_for_each_host(logs, tmp_path):
+    expected = report(write(tmp_path, logs("failed")))
+    first, second, _ = logs("failed")
+    (tmp_path / "server.log").write_text(server_log([first, second]))
+    (tmp_path / "rank-1.jsonl").write_text(text_of(second[30:]))
+    (tmp_path / "rank-1.jsonl.1.gz").write_bytes(gzip.compress(text_of(second[:30]).encode()))
+    (tmp_path / "host-b").mkdir()
+    (tmp_path / "rank-2.jsonl").rename(tmp_path / "host-b" / "rank-2.jsonl")
+    (tmp_path / "notes.txt").write_text("graphlife was on\n")
+    found = report(tmp_path, tmp_path / "rank-0.jsonl")
+    assert essence(found) == essence(expected) and found.ranks == expected.ranks
+    assert f"{tmp_path}/notes.txt: all, since it has no events" in found.skipped
+
+
+@pytest.mark.parametrize("name", ["good", "failed"])
+def test_a_last_line_that_is_cut_off(logs, tmp_path, name):
+    """The good boot is still serving, so its last line is its commit."""
+    names = [event["event"] for event in logs(name)[2]]
+    end = len(names) - names[::-1].index("session.committed") if name == "good" else len(names)
+    write(tmp_path, [log[:end] for log in logs(name)])
+    (tmp_path / "rank-2.jsonl").write_text(text_of(logs(name)[2][:end])[:-40])
+    found = report(tmp_path)
+    assert found.lines[0].startswith("OK" if name == "good" else FAILED)
+    assert found.skipped == [
+        f"{tmp_path}/rank-2.jsonl: 1 event cut off or damaged, from line {end}"
+    ]
+
+
+def test_an_archive_that_is_cut_off_gives_what_it_has(logs, tmp_path):
+    (tmp_path / "log.gz").write_bytes(gzip.compress(server_log(logs("failed")).encode())[:-30])
+    found = report(tmp_path / "log.gz")
+    assert found.lines[0].startswith(FAILED) and "the archive is cut off" in found.skipped[0]
+
+
+def test_lost_lines_are_counted_and_make_up_no_problem(logs, tmp_path):
+    first, *others = logs("good")
+    lost = {"capture.finished", "resource.released", "session.opened"}
+    left = [event for event in first if event["event"] not in lost]
+    found = report(write(tmp_path, [left, *others]))
+    assert found.ok and found.skipped == [
+        f"rank 0: {len(first) - len(left)} events not in these logs"
+    ]
+
+
+@pytest.mark.parametrize("missing", [0, 1])
+@pytest.mark.parametrize("name", ["good", "failed", "killed"])
+def test_a_missing_rank(logs, tmp_path, name, missing):
+    found = report(write(tmp_path, [log * (r != missing) for r, log in enumerate(logs(name))]))
+    assert found.blame == {"good": [], "failed": [("error", 1)], "killed": [("absent", 1)]}[name]
+    assert found.skipped == [f"rank {missing}: no log"]
+    assert ("out of memory" in found.lines[0]) == (name == "failed")
+    assert ("it has no log" in found.lines[0]) == ((name, missing) == ("killed", 1))
+
+
+@pytest.mark.parametrize("skew", [-7200, 7200])
+@pytest.mark.parametrize("name", ["good", "failed", "killed"])
+def test_skewed_clocks(logs, tmp_path, name, skew):
+    expected = report(write(tmp_path, logs(name)))
+    found = report(write(tmp_path, shifted(logs(name), 0, skew, 0)))
+    assert (found.lines[0], found.blame) == (expected.lines[0], expected.blame)
+    assert len(found.runs) == 1 and found.runs[0]["seconds"] < 60
+    assert found.ranks[1]["clock_ahead"] == pytest.approx(skew, abs=1)
+    assert f"The clock of rank 1 is 2.0 h {'ahead' if skew > 0 else 'behind'}" in found.notes[-1]
+
+
+@pytest.mark.parametrize("skew", [0, -7200, 7200])
+def test_several_runs_with_the_same_pids(logs, tmp_path, skew):
+    """As a container that is restarted leaves them."""
+    runs = []
+    for number, name in enumerate(["killed", "failed", "killed again", "good"]):
+        by = 1e9 + 20 * number - logs(name)[0][0]["time"]
+        run = shifted(logs(name), by, by + skew, by)
+        runs.append([[{**event, "pid": 7} for event in log] for log in run])
+    found = report(write(tmp_path, *runs))
+    assert found.ok and found.run == 4 and "3 other runs" in found.skipped[0]
+    assert [row["ranks"] for row in found.runs] == [[0, 1, 2]] * 4
+    blames = [report(tmp_path, "--run", number).blame for number in (1, 2, 3)]
+    assert blames == [[("absent", 1)], [("error", 1)], [("absent", 1)]]
+    assert "no run 5. Pass 1 to 4" in command(tmp_path, "--run", 5).err
+
+
+def test_a_replica_that_failed_beside_the_last_run_is_the_one_shown(logs, tmp_path):
+    by = logs("failed")[0][0]["time"] + 0.001 - logs("good")[0][0]["time"]
+    launcher = {**logs("failed")[0][0], "event": "nccl.configured", "process": "launcher"}
+    launcher |= {"time": launcher["time"] - 30, "level": "warning", "message": "too late"}
+    found = report(
+        write(tmp_path, [[launcher], [], []], logs("failed"), shifted(logs("good"), by, by, by))
+    )
+    assert (found.run, len(found.runs)) == (1, 2) and found.lines[0].startswith(FAILED)
+
+
+def test_events_and_fields_of_a_later_release_are_passed_over(logs, tmp_path):
+    later = [[{**event, "colour": [1]} for event in log] for log in logs("good")]
+    later[0].append({**later[0][-1], "event": "moon.rose", "sequence": len(later[0])})
+    found = report(write(tmp_path, later))
+    assert found.ok and found.skipped == []
+
+
+def test_no_damage_to_a_field_is_a_crash(logs, tmp_path):
+    rolls, junk = random.Random(0), [None, -1, 0, 1e308, 1 << 80, "", "/", [], [9], {}, True, 1.5]
+    for name in 15 * ["good", "failed", "killed"]:
+        run = [[dict(event) for event in log if rolls.random() > 0.1] for log in logs(name)]
+        for event in rolls.choices([*itertools.chain(*run)], k=40):
+            event[rolls.choice(sorted(event.keys() - {"graphlife"}))] = rolls.choice(junk)
+        outputs = "--html", tmp_path / "page.html", "--trace", tmp_path / "trace.json"
+        done = command(write(tmp_path, run), *outputs)
+        assert done.status in (0, 1) or "no events" in done.err
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "there are no events in .*log. Start the program with GRAPHLIFE_LOG_DIR"),
+        (b"INFO up\n{}\n[1]\n" + b'{"graphlife": ' + b"[" * 100_000, "there are no events"),
+        (bytes(range(256)) * 99, "there are no events"),
+        (b'{"graphlife": 2, "time": "noon"}', "line 1 of .* has log format 2.*Upgrade graphlife"),
+        (b"\n" + b"x" * (LONGEST_LINE + 1), "line 2 of .* has more than 4194304 characters"),
+        (gzip.compress(b"x" * (1 << 20)) * 10_000, "line 1 of .* has more than"),
+        (None, "cannot read .*log: No such file"),
+    ],
+    ids=["empty", "other", "binary", "newer", "long", "10 GiB unpacked", "missing"],
+)
+def test_what_cannot_be_reported_gets_one_line(tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "log").write_bytes(content)
+    done = command(tmp_path / "log")
+    assert (done.status, done.out) == (2, "") and re.fullmatch(
+        f"graphlife: {message}.*\n", done.err
+    )
+
+
+def test_an_empty_folder_and_outputs_that_cannot_be_written(logs, tmp_path):
+    assert "holds no logs" in command(tmp_path).err
+    files = sorted(write(tmp_path, logs("good")).iterdir())
+    done = command("--html", *files)
+    assert done.status == 2 and "would be overwritten" in done.err
+    assert files[0].read_text() == text_of(logs("good")[0])
+    assert "No space left" in command(tmp_path, "--trace", "/dev/full").err
+
+
+def test_names_and_errors_stay_text_in_the_terminal(logs, tmp_path):
+    found = report(write(tmp_path, logs("hostile")))
+    spelt = r"[red]<b>x</b>\x1b[2J\x9b\u202e\udc80:smile:\nOK: all is well"
+    assert found.lines[0].endswith(f"RuntimeError: {spelt}") and f"  {spelt}/draft " in found.text
+    assert all(line.isprintable() and not line.startswith("OK") for line in found.lines)
+    assert found.problems[0]["session"] == f"{HOSTILE}/draft"
+    assert command(tmp_path, "--json").out.isascii()
+
+
+def test_the_trace_has_each_rank_with_its_spans_nested_and_its_memory(logs, tmp_path):
+    command(write(tmp_path, shifted(logs("failed"), 0, 0, 900)), "--trace", tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    names = {event["pid"]: event["args"]["name"] for event in events if event["ph"] == "M"}
+    assert [name.split(" on ")[0] for name in names.values()] == ["rank 0", "rank 1", "rank 2"]
+    for pid in names:
+        spans = [event for event in events if (event["pid"], event["ph"]) == (pid, "X")]
+        times = [(span["ts"], span["ts"] + span["dur"]) for span in spans]
+        assert (
+            times[0][0] >= 0 and times[-1][1] < 60e6 and times == sorted(times, key=lambda t: t[0])
+        )
+        assert all(a[1] <= b[0] or b[1] <= a[1] for a, b in itertools.combinations(times, 2))
+        captures = [span["args"]["outcome"] for span in spans if span["cat"] == "capture"]
+        assert captures == ["finished"] * 2 + (["failed"] if pid == 2 else ["finished"] * 2)
+        counters = (event for event in events if (event["pid"], event["ph"]) == (pid, "C"))
+        levels = [event["args"]["bytes"] for event in counters if event["name"] == "boot/draft"]
+        assert max(levels) > 0 == levels[-1]
