@@ -27,14 +27,9 @@ def follow(capture: Capture) -> Iterator[None]:
     owner, graph, entry = capture.owner, capture.graph, capture.entry
     saver = getattr(sys.modules.get("torch_memory_saver"), "TorchMemorySaver", None)
     if saver and entry and owner.device.name.type == "cuda" and not owner.is_watch:
-        patched = contextlib.ExitStack()
-        patched.enter_context(_patches_of(saver).applied())
+        unpatch = _patches_of(saver).apply()
         _graphs[graph] = entry
-        entry.on_close += (
-            lambda: _graphs.pop(graph),
-            lambda: _wary.pop(graph, None),
-            patched.close,
-        )
+        entry.on_close += (lambda: _graphs.pop(graph), lambda: _wary.pop(graph, None), unpatch)
 
 
 @functools.cache

@@ -46,6 +46,12 @@ class Patches:
                         setattr(host, name, stored)
                         del self._installed[host, name]
 
+    def apply(self) -> Callable[[], None]:
+        """Returns what ends this use of them."""
+        use = contextlib.ExitStack()
+        use.enter_context(self.applied())
+        return use.close
+
     def _install(self, host: object, name: str, wrapper: Method) -> None:
         original, stored = getattr(host, name), inspect.getattr_static(host, name)
         is_native = isinstance(host, type) and not inspect.isfunction(original)

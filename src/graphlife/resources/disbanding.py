@@ -1,6 +1,5 @@
 """Makes graphs and registrations go before their process group, whoever ends that."""
 
-import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterable
@@ -25,10 +24,9 @@ before_abort: list[Callable[[ProcessGroup], None]] = []
 
 def put_first(entry: Entry, held: Iterable[ProcessGroup]) -> None:
     """Release ``entry`` before any of ``held`` ends; if it is empty, before the default group."""
-    patched = contextlib.ExitStack()
-    patched.enter_context(_patches.applied())
+    unpatch = _patches.apply()
     _first[entry] = weakref.WeakSet(held)
-    entry.on_close += (lambda: _first.pop(entry), patched.close)
+    entry.on_close += (lambda: _first.pop(entry), unpatch)
 
 
 def holders(group: ProcessGroup | None = None) -> list[Entry]:

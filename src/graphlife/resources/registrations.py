@@ -50,10 +50,9 @@ class Registration:
             [Step(Phase.REGISTRATIONS, self._release)],
             subject=pool,
         )
-        key, patched = (backend.uid, pool.id), contextlib.ExitStack()
-        patched.enter_context(_patches.applied())
+        key, unpatch = (backend.uid, pool.id), _patches.apply()
         _live[key] = self
-        self.entry.on_close += (lambda: _live.pop(key), patched.close)
+        self.entry.on_close += (lambda: _live.pop(key), unpatch)
         owner.add(self.entry)
         disbanding.put_first(self.entry, [group])
 

@@ -69,7 +69,7 @@ class Reading:
         """Most that lie in no allocation are the host's, left in a parameter's padding."""
         words = _words_of(self.kernels)
         words = np.sort(words[(words >= _LOWEST_ADDRESS) & (words < native.HIGHEST_ADDRESS)])
-        return {*words[np.diff(words, prepend=0) != 0].tolist(), *self.operands}
+        return {*_thinned(words[:, None]).tolist(), *self.operands}
 
     def nccl_words(self) -> set[int]:
         """What NCCL's kernels were passed: their buffers, unless one kernel has very many."""
@@ -159,7 +159,7 @@ def _read_kernel(function: int, launches: npt.NDArray[Any], rows: Words, reading
 
 def _thinned(rows: Words) -> Words:
     """Most words are the same in each node as in the one before."""
-    return np.concatenate([rows[0], rows[1:][rows[1:] != rows[:-1]]])
+    return np.concatenate([rows[:1], rows[1:][rows[1:] != rows[:-1]]], axis=None)
 
 
 def _layout(function: int) -> _Layout:
@@ -177,11 +177,16 @@ def _layout(function: int) -> _Layout:
 
 def _listed(tables: Words, layout: _Layout) -> Iterator[tuple[int, Words]]:
     """Each parameter's words, for launches that pass a table of pointers to them."""
-    if len(tables):
-        starts = peek(tables, len(layout))
-        for parameter, (offset, size) in enumerate(layout):
-            if size >= 8 and offset % 8 == 0:
-                yield parameter, peek(starts[:, parameter], size // 8)
+    if not len(tables):
+        return
+    starts = peek(tables, len(layout))
+    by_count: dict[int, list[int]] = {}
+    for parameter, (offset, size) in enumerate(layout):
+        if size >= 8 and offset % 8 == 0:
+            by_count.setdefault(size // 8, []).append(parameter)
+    for count, parameters in by_count.items():  # most are one word long, and take one read together
+        words = peek(starts.T[parameters].ravel(), count)
+        yield from zip(parameters, words.reshape(len(parameters), -1, count), strict=True)
 
 
 def _packed(extras: Words, layout: _Layout) -> Iterator[tuple[int, Words]]:
@@ -195,6 +200,7 @@ def _packed(extras: Words, layout: _Layout) -> Iterator[tuple[int, Words]]:
     if not len(starts) == len(lengths) == len(extras):
         raise DriverError("a kernel's arguments are passed in an unknown way")
     length = int(peek(lengths, 1).min())  # a buffer may end before its last parameter does
+    words = peek(starts, min(length, max(map(sum, layout))) // 8)
     for parameter, (offset, size) in enumerate(layout):
-        if (count := min(size, length - offset) // 8) > 0 and offset % 8 == 0:
-            yield parameter, peek(starts + offset, count)
+        if min(size, length - offset) >= 8 and offset % 8 == 0:
+            yield parameter, words[:, offset // 8 : (offset + size) // 8]
