@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -133,6 +134,15 @@ def command(*words, status=0, env=None, timeout=900, **options):
 
 def python(*words, **options):
     return command(sys.executable, *words, **options)
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+
+
+def only(device):
+    """Variables under which that device is the default one."""
+    return {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
 
 
 def library_path_with_cuda():

@@ -1,19 +1,19 @@
 """The adapter on b12x's real pools. Its kernels run only in the CUDA variants, with 1.1.0."""
 
+import functools
 import gc
 import importlib.metadata
 import importlib.util
 import itertools
 import logging
 import os
-import re
 import time
 import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import ROOT, SHORT, SLACK, backend_for, refused, session, wait_for
+from helpers import SHORT, SLACK, backend_for, examples, refused, session, wait_for
 
 import graphlife
 from graphlife import CaptureAborted, CaptureSession, GraphlifeError
@@ -470,13 +470,28 @@ def test_a_release_that_lacks_a_seam_is_named_on_all_ranks(run):
                 Rig(me)
 
 
+@pytest.mark.cuda
+@pytest.mark.skipif(RELEASE != "1.1.0", reason="it is written for b12x 1.1.0")
+def test_the_manuals_first_example(run):
+    @run(2, backend="nccl", timeout=1500)
+    def _(me):
+        (pcie_oneshot, pcie_dcp_a2a)[me.rank]._load_extension()
+        ones = functools.partial(torch.ones, device=me.device, dtype=torch.float16)
+        names = {"x": ones(8, 512), "out": ones(8, 32, 512), "lse": ones(8, 32).float()}
+        names |= {"tp_group": me.group, "dcp_group": me.group}
+        boot, closing = examples("docs/b12x.md")[0].rsplit("\n\n", 1)
+        exec(boot, names)
+        names["target"].graphs["decode/8"].replay()
+        assert torch.equal(names["hidden"], 2 * ones(8, 512))
+        assert torch.equal(names["merged"], ones(8, 16, 512))
+        exec(closing, names)
+
+
 @pytest.mark.cpu
 def test_the_manuals_wrapper_survives_a_rank_that_fails_before_and_after_opening(run):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "b12x.md").read_text(), re.S)
-
     @run(2)
     def _(me):
-        exec(blocks[-1], manual := {})
+        exec(examples("docs/b12x.md")[1], manual := {})
         done = []
 
         class Communicator:

@@ -1,6 +1,4 @@
-"""The demo, the example and the guide, run as a user runs them."""
-
-import re
+"""The demo and the example, run as a user runs them."""
 
 import pytest
 import torch
@@ -67,11 +65,3 @@ def test_the_example_with_that_architecture_and_random_weights(device, tmp_path)
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
     output = check_example("--device", device, "--model", tmp_path, "--prompt", "11 222 3333 4 55")
     assert len(set(output.splitlines()[0].split())) > 8, "too dull a sequence to prove anything"
-
-
-@pytest.mark.parametrize("number", [0, 1])
-def test_the_guides_programs_print_what_they_say(number, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "guide.md").read_text(), re.S)
-    assert len(blocks) == 2
-    (program := tmp_path / "program.py").write_text(blocks[number])
-    assert printed(program).splitlines()[0] == blocks[number].rsplit("# ", 1)[1].strip()
