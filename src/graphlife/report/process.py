@@ -1,5 +1,6 @@
 """What one process did, gathered from its events as they pass."""
 
+import operator
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -136,7 +137,7 @@ class Process:
         taken = [r for r in self.resources.values() if r.nbytes and r.kind != PINNED]
         changes = [(r.start, r.owner, r.nbytes) for r in taken]
         changes += ((r.end, r.owner, -r.nbytes) for r in taken if r.end is not None)
-        return iter(sorted(changes, key=lambda change: change[0]))
+        return iter(sorted(changes, key=operator.itemgetter(0)))
 
     def _begin(self, kind: Literal["session", "capture", "vote"], name: str, event: Event) -> Span:
         self.spans.append(Span(kind, sys.intern(event.session), sys.intern(name), event.time))

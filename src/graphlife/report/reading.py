@@ -25,6 +25,7 @@ STANDARD_INPUT = Path("-")
 _LOG_NAME = re.compile(r"\.(jsonl|log|txt|out|err)(\.\d+)?(\.gz)?$")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _EVENT_START = re.compile(r'(?=\{"graphlife":)')
+_OPENING = '{"graphlife"'
 _MOST_REMARKS = 10_000
 _decode = msgspec.json.Decoder(Event).decode
 
@@ -110,11 +111,13 @@ class Source:
                     f"line {number} of {self.path} has more than {LONGEST_LINE} characters, so it "
                     "is no event. Remove that line, or leave the file out."
                 )
-            if "graphlife" not in line:
+            is_bare = line.startswith(_OPENING)
+            if not is_bare and "graphlife" not in line:
                 self._others += 1
                 continue
             try:
-                event = _decode(line[line.index('{"graphlife"') : line.rindex("}") + 1])
+                whole = line if is_bare else line[line.index(_OPENING) : line.rindex("}") + 1]
+                event = _decode(whole)
             except (ValueError, msgspec.DecodeError, RecursionError):
                 yield from self._salvage(_COLOUR.sub("", line), number)
                 continue

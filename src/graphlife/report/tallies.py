@@ -1,9 +1,11 @@
 """Counts, bytes and times. Each figure is that of the rank on which it is largest."""
 
+import collections
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec.structs import astuple
 
 from graphlife.report.process import Process
 
@@ -22,7 +24,7 @@ class OwnerRow(msgspec.Struct):
     vote_seconds: float = 0.0
 
 
-class GraphRow(msgspec.Struct):
+class GraphRow(msgspec.Struct, gc=False):
     owner: str
     graph: str
     nodes: int = 0
@@ -39,12 +41,21 @@ class ResourceRow(msgspec.Struct):
 
 
 def owners(processes: list[Process]) -> list[OwnerRow]:
-    return _largest(map(_owners, processes))
+    rows = _largest(map(_owners, processes))
+    for row in rows:
+        row.states = sorted({p.states[row.owner] for p in processes if row.owner in p.states})
+    return rows
 
 
 def graphs(processes: list[Process]) -> list[GraphRow]:
-    """Slowest first."""
-    return sorted(_largest(map(_graphs, processes)), key=lambda row: -row.seconds)
+    """Slowest first. Of a label that a rank captured several times, its latest."""
+    alike = collections.defaultdict(list)
+    for process in processes:
+        finished = (s for s in process.spans if s.kind == "capture" and s.outcome == "finished")
+        for key, span in {(s.session, s.name): s for s in finished}.items():
+            alike[key].append((span.nodes, span.nbytes, span.end - span.start))
+    rows = (GraphRow(*key, *map(max, zip(*each, strict=True))) for key, each in alike.items())
+    return sorted(rows, key=lambda row: -row.seconds)
 
 
 def resources(processes: list[Process]) -> list[ResourceRow]:
@@ -56,9 +67,7 @@ def _largest(by_rank: Iterable[Mapping[Any, _Row]]) -> list[_Row]:
     for rows in by_rank:
         for key, row in rows.items():
             if (known := merged.setdefault(key, row)) is not row:
-                pairs = zip(*map(msgspec.structs.astuple, (known, row)), strict=True)
-                values = (sorted({*a, *b}) if type(a) is list else max(a, b) for a, b in pairs)
-                merged[key] = type(row)(*values)
+                merged[key] = type(row)(*map(max, astuple(known), astuple(row)))
     return list(merged.values())
 
 
@@ -66,10 +75,8 @@ def _owners(process: Process) -> dict[str, OwnerRow]:
     names = {*process.states, *(s.session for s in process.spans)}
     names.update(resource.owner for resource in process.resources.values())
     rows = {name: OwnerRow(name) for name in sorted(names)}
-    for owner, state in process.states.items():
-        rows[owner].states = [state]
     for span in process.spans:
-        row, seconds = rows[span.session], min(span.end, process.end) - span.start
+        row, seconds = rows[span.session], (span.end if span.outcome else process.end) - span.start
         if span.kind == "capture":
             row.capture_seconds += seconds
             row.graphs += span.outcome == "finished"
@@ -82,17 +89,9 @@ def _owners(process: Process) -> dict[str, OwnerRow]:
     for _, owner, change in process.memory():
         row = rows[owner]
         row.held_bytes += change
-        row.peak_bytes = max(row.peak_bytes, row.held_bytes)
+        if change > 0:
+            row.peak_bytes = max(row.peak_bytes, row.held_bytes)
     return rows
-
-
-def _graphs(process: Process) -> dict[tuple[str, str], GraphRow]:
-    """Of a label that was captured several times, the latest."""
-    return {
-        (s.session, s.name): GraphRow(s.session, s.name, s.nodes, s.nbytes, s.end - s.start)
-        for s in process.spans
-        if s.kind == "capture" and s.outcome == "finished"
-    }
 
 
 def _resources(process: Process) -> dict[str, ResourceRow]:
