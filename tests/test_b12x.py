@@ -476,6 +476,7 @@ def test_the_manuals_first_example(run):
     @run(2, backend="nccl", timeout=1500)
     def _(me):
         (pcie_oneshot, pcie_dcp_a2a)[me.rank]._load_extension()
+        dist.barrier()  # one build may take minutes longer than the other
         ones = functools.partial(torch.ones, device=me.device, dtype=torch.float16)
         names = {"x": ones(8, 512), "out": ones(8, 32, 512), "lse": ones(8, 32).float()}
         names |= {"tp_group": me.group, "dcp_group": me.group}

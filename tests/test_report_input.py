@@ -182,7 +182,8 @@ def test_several_runs_with_the_same_pids(logs, tmp_path, skew):
 
 
 def test_a_replica_that_failed_beside_the_last_run_is_the_one_shown(logs, tmp_path):
-    by = logs("failed")[0][0]["time"] + 0.001 - logs("good")[0][0]["time"]
+    failed, good = (min(log[0]["time"] for log in logs(name)) for name in ("failed", "good"))
+    by = failed + 0.1 - good  # a run starts with its earliest rank, by corrected clocks
     launcher = {**logs("failed")[0][0], "event": "nccl.configured", "process": "launcher"}
     launcher |= {"time": launcher["time"] - 30, "level": "warning", "message": "too late"}
     found = report(

@@ -3,6 +3,8 @@
 import argparse
 import importlib
 import io
+import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -35,8 +37,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if chosen.command != "run" and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return int(chosen.main(chosen))
-    except KeyboardInterrupt:
+        status = int(chosen.main(chosen))
+        if chosen.command != "run":
+            sys.stdout.flush()
+    except (KeyboardInterrupt, BrokenPipeError) as error:
         if chosen.command == "run":
             raise
-        return 130
+        if isinstance(error, KeyboardInterrupt):
+            return 128 + signal.SIGINT
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it at exit
+        return 128 + signal.SIGPIPE
+    return status

@@ -8,7 +8,6 @@ import logging
 import attrs
 import torch
 from rich.console import Console
-from rich.filesize import decimal
 from rich.table import Table
 
 from graphlife.cli import common
@@ -17,6 +16,7 @@ from graphlife.comm.all_reduce import OneShotAllReduce
 from graphlife.core.errors import CaptureAborted, summarize
 from graphlife.core.ledger import ResourceInfo, live_resources
 from graphlife.core.session import CaptureSession
+from graphlife.report import words
 from graphlife.testing import Rank, run_ranks
 
 _PROMPT = [1, 2, 3, 4]
@@ -170,5 +170,5 @@ def _ledger(act: _Act) -> Table:
         rows[entry.owner, entry.kind, name, entry in act.kept].append(entry.nbytes)
     for (owner, kind, name, is_kept), sizes in rows.items():
         outcome = "kept" if is_kept else "returned"
-        table.add_row(owner, kind, name or f"{len(sizes)} tensors", decimal(sum(sizes)), outcome)
+        table.add_row(owner, kind, name or f"{len(sizes)} tensors", words.size(sum(sizes)), outcome)
     return table

@@ -5,7 +5,7 @@ import sys
 import types
 from pathlib import Path
 
-from graphlife.audit.watch import watch
+import graphlife
 from graphlife.cli.common import complain
 from graphlife.core.errors import GraphlifeError, UsageError
 
@@ -26,7 +26,7 @@ def main(chosen: argparse.Namespace) -> int:
     path = Path(chosen.script).absolute()
     try:
         source = path.read_bytes()
-        watch(strict=chosen.strict)
+        graphlife.watch(strict=chosen.strict)  # all of it loads, so its exit handler comes last
     except OSError as error:
         return complain(
             UsageError(f"cannot read {chosen.script!r} ({error}). Pass a Python script.")

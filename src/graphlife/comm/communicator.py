@@ -249,7 +249,9 @@ def _limit(capacity: int | None, cutoff: int | None) -> int:
 
 
 def _warn_if_unclosed(name: str, channels: Channels) -> None:
-    if channels.unreleased():
+    if owners := channels.unreleased():
+        for owner in owners:
+            events.info("session.dropped", session=owner.name)
         warnings.warn(
             f"{name!r} was dropped with channels, which stay allocated. "
             "Call close() on every rank.",

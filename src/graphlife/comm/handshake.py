@@ -61,10 +61,12 @@ def shake_hands(
             if (obstacle := _obstacle(offers)) or isinstance(kernels, str):
                 return Handshake(name, obstacle)
             return _connect(owner, team, name, offers, kernels)
-    raise UsageError(
+    refusal = (
         f"{kind} has {first} on rank {ranks[0]}, but {offers[odd[0]]['settings']} on rank "
         f"{odd[0]}. Pass the same on every rank."
     )
+    events.error("communicator.refused", refusal)
+    raise UsageError(refusal)
 
 
 @contextlib.contextmanager

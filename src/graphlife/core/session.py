@@ -63,7 +63,7 @@ class CaptureSession:
         self._audit = None if audit is None else checked_mode(audit, f"the audit of {whose}")
         self._disposable = disposable
         self._entered: Owner | None = None
-        self._outer: CaptureSession | None = None
+        self._outer: CaptureSession | None = None  # kept, or it would warn that it was dropped
         self._checkpoints: list[Checkpoint] = []
 
     @property

@@ -9,6 +9,7 @@ _LINE = re.compile(
     r": \[rank (?P<rank>\d{1,9})\] (?P<message>.*)"
 )
 _FAILED = re.compile(r"'(.*?)' failed with (.*)")
+_BROKEN = re.compile(r"channel '(.*?)' of '(.*?)' is broken: rank (\d{1,9}) ")
 _ABORTED = re.compile(r"'(.*?)' is rolled back: ((?:(?:on )?rank (\d{1,9})\b(?! is at))?.*)")
 
 
@@ -27,6 +28,8 @@ def parse(line: str, number: int) -> Event | None:
         event.session, event.error = aborted[1], aborted[2]
         event.culprit = int(aborted[3]) if aborted[3] else None
         event.differs = "the first difference" in event.error
+    elif event.event == "channel.broken" and (broken := _BROKEN.match(event.message)):
+        event.name, event.session, event.peer = broken[1], broken[2], int(broken[3])
     elif event.event == "audit.finding" and "did not come back" in event.message:
         event.kind = "leaked"
     return event

@@ -15,7 +15,7 @@ PINNED = "pinned"
 _MOST_TROUBLES = 1000
 _ADDRESS = re.compile(r"0x[0-9a-f]{8,}")
 _RETOLD = re.compile(
-    r"(on rank \d+, |rank \d+ failed with )?(ChannelBroken: |StaleGraph: [^:]*: )?"
+    r"(on rank \d+, |rank \d+ failed with )?(ChannelBroken: |UsageError: |StaleGraph: [^:]*: )?"
 )
 
 
@@ -89,13 +89,12 @@ class Process:
         self.vote: Event | None = None
         self.decisions: dict[str, Decision] = {}
         self.resources: dict[int, Resource] = {}
-        self.troubles: dict[tuple[str, str], Trouble] = {}
+        self.troubles: dict[tuple[str, str, str], Trouble] = {}
         self.kept: dict[int, Event] = {}
         self.dropped: dict[str, float] = {}
         self._endings: dict[str, str] = {}
         self._capture: Span | None = None
         self._waiting: Span | None = None
-        self._failed_capture: Event | None = None
         self._failure: Trouble | None = None
 
     @property
@@ -132,6 +131,9 @@ class Process:
         after = next((f"after graph {graph.name!r}" for graph in graphs), "before any graph")
         return f"in {span.session!r}, {after}"
 
+    def attempts(self, session: str) -> list[Span]:
+        return [span for span in self.spans if span.kind == "session" and span.name == session]
+
     def memory(self) -> Iterator[tuple[float, str, int]]:
         """Each change in what an owner has taken. Pinned tensors are the program's, not its."""
         taken = [r for r in self.resources.values() if r.nbytes and r.kind != PINNED]
@@ -144,11 +146,10 @@ class Process:
         return self.spans[-1]
 
     def _note(self, event: Event, text: str) -> Trouble:
-        retold = _RETOLD.match(text)
-        gist = _ADDRESS.sub("0x", text[retold.end() if retold else 0 :].rstrip("."))
-        trouble = Trouble(event, gist, event.time)
+        trouble = Trouble(event, gist := gist_of(text), event.time)
         if len(self.troubles) < _MOST_TROUBLES:
-            return self.troubles.setdefault((event.event, gist), trouble)
+            root = root_of(event.session) if event.event == "session.failed" else ""
+            return self.troubles.setdefault((event.event, gist, root), trouble)
         return trouble
 
     def _opened(self, event: Event) -> None:
@@ -177,9 +178,8 @@ class Process:
     def _failed(self, event: Event) -> None:
         self._endings[event.session] = "failed"
         self._failure = self._note(event, event.error)
-        if (capture := self._failed_capture) and capture.error == event.error:
-            self._failure.graph = self._failure.graph or capture.graph
-        self._failed_capture = None
+        if capture := self.troubles.pop(("capture.failed", self._failure.gist, ""), None):
+            self._failure.graph = self._failure.graph or capture.event.graph
 
     def _aborted(self, event: Event) -> None:
         self._endings[event.session] = "aborted"
@@ -199,7 +199,12 @@ class Process:
         self._end_capture(event, "finished")
 
     def _not_captured(self, event: Event) -> None:
-        self._failed_capture = event
+        """It stands unless a session fails of it. Under a watch, no session can."""
+        is_ending = self._endings.get(event.session) in ("failed", "aborted")
+        if not is_ending and not event.error.startswith("CaptureAborted"):
+            event.level = "warning" if event.session in self.open else "error"
+            event.message = f"graph {event.graph!r} of {event.session!r} failed with {event.error}"
+            self._note(event, event.error)
         self._end_capture(event, "failed")
 
     def _end_capture(self, event: Event, outcome: str) -> None:
@@ -247,6 +252,15 @@ class Process:
 
     def _watched(self, event: Event) -> None:
         self.faults += event.faults
+
+
+def gist_of(text: str) -> str:
+    retold = _RETOLD.match(text)
+    return _ADDRESS.sub("0x", text[retold.end() if retold else 0 :].rstrip("."))
+
+
+def root_of(owner: str) -> str:
+    return owner.partition("/")[0]
 
 
 def is_within(owner: str, session: str) -> bool:

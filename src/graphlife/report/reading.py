@@ -69,6 +69,10 @@ class Source:
             return float("inf")
         return next((event.time for event in Source(self.path).events()), 0.0)
 
+    def written(self) -> float:
+        is_file = self.path != STANDARD_INPUT and self.path.is_file()
+        return self.path.stat().st_mtime if is_file else float("inf")
+
     def events(self) -> Iterator[Event]:
         try:
             with contextlib.ExitStack() as stack:
@@ -83,6 +87,8 @@ class Source:
         if self._damaged:
             count, first = counted(len(self._damaged), "event"), self._damaged[0]
             parts.append(f"{count} cut off or damaged, from line {first}")
+        if any(remark.event == "log.unwritable" for remark in self.remarks):
+            parts.append("events that it says could not be written")
         if self._others and (self._has_events or self.remarks):
             parts.append(f"{counted(self._others, 'line')} of other output")
         if not (parts or self._has_events or self.remarks):

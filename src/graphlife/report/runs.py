@@ -2,11 +2,12 @@
 
 import collections
 from collections.abc import Iterable, Sequence
+from operator import methodcaller
 from statistics import median
 
-from graphlife.report.process import Process
+from graphlife.report.process import Process, gist_of
 from graphlife.report.reading import Source
-from graphlife.report.schema import Unreadable
+from graphlife.report.schema import Event, Unreadable
 
 _NEIGHBOURS = 16  # runs that start together, such as data-parallel replicas, are fewer
 
@@ -27,7 +28,7 @@ class Run:
         self.guessed: set[int] = set()
         self.start, self.end = process.start, process.end
         self._peers = set(process.peers)
-        self._ballots = set(process.decisions)
+        self._ballots = {ballot for ballot, each in process.decisions.items() if each.decider}
 
     @property
     def processes(self) -> list[Process]:
@@ -80,8 +81,8 @@ def load(sources: Sequence[Source]) -> list[Run]:
         for run in runs:
             run.align()
         runs += _attach([p for p in processes if not p.spans], runs)
-        return sorted(runs, key=lambda run: run.start)
-    if told := _from_remarks(sources):
+        return _with_untold(sorted(runs, key=lambda run: run.start), sources)
+    if told := _from_remarks(remark for source in sources for remark in source.remarks):
         return [told]
     raise Unreadable(
         f"there are no events in {', '.join(str(source.path) for source in sources[:5])}. Start "
@@ -104,9 +105,24 @@ def _processes(sources: Sequence[Source]) -> list[Process]:
     return list(found.values())
 
 
-def _from_remarks(sources: Sequence[Source]) -> Run | None:
+def _with_untold(runs: list[Run], sources: Sequence[Source]) -> list[Run]:
+    """An error that was printed, and is in no event, is of a run whose events were not logged."""
+    gists = {t.gist for run in runs for process in run.processes for t in process.troubles.values()}
+    untold = [
+        (source, remark)
+        for source in sources
+        for remark in source.remarks
+        if remark.level != "warning"
+        if not any(map(methodcaller("startswith", gist_of(remark.error or remark.message)), gists))
+    ]
+    if not (told := _from_remarks(remark for _, remark in untold)):
+        return runs
+    is_older = all(source.written() < runs[-1].start for source, _ in untold)
+    return [told, *runs] if is_older else [*runs, told]
+
+
+def _from_remarks(remarks: Iterable[Event]) -> Run | None:
     found: dict[str, Process] = {}
-    remarks = (remark for source in sources for remark in source.remarks)
     for position, remark in enumerate(remarks):
         remark.time = remark.serial = position
         found.setdefault(remark.process, Process(remark.process, remark)).take(remark)

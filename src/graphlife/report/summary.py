@@ -51,11 +51,10 @@ class Report(msgspec.Struct, kw_only=True):
 
 
 def summarize(runs: list[Run], sources: Sequence[Source], number: int | None) -> Report:
-    """Of the run with that number; else the last, or one that failed while the last was running."""
+    """Of the run with that number, or else of `_foremost`."""
     found = [verdict.problems(run) for run in runs]
     if number is None:
-        failed = (n for n, run in enumerate(runs, 1) if found[n - 1] and run.overlaps(runs[-1]))
-        number = max(failed, default=len(runs))
+        number = _foremost(runs, found)
     elif not 1 <= number <= len(runs):
         raise Unreadable(f"there is no run {number}. Pass 1 to {len(runs)}, or none for the last.")
     run, problems = runs[number - 1], found[number - 1]
@@ -78,6 +77,16 @@ def summarize(runs: list[Run], sources: Sequence[Source], number: int | None) ->
     )
 
 
+def _foremost(runs: list[Run], found: list[list[Problem]]) -> int:
+    """The last run, unless one has failed that was not started again: a replica, or a stage."""
+    restarted: set[int] = set()
+    for number, run in reversed([*enumerate(runs, 1)]):
+        if found[number - 1] and (run.overlaps(runs[-1]) or restarted.isdisjoint(run.ranks)):
+            return number
+        restarted.update(run.ranks)
+    return len(runs)
+
+
 def _run_row(number: int, run: Run, problems: list[Problem]) -> RunRow:
     text = problems[0].text if problems else f"nothing is wrong on {words.ranks(run.ranks)}."
     start, seconds = (run.start, run.end - run.start) if run.is_timed else (None, None)
@@ -97,9 +106,11 @@ def _skipped(run: Run, runs: int) -> Iterator[str]:
 def _notes(run: Run) -> Iterator[str]:
     if not run.is_timed:
         yield (
-            "There are no events, so this is from graphlife's warnings and errors alone, and takes "
-            "them for one run. For more, set GRAPHLIFE_LOG_DIR to a folder, or to -."
+            "This run has no events, so this is from graphlife's warnings and errors alone, taken "
+            "for one run. For more, set GRAPHLIFE_LOG_DIR to a folder, or to -."
         )
+    elif not any(process.spans for process in run.processes):
+        yield "No session or capture was logged. If the program failed, it did so before the first."
     if run.guessed:
         yield f"No shared decision ties {words.ranks(run.guessed)} to this run: only the times do."
     for rank, process in sorted(run.ranks.items()):

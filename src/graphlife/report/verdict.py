@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from graphlife.report import stalls, words
 from graphlife.report.findings import Kind, Problem, Remark
-from graphlife.report.process import Process, Trouble, is_within
+from graphlife.report.process import Process, Trouble, is_within, root_of
 from graphlife.report.runs import Run
 
 # How gloo, NCCL and the store say that a peer has gone.
@@ -25,14 +25,20 @@ class _Sighting(NamedTuple):
 
 
 def problems(run: Run) -> list[Problem]:
-    """Errors in the order of their coming; then ranks that stopped; then leaks."""
-    groups = [group for group in _stories(run) if _is_problem(group)]
-    found = [_problem(run, group) for group in groups]
+    """Errors in the order of their coming; ranks that stopped; errors overcome; leaks."""
+    found: list[Problem] = []
+    overcome: list[Problem] = []
+    for group in _stories(run):
+        if _is_problem(group) and not _is_a_failures_wake(run, group):
+            problem = _problem(run, group)
+            (overcome if _is_overcome(problem, group[0]) else found).append(problem)
+    for problem in overcome:
+        problem.text = f"{problem.text.rstrip('.')}. A later attempt succeeded."
     errors = [problem for problem in found if problem.kind != "leak"]
     stopped = list(stalls.unexplained(run, {p.rank for p in errors if p.kind == "absent"}))
     if errors and stopped and _LOST_PEER.search(errors[0].text):
         errors.insert(0, stopped.pop(0))
-    return [*errors, *stopped, *(p for p in found if p.kind == "leak"), *_leaks(run)]
+    return [*errors, *stopped, *overcome, *(p for p in found if p.kind == "leak"), *_leaks(run)]
 
 
 def warnings(run: Run) -> list[Remark]:
@@ -52,9 +58,13 @@ def _stories(run: Run) -> list[list[_Sighting]]:
         for process in run.processes
         for trouble in process.troubles.values()
     ]
-    stories = collections.defaultdict(list)
+    stories: dict[tuple[str, str | None], list[_Sighting]] = collections.defaultdict(list)
+    first_failed: dict[str, str] = {}
     for sighting in sorted(sightings, key=lambda sighting: sighting.time):
-        stories[sighting.trouble.gist].append(sighting)
+        gist, event = sighting.trouble.gist, sighting.trouble.event
+        root = root_of(event.session)
+        is_new = event.event == "session.failed" and first_failed.setdefault(gist, root) != root
+        stories[gist, root if is_new else None].append(sighting)
     return list(stories.values())
 
 
@@ -72,6 +82,26 @@ def _is_problem(group: list[_Sighting]) -> bool:
     )
 
 
+def _is_a_failures_wake(run: Run, group: list[_Sighting]) -> bool:
+    """A rank that fails leaves its channels, which breaks them for those who wait there."""
+    time, _, trouble = group[0]
+    event = trouble.event
+    if "left it" not in event.message or event.peer is None or event.peer not in run.ranks:
+        return False
+    peer = run.ranks[event.peer]
+    if not run.is_timed:
+        return any(its.event.event == "session.failed" for its in peer.troubles.values())
+    spans = peer.attempts(root_of(event.session)) + peer.attempts(event.session)
+    return any(s.outcome == "failed" and s.start <= time + peer.ahead <= s.end for s in spans)
+
+
+def _is_overcome(problem: Problem, first: _Sighting) -> bool:
+    if problem.kind == "leak" or not (attempts := first.process.attempts(problem.session)):
+        return False
+    last = attempts[-1]
+    return last.start > first.trouble.time and last.outcome in ("committed", "discarded")
+
+
 def _problem(run: Run, group: list[_Sighting]) -> Problem:
     """Told by the witness that knows most."""
     by_event = collections.defaultdict(list)
@@ -87,7 +117,12 @@ def _problem(run: Run, group: list[_Sighting]) -> Problem:
             if "another size" in trouble.gist:
                 text = f"on {words.ranks(_ranks(witnesses))}, {trouble.event.message}"
                 return Problem("mismatch", None, trouble.event.session, text)
+            if not run.is_timed:
+                text = f"rank {peer} {missed}: {trouble.event.message.partition('broken: ')[2]}"
+                return Problem("absent", peer, trouble.event.session, text)
             return stalls.absence(run, peer, trouble.event.session, missed, time)
+    if witnesses := by_event["communicator.refused"]:
+        return Problem("mismatch", None, "", witnesses[0].trouble.event.message)
     if witnesses := by_event["session.failed"]:
         return _failure(witnesses)
     if witnesses := [sighting for sighting in group if sighting.trouble.event.level == "error"]:
@@ -105,7 +140,8 @@ def _quoted(kind: Kind, witnesses: list[_Sighting]) -> Problem:
 def _failure(witnesses: list[_Sighting]) -> Problem:
     _, process, trouble = witnesses[0]
     event, graph = trouble.event, f", capturing graph {trouble.graph!r}," if trouble.graph else ""
-    text = f"{words.ranks(_ranks(witnesses))} failed in {event.session!r}{graph} with {event.error}"
+    alike = [witness for witness in witnesses if witness.trouble.event.session == event.session]
+    text = f"{words.ranks(_ranks(alike))} failed in {event.session!r}{graph} with {event.error}"
     remedy = f"The traceback is in the output of rank {process.rank}."
     if "out of memory" in event.error.lower():
         remedy += " Capture fewer or smaller batches, or give the KV cache less memory."

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
+from graphlife.core import events
 from graphlife.core.capture import locate
 from graphlife.core.device import DeviceLike, resolve
 from graphlife.core.errors import UsageError, checked_name
@@ -133,6 +134,7 @@ def _forget(lanes: dict[Hashable, _Lane], key: Hashable, generation: StorageHold
 
 def _warn_if_unclosed(name: str, lanes: dict[Hashable, _Lane]) -> None:
     if not all(isinstance(key, Owner) for key in lanes):
+        events.info("session.dropped", session=f"{name}/eager")
         warnings.warn(
             f"Workspace {name!r} was dropped with memory, which stays allocated. Call close().",
             ResourceWarning,
