@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import multiprocessing.forkserver
 
 import pytest
 import torch
@@ -50,8 +51,15 @@ def style(request, device):
     return request.param
 
 
+@pytest.fixture(scope="session")
+def forkserver():
+    """Ranks are forked from it, and would each take a third of a second to import pytest."""
+    multiprocessing.forkserver.set_forkserver_preload(["graphlife._api", "pytest"])
+    multiprocessing.forkserver.ensure_running()
+
+
 @pytest.fixture
-def run(device):
+def run(device, forkserver):
     """``@run(n)`` runs the function below it on ``n`` ranks at once, and yields their results."""
 
     def on_ranks(world_size=1, *, leaks=False, **options):

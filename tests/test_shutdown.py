@@ -226,12 +226,14 @@ def test_a_last_reference_dropped_after_the_group_only_warns(run, device, tmp_pa
         if me.rank == 1:
             wait_for(tmp_path / "dropped")
             return
-        before = store.num_keys(), read_events(tmp_path, 0), live_resources()
+        before, earlier = (store.num_keys(), live_resources()), len(read_events(tmp_path, 0))
         with pytest.warns(ResourceWarning) as caught:
             del boot, target, reduce
             gc.collect()
         assert len(caught) == 2
-        assert (store.num_keys(), read_events(tmp_path, 0), live_resources()) == before
+        assert (store.num_keys(), live_resources()) == before
+        since = sorted((e["event"], e["session"]) for e in read_events(tmp_path, 0)[earlier:])
+        assert since == [("session.dropped", "all_reduce#0/eager/0"), ("session.dropped", "boot")]
         (tmp_path / "dropped").touch()
 
 

@@ -11,7 +11,7 @@ from graphlife.report.words import printable
 
 
 def write(run: Run, file: TextIO) -> None:
-    events = (event for process in run.ranks.values() for event in _events(run, process))
+    events = (event for rank in sorted(run.ranks) for event in _events(run, run.ranks[rank]))
     file.write('{"displayTimeUnit": "ms", "traceEvents": [')
     for number, event in enumerate(events if run.is_timed else ()):
         file.write(f"{',' if number else ''}\n{json.dumps(event)}")
