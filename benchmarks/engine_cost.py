@@ -99,3 +99,7 @@ def sglang():
         times = _time(sglang_launch.launch, Path(folder), options=SGLANG, env=env, steps=steps)
     for way in ("audit on", "audit off"):
         yield _verdict(f"sglang capture, {way}", times["bare"], times[way], CAPTURE_TARGET)
+    yield (
+        f"sglang, one search of the heap by the audit: {1e3 * median(times['search']):.0f} ms",
+        None,
+    )

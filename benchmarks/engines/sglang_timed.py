@@ -4,9 +4,11 @@ import contextlib
 import json
 import os
 import time
+import timeit
 from pathlib import Path
 
 from graphlife.adapters import Settings
+from graphlife.audit import census
 
 
 @contextlib.contextmanager
@@ -39,4 +41,5 @@ def time_captures(scheduler, rounds):
                 runner = make_runner(model_runner)
             times[way].append(time.perf_counter() - began)
         runner.backend.cleanup()
+    times["search"] = timeit.repeat(lambda: census.scan_all(on_host=False), number=1, repeat=4)
     Path("times.json").write_text(json.dumps({way: each[1:] for way, each in times.items()}))
