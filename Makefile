@@ -24,10 +24,12 @@ test-vllm: $(VLLM:%=test-with-vllm-%)
 test-sglang: $(SGLANG:%=test-with-sglang-%)
 test-b12x: $(B12X:%=test-with-b12x-%)
 
-# On the CPU; with -j2, two releases at once. A pinned package may hide one that has a pytest plugin.
+# On the CPU; with -j2, two releases at once. ARGS_<name>-<release> goes to pytest.
+# A pinned package may hide one that has a pytest plugin.
 test-with-%: .venv/with/%/.installed
 	PYTHONPATH=$(CURDIR)/$(<D) PYTHONDONTWRITEBYTECODE= PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		CUDA_VISIBLE_DEVICES= $(BIN)/pytest -p no:cacheprovider tests/test_$(firstword $(subst -, ,$*))*.py
+		CUDA_VISIBLE_DEVICES= $(BIN)/pytest -p no:cacheprovider tests/test_$(firstword $(subst -, ,$*))*.py \
+		$(ARGS_$*)
 
 campaign: .venv/.installed-dev
 	cd tests && ../$(BIN)/python -m campaign $(ARGS)

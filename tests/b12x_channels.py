@@ -151,6 +151,7 @@ class Rig:
         if me.device.type == "cpu":
             summing["channel_factory"], merging["channel_factory"] = self._one_shot, self._dcp
             accept_gloo()
+            dist.barrier()  # start-up skew must not count against a brief timeout
             if TAKES_PLANS:
                 pcie_oneshot.require_prepared = pcie_dcp_a2a.require_prepared = lambda plan, *_: (
                     plan

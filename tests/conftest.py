@@ -4,11 +4,12 @@ import contextlib
 import functools
 import logging
 import multiprocessing.forkserver
+import os
 
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import library_path_with_cuda
+from helpers import ROOT, library_path_with_cuda
 from mps import shared_gpu
 
 from graphlife import testing
@@ -53,9 +54,12 @@ def style(request, device):
 
 @pytest.fixture(scope="session")
 def forkserver():
-    """Ranks are forked from it, and would each take a third of a second to import pytest."""
-    multiprocessing.forkserver.set_forkserver_preload(["graphlife._api", "pytest"])
-    multiprocessing.forkserver.ensure_running()
+    """Ranks are forked from it, and would else each spend seconds on imports."""
+    more = [] if torch.cuda.device_count() else ["preloaded"]
+    multiprocessing.forkserver.set_forkserver_preload(["graphlife._api", "pytest", *more])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
+        multiprocessing.forkserver.ensure_running()
 
 
 @pytest.fixture
