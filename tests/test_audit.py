@@ -195,6 +195,7 @@ def test_the_tensors_of_a_collective_are_pinned(run):
 def test_tensors_are_found_wherever_the_collector_has_them(run, hiding):
     @run()
     def _(me):
+        gc.unfreeze()  # see preloaded.py
         weight = torch.nn.Parameter(torch.ones(8, device=me.device), requires_grad=False)
         if hiding == "frozen":
             gc.freeze()

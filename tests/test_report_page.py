@@ -92,11 +92,12 @@ def test_names_and_errors_stay_text(browser, tmp_path):
 
 def test_days_of_serving_and_a_wrong_clock_do_not_squeeze_the_boot(browser, tmp_path):
     testing.run_ranks(boot, 2, env=logging_to(tmp_path))
+    times = [event["time"] for event in read_events(tmp_path, 0)]  # so only the clocks differ
     for rank in range(2):
         events = read_events(tmp_path, rank)
         commit = max(n for n, event in enumerate(events) if event["event"] == "session.committed")
         for number, event in enumerate(events):
-            event["time"] += 5000 * rank + 3 * 86400 * (number > commit)
+            event["time"] = times[number] + 5000 * rank + 3 * 86400 * (number > commit)
         (tmp_path / f"rank-{rank}.jsonl").write_text("\n".join(map(json.dumps, events)))
     browser.get(page_of(tmp_path))
     tracks = elements(browser, "#timeline .track")
