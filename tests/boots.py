@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import logging
 import os
 import signal
 from types import SimpleNamespace
@@ -46,6 +47,13 @@ def die():
 
 def logging_to(folder):
     return {"GRAPHLIFE_LOG_DIR": str(folder)}
+
+
+def print_to(path, form=None):
+    """What graphlife says to people goes there, as into a server's output."""
+    handler = logging.FileHandler(path)
+    handler.setFormatter(logging.Formatter(form))
+    logging.getLogger("graphlife").addHandler(handler)
 
 
 def command(*words):

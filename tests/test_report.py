@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from boots import boot, die, failing_boot, logging_to, report
+from boots import boot, die, failing_boot, logging_to, print_to, report
 from helpers import SHORT, communicator, part, python, read_events, session, wait_for
 
 from graphlife import CaptureAborted, GraphlifeError
@@ -221,9 +221,7 @@ def test_ranks_that_wait_in_different_sessions(run, tmp_path):
 def test_a_servers_plain_output_is_enough_for_a_verdict(run, tmp_path):
     @run(2)
     def _(me):
-        handler = logging.FileHandler(tmp_path / "server.log")
-        handler.setFormatter(logging.Formatter("\x1b[36m(Worker pid=7)\x1b[0m %(message)s"))
-        logging.getLogger("graphlife").addHandler(handler)
+        print_to(tmp_path / "server.log", "\x1b[36m(Worker pid=7)\x1b[0m %(message)s")
         try:
             with inject("vote", rank=1), session(me):
                 pass

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import gc
 import json
-import logging
 import os
 import subprocess
 import sys
@@ -13,7 +12,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from boots import boot, die, logging_to, report
+from boots import boot, die, logging_to, print_to, report
 from helpers import communicator, part, read_events, session, wait_for
 
 import graphlife
@@ -31,8 +30,7 @@ def logged_run(run, tmp_path):
         def start(body):
             @run(world_size, env=logging_to(tmp_path / "events"), leaks=True, **options)
             def _(me):
-                handler = logging.FileHandler(tmp_path / "server.log")
-                logging.getLogger("graphlife").addHandler(handler)
+                print_to(tmp_path / "server.log")
                 body(me)
 
             return report(tmp_path / "events")
@@ -128,6 +126,15 @@ def test_the_rank_that_breaks_a_channel_is_blamed_once(logged_run, tmp_path, fai
     expected = [("error" if fails else "absent", 1)]
     assert found.blame == report(tmp_path / "server.log").blame == expected
     assert report(tmp_path).lines[0] == found.lines[0] and len(report(tmp_path).runs) == 1
+
+
+def test_eager_calls_of_different_sizes_blame_no_rank(logged_run, tmp_path):
+    @logged_run(2)
+    def found(me):
+        with contextlib.closing(communicator(me)) as reduce, pytest.raises(graphlife.ChannelBroken):
+            reduce.all_reduce(part(me, 2 << me.rank))
+
+    assert set(found.blame) == set(report(tmp_path / "server.log").blame) == {("mismatch", None)}
 
 
 def test_a_communicator_with_different_settings(logged_run):

@@ -9,7 +9,8 @@ _LINE = re.compile(
     r": \[rank (?P<rank>\d{1,9})\] (?P<message>.*)"
 )
 _FAILED = re.compile(r"'(.*?)' failed with (.*)")
-_BROKEN = re.compile(r"channel '(.*?)' of '(.*?)' is broken: rank (\d{1,9}) ")
+_BROKEN = re.compile(r"channel '(.*?)' of '(.*?)' is broken: rank (\d{1,9}) (\w+)")
+_CAUSES = {"left": "peer_left", "sent": "other_size"}
 _ABORTED = re.compile(r"'(.*?)' is rolled back: ((?:(?:on )?rank (\d{1,9})\b(?! is at))?.*)")
 
 
@@ -30,6 +31,7 @@ def parse(line: str, number: int) -> Event | None:
         event.differs = "the first difference" in event.error
     elif event.event == "channel.broken" and (broken := _BROKEN.match(event.message)):
         event.name, event.session, event.peer = broken[1], broken[2], int(broken[3])
+        event.cause = _CAUSES.get(broken[4], "timeout")
     elif event.event == "audit.finding" and "did not come back" in event.message:
         event.kind = "leaked"
     return event

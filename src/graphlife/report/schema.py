@@ -42,6 +42,7 @@ class Event(msgspec.Struct, gc=False):
     absent: tuple[_Count, ...] = ()
     differs: bool = False
     peer: _Count | None = None
+    cause: str = ""
 
     graph: str = ""
     nodes: _Count = 0

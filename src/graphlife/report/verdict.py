@@ -86,7 +86,7 @@ def _is_a_failures_wake(run: Run, group: list[_Sighting]) -> bool:
     """A rank that fails leaves its channels, which breaks them for those who wait there."""
     time, _, trouble = group[0]
     event = trouble.event
-    if "left it" not in event.message or event.peer is None or event.peer not in run.ranks:
+    if event.cause != "peer_left" or event.peer is None or event.peer not in run.ranks:
         return False
     peer = run.ranks[event.peer]
     if not run.is_timed:
@@ -114,7 +114,7 @@ def _problem(run: Run, group: list[_Sighting]) -> Problem:
         time, _, trouble = witnesses[0]
         if (peer := trouble.event.peer) is not None:
             missed = f"broke channel {trouble.event.name!r} of {trouble.event.session!r}"
-            if "another size" in trouble.gist:
+            if trouble.event.cause == "other_size":
                 text = f"on {words.ranks(_ranks(witnesses))}, {trouble.event.message}"
                 return Problem("mismatch", None, trouble.event.session, text)
             if not run.is_timed:

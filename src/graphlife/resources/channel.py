@@ -36,6 +36,7 @@ _CAUSES = {
     Failure.CANCELLED: "rank {} did not send its part in time",
     Failure.OTHER_SIZE: "rank {} sent a tensor of another size",
 }
+_LOGGED_CAUSES: dict[int, str] = {Failure.PEER_LEFT: "peer_left", Failure.OTHER_SIZE: "other_size"}
 
 
 class Channel:
@@ -126,7 +127,8 @@ class Channel:
         error._is_overdue = failure in (Failure.TIMEOUT, Failure.CANCELLED)
         if not self._is_reported:
             self._is_reported = True
-            events.error("channel.broken", error.args[0], peer=peer, **self._entry.fields())
+            cause, fields = _LOGGED_CAUSES.get(failure, "timeout"), self._entry.fields()
+            events.error("channel.broken", error.args[0], peer=peer, cause=cause, **fields)
         return error
 
     def _retire(self) -> None:
