@@ -34,17 +34,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
             command.describe(options)
             options.set_defaults(main=command.main, words=words)
     chosen = parser.parse_args(words)
-    if chosen.command != "run" and isinstance(sys.stdout, io.TextIOWrapper):
+    if chosen.command == "run":  # the output and the interrupts are the script's
+        return int(chosen.main(chosen))
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = int(chosen.main(chosen))
-        if chosen.command != "run":
-            sys.stdout.flush()
-    except (KeyboardInterrupt, BrokenPipeError) as error:
-        if chosen.command == "run":
-            raise
-        if isinstance(error, KeyboardInterrupt):
-            return 128 + signal.SIGINT
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it at exit
         return 128 + signal.SIGPIPE
     return status

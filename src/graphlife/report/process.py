@@ -62,6 +62,11 @@ class Trouble(msgspec.Struct, gc=False):
     graph: str = ""
     waited: float = 0.0
 
+    @property
+    def failed_in(self) -> str:
+        """The outermost session, if it failed of this. One error in two of them is two problems."""
+        return root_of(self.event.session) if self.event.event == "session.failed" else ""
+
 
 class Process:
     """Times are by its own clock.
@@ -148,8 +153,7 @@ class Process:
     def _note(self, event: Event, text: str) -> Trouble:
         trouble = Trouble(event, gist := gist_of(text), event.time)
         if len(self.troubles) < _MOST_TROUBLES:
-            root = root_of(event.session) if event.event == "session.failed" else ""
-            return self.troubles.setdefault((event.event, gist, root), trouble)
+            return self.troubles.setdefault((event.event, gist, trouble.failed_in), trouble)
         return trouble
 
     def _opened(self, event: Event) -> None:

@@ -59,19 +59,19 @@ class Source:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.remarks: list[Event] = []
+        self._is_stream = path == STANDARD_INPUT or not path.is_file()  # it can be read only once
         self._has_events = False
         self._others = 0
         self._damaged: list[int] = []
         self._flaw = ""
 
     def start(self) -> float:
-        if self.path == STANDARD_INPUT or not self.path.is_file():  # it can be read only once
+        if self._is_stream:
             return float("inf")
         return next((event.time for event in Source(self.path).events()), 0.0)
 
     def written(self) -> float:
-        is_file = self.path != STANDARD_INPUT and self.path.is_file()
-        return self.path.stat().st_mtime if is_file else float("inf")
+        return float("inf") if self._is_stream else self.path.stat().st_mtime
 
     def events(self) -> Iterator[Event]:
         try:

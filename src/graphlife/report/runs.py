@@ -1,8 +1,8 @@
 """Sorts processes into runs, and sets their clocks against one another."""
 
 import collections
+import functools
 from collections.abc import Iterable, Sequence
-from operator import methodcaller
 from statistics import median
 
 from graphlife.report.process import Process, gist_of
@@ -108,12 +108,16 @@ def _processes(sources: Sequence[Source]) -> list[Process]:
 def _with_untold(runs: list[Run], sources: Sequence[Source]) -> list[Run]:
     """An error that was printed, and is in no event, is of a run whose events were not logged."""
     gists = {t.gist for run in runs for process in run.processes for t in process.troubles.values()}
+
+    @functools.cache
+    def is_logged(printed: str) -> bool:
+        return any(gist.startswith(printed) for gist in gists)
+
     untold = [
         (source, remark)
         for source in sources
         for remark in source.remarks
-        if remark.level != "warning"
-        if not any(map(methodcaller("startswith", gist_of(remark.error or remark.message)), gists))
+        if remark.level != "warning" and not is_logged(gist_of(remark.error or remark.message))
     ]
     if not (told := _from_remarks(remark for _, remark in untold)):
         return runs

@@ -61,9 +61,8 @@ def _stories(run: Run) -> list[list[_Sighting]]:
     stories: dict[tuple[str, str | None], list[_Sighting]] = collections.defaultdict(list)
     first_failed: dict[str, str] = {}
     for sighting in sorted(sightings, key=lambda sighting: sighting.time):
-        gist, event = sighting.trouble.gist, sighting.trouble.event
-        root = root_of(event.session)
-        is_new = event.event == "session.failed" and first_failed.setdefault(gist, root) != root
+        gist, root = sighting.trouble.gist, sighting.trouble.failed_in
+        is_new = root and first_failed.setdefault(gist, root) != root
         stories[gist, root if is_new else None].append(sighting)
     return list(stories.values())
 

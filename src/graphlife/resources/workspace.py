@@ -133,8 +133,8 @@ def _forget(lanes: dict[Hashable, _Lane], key: Hashable, generation: StorageHold
 
 
 def _warn_if_unclosed(name: str, lanes: dict[Hashable, _Lane]) -> None:
-    if not all(isinstance(key, Owner) for key in lanes):
-        events.info("session.dropped", session=f"{name}/eager")
+    if eager := [lane for key, lane in lanes.items() if not isinstance(key, Owner)]:
+        events.info("session.dropped", session=eager[0].path)
         warnings.warn(
             f"Workspace {name!r} was dropped with memory, which stays allocated. Call close().",
             ResourceWarning,
