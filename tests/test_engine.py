@@ -68,6 +68,37 @@ def test_pipeline_stages_capture_their_own_graphs_and_fail_together(run):
         engine.close()
 
 
+def test_a_refused_pause_leaves_every_boot_awake(run):
+    @run(2)
+    def _(me):
+        engine, graphs = start(me), []
+        for name in ("boot", "recapture"):
+            with engine.transaction(name, me.group, me.group), current_session().capture("a") as g:
+                graphs.append(g)
+        with inject("suspend", rank=1, skip=1), pytest.raises(RuntimeError, match="injected"):
+            engine.pause(["cache"])
+        for graph in graphs:
+            graph.replay()
+        assert engine.pause(["cache"]) == {"cache"}
+        engine.close()
+
+
+def test_an_old_boot_is_closed_only_once_it_has_no_graph_on_any_rank(run):
+    @run(2, timeout=40)
+    def _(me):
+        engine, stage = start(me), [dist.new_group([rank]) for rank in range(2)][me.rank]
+        boots = []
+        for capturing in ([1], [], [0, 1]):
+            with engine.transaction("boot", me.group, stage):
+                boots.append(current_session())
+                if me.rank in capturing:
+                    with current_session().capture("decode"):
+                        pass
+        engine.pause(["cache"])
+        assert [boot.state for boot in boots] == ["suspended", "closed", "suspended"]
+        engine.close()
+
+
 def test_scratch_is_kept_as_long_as_the_graph_that_used_it(run):
     @run(env={"GRAPHLIFE_AUDIT": "off"})
     def _(me):

@@ -19,12 +19,13 @@ from graphlife.core.device import resolve
 from graphlife.core.errors import GraphlifeError, summarize
 from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import ResourceInfo
-from graphlife.core.owner import State, current_owner
+from graphlife.core.owner import Owner, State, current_owner
 from graphlife.core.release import as_error
 from graphlife.core.session import CaptureSession
 from graphlife.resources import disbanding, holds
 
 _T = TypeVar("_T")
+_ENDED = (State.CLOSED, State.ROLLED_BACK)
 
 
 @attrs.define
@@ -70,7 +71,6 @@ class Engine:
         self, name: str, everyone: ProcessGroup, stage: ProcessGroup, *, disposable: bool = False
     ) -> Iterator[None]:
         """``everyone`` commits together. Only the ranks of a ``stage`` capture the same graphs."""
-        self._retire_empty_boots()
         timeout = self.settings.timeout
         boot = CaptureSession(
             name, group=everyone, device=self.device, disposable=disposable, timeout=timeout
@@ -78,6 +78,8 @@ class Engine:
         self._boots.append(boot)
         try:
             with self._entered(boot), contextlib.ExitStack() as inner:
+                self._retire_empty_boots(boot._owner)
+                self._boots = [each for each in self._boots if each.state not in _ENDED]
                 for whose, native in self._natives.usable():
                     boot.record(_Kept(whose, native))
                 if stage.size() != everyone.size():
@@ -196,8 +198,13 @@ class Engine:
 
     def pause(self, tags: Iterable[str]) -> set[str]:
         """Call it before the memory with these tags goes. Returns those that were awake."""
-        for boot in self._standing():
-            boot.suspend()
+        with contextlib.ExitStack() as undo:  # an engine that is refused pauses nothing
+            for boot in self._standing():
+                was_awake = boot.state is State.COMMITTED
+                boot.suspend()
+                if was_awake:
+                    undo.callback(boot.resume)
+            undo.pop_all()
         awake = set(tags) - self._paused
         self._paused |= awake
         return awake
@@ -240,12 +247,18 @@ class Engine:
     def _standing(self) -> list[CaptureSession]:
         return [boot for boot in self._boots if boot.state in (State.COMMITTED, State.SUSPENDED)]
 
-    def _retire_empty_boots(self) -> None:
-        """An engine that captures again has dropped its old graphs, but not their channels."""
-        for boot in self._standing():
-            if not any(resource.kind == "graph" for resource in boot.resources):
+    def _retire_empty_boots(self, new: Owner) -> None:
+        """An engine that captures again has dropped its old graphs, but not their channels.
+
+        Closing is collective, and one rank may have graphs where another has none.
+        """
+        if not (old := [boot for boot in self._standing() if boot._owner.ranks == new.ranks]):
+            return
+        in_use = [any(resource.kind == "graph" for resource in boot.resources) for boot in old]
+        answers = new.agree(f"the review of earlier boots ({len(old)})", in_use).payloads.values()
+        for boot, *uses in zip(old, *answers, strict=True):
+            if not any(uses):
                 boot.close()
-        self._boots = [boot for boot in self._boots if boot.resources]
 
     @contextlib.contextmanager
     def _entered(self, session: CaptureSession) -> Iterator[None]:
