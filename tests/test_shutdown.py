@@ -213,6 +213,30 @@ def test_a_dead_peer_costs_only_the_deadline(run, device, end, is_replaying, tmp
     assert len(logged(tmp_path, "group.aborted")) == is_replaying
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("end", ["destroy", "abort"])
+def test_all_groups_end_although_the_stuck_one_comes_last(run, end, tmp_path):
+    @run(2, backend="nccl", may_die=[1], leaks=True)
+    def _(me):
+        configure_logging(tmp_path)
+        second, c10d = dist.new_group(), dist.distributed_c10d
+        with session(me, timeout=SHORT) as boot:
+            kept = [capture_sum(me, boot, "a"), capture_sum(me, boot, "b", second)]
+        for graph, _ in kept:
+            graph.replay()
+        synchronize(me)
+        (tmp_path / str(me.rank)).touch()
+        wait_for(tmp_path / str(1 - me.rank))
+        if me.rank == 1:
+            os._exit(1)
+        kept[0][0].replay()  # NCCL's kernel now waits for ever
+        c10d._abort_process_group() if end == "abort" else c10d.destroy_process_group()
+        assert not dist.is_initialized() and not boot.graphs
+        assert torch.ones(1, device=me.device).item() == 1
+
+    assert logged(tmp_path, "group.aborted")[-1]["group"] == "group '0' of ranks [0, 1]"
+
+
 def test_a_last_reference_dropped_after_the_group_only_warns(run, device, tmp_path):
     @run(2, backend=backend_for(device), leaks=True)
     def _(me):

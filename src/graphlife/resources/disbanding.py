@@ -83,6 +83,19 @@ def _are_busy(devices: set[Device], deadline: Deadline) -> bool:
     return False
 
 
+def _unstick(
+    group: ProcessGroup, devices: set[Device], timeout: float, *, is_abort: bool
+) -> dict[ProcessGroup, Future[object]]:
+    """Abort no more than it takes. torch ends groups in turn, so the stuck one may come later."""
+    why = f"the device is still busy after {timeout:g} s"
+    if not is_abort and not are_stuck(devices, timeout):
+        return {}
+    aborts = {group: _start_abort(group) if is_abort else abort(group, why)}
+    if are_stuck(devices, timeout):
+        aborts |= {each: abort(each, why) for each in groups.nccl_backends() if each is not group}
+    return aborts
+
+
 @shielded
 def _end(original: Method, group: ProcessGroup, *, is_abort: bool) -> None:
     if not (entries := holders(group)):
@@ -97,15 +110,15 @@ def _end(original: Method, group: ProcessGroup, *, is_abort: bool) -> None:
     message = f"releasing {first}{more}, since {name} is ending. Call graphlife.shutdown() first."
     events.warning("group.ending", message, group=name, serials=[e.serial for e in entries])
 
-    aborting = _start_abort(group) if is_abort else None
-    if aborting is None and are_stuck(devices_of(entries), timeout):
-        aborting = abort(group, f"the device is still busy after {timeout:g} s")
+    aborts = _unstick(group, devices_of(entries), timeout, is_abort=is_abort)
+    entries = list(dict.fromkeys([*entries, *(e for each in aborts for e in holders(each))]))
     problems = transaction.release_early(entries, timeout)
     if any(entry.is_live and entry.info.kind == "graph" for entry in entries):
         raise as_error(name, problems)
     for entry in entries:  # a registration ends with its communicator
         entry.close()
-    await_end(aborting or in_background(lambda: original(group)), name, timeout)
+    for ending in aborts.values() or [in_background(lambda: original(group))]:
+        await_end(ending, name, timeout)
 
 
 _patches = Patches(
