@@ -12,6 +12,8 @@ from graphlife.devices.cuda import repair
 from graphlife.devices.cuda.allocator import Pool, empty_caches, reserved_bytes
 from graphlife.devices.cuda.streams import CaptureStreams
 
+_HAS_PLAIN_REPLAY = torch.__version__ < "2.14.0.dev0"
+
 
 class OwnGraph(torch.cuda.CUDAGraph):
     """Tells the watch on foreign graphs that this one is already in the ledger."""
@@ -21,7 +23,7 @@ def launcher(graph: torch.cuda.CUDAGraph) -> Callable[[torch.cuda.CUDAGraph], No
     """What replays ``graph``. Skipping a wrapper that is known to do nothing pays for our check."""
     method = type(graph).replay
     is_torchs = method.__module__ == "torch.cuda.graphs" and not hasattr(method, "__wrapped__")
-    is_bare = torch.__version__ < "2.14.0.dev0" and getattr(graph, "_tracker", None) is None
+    is_bare = _HAS_PLAIN_REPLAY and getattr(graph, "_tracker", None) is None
     native: Any = torch._C._CUDAGraph.replay  # pybind11's wrapper, which cannot be hashed
     return getattr(native, "__func__", native) if is_torchs and is_bare else method
 
