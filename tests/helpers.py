@@ -1,6 +1,8 @@
+import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -158,6 +160,22 @@ def wait_for(path):
     while not path.exists():
         assert time.monotonic() < deadline, f"{path} never appeared"
         time.sleep(0.02)
+
+
+def pid_of_the_stores_host(me):
+    """Collective."""
+    pids = [None] * me.world_size
+    dist.all_gather_object(pids, os.getpid())
+    return pids[0]
+
+
+@contextlib.contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
 
 
 def read_events(folder, rank):

@@ -16,8 +16,10 @@ from helpers import (
     logged,
     names,
     part,
+    pid_of_the_stores_host,
     read_events,
     session,
+    stopped,
     synchronize,
     total,
     wait_for,
@@ -30,6 +32,7 @@ from graphlife import (
     OneShotAllReduce,
     configure_logging,
 )
+from graphlife.core.team import STORE_PATIENCE
 from graphlife.testing import InjectedFault, inject
 
 
@@ -207,6 +210,16 @@ def test_a_rank_whose_device_is_busy_hears_of_a_failure_before_it_is_idle(run, t
     assert aborted["culprit"] == 1 and ended["time"] - aborted["time"] > 1
 
 
+@pytest.mark.cuda
+def test_a_rank_whose_device_is_busy_does_not_disturb_those_who_wait_for_it(run):
+    @run(2)
+    def _(me):
+        with session(me) as boot:
+            if me.rank == 1:
+                torch.cuda._sleep(10**10)
+        assert boot.state == "committed"
+
+
 def test_a_late_rank_reads_the_decision_made_without_it(run, tmp_path):
     @run(2)
     def _(me):
@@ -321,6 +334,22 @@ def test_subgroups_do_their_own_work_and_fail_with_the_whole_group(run):
             reduce.all_reduce(x[: 4 if me.rank == 3 else size])
 
 
+@pytest.mark.cpu
+@pytest.mark.parametrize("is_store_stopped", [False, True])
+def test_a_slow_subgroup_commits_while_the_others_wait(run, is_store_stopped):
+    @run(3)
+    def _(me):
+        pair, host = dist.new_group([1, 2]), pid_of_the_stores_host(me)
+        with session(me) as boot:
+            if me.rank:
+                with CaptureSession("pair", group=pair):
+                    time.sleep(me.rank - 1)
+                    if me.rank == 2 and is_store_stopped:
+                        with stopped(host):
+                            time.sleep(STORE_PATIENCE + 1.5)
+        assert boot.state == "committed"
+
+
 def test_a_provisional_session_closed_on_one_rank_stops_the_commit(run):
     @run(2)
     def _(me):
@@ -384,14 +413,33 @@ def test_the_rank_that_hosts_the_store_may_exit_as_soon_as_it_is_done(run, fails
 def test_a_dead_or_frozen_store_is_an_error_and_no_hang(run, number, tmp_path):
     @run(2, may_die=[0], timeout=60)
     def _(me):
-        pids = [None, None]
-        dist.all_gather_object(pids, os.getpid())
+        host = pid_of_the_stores_host(me)
         if me.rank == 0:
             wait_for(tmp_path / "never")
-        os.kill(pids[0], number)
+        os.kill(host, number)
         with pytest.raises(CaptureAborted, match="store does not answer"), session(me, timeout=1):
             pass
-        os.kill(pids[0], signal.SIGKILL) if number == signal.SIGSTOP else None
+        os.kill(host, signal.SIGKILL) if number == signal.SIGSTOP else None
+
+
+@pytest.mark.cpu
+def test_a_frozen_store_is_not_waited_for_once_for_each_channel(run, tmp_path):
+    @run(2)
+    def _(me):
+        reduce, host = communicator(me), pid_of_the_stores_host(me)
+        with session(me, timeout=SHORT) as boot:
+            for number in range(10):
+                with CaptureSession(str(number)):
+                    reduce.warmup()
+        dist.barrier()
+        if me.rank == 1:
+            began = time.monotonic()
+            with stopped(host), pytest.raises(GraphlifeError, match="store"):
+                boot.close()
+            assert time.monotonic() - began < STORE_PATIENCE + SLACK
+            (tmp_path / "thawed").touch()
+        wait_for(tmp_path / "thawed")
+        boot.close()
 
 
 @pytest.mark.cpu

@@ -128,6 +128,20 @@ def test_the_rank_that_breaks_a_channel_is_blamed_once(logged_run, tmp_path, fai
     assert report(tmp_path).lines[0] == found.lines[0] and len(report(tmp_path).runs) == 1
 
 
+def test_a_rank_that_waits_for_the_dead_one_in_a_subgroup_is_not_blamed(logged_run):
+    @logged_run(3, may_die=[2])
+    def found(me):
+        pair = dist.new_group([1, 2])
+        with pytest.raises(graphlife.CaptureAborted) as raised, session(me, timeout=2):
+            if me.rank:
+                with graphlife.CaptureSession("pair", group=pair, timeout=30):
+                    if me.rank == 2:
+                        die()
+        assert raised.value.rank == [None, 2][me.rank]
+
+    assert set(found.blame) == {("absent", 2)}
+
+
 def test_eager_calls_of_different_sizes_blame_no_rank(logged_run, tmp_path):
     @logged_run(2)
     def found(me):

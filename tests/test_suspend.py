@@ -1,6 +1,8 @@
 """Suspending and resuming are decisions of all ranks. test_saver.py pauses memory too."""
 
+import contextlib
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -117,6 +119,87 @@ def test_a_rank_that_misses_a_call_is_named_and_joins_the_next(run, step, tmp_pa
         assert boot.state != before
         boot.resume()
         check()
+        boot.close()
+
+
+@pytest.mark.cpu
+def test_a_rank_that_missed_a_call_can_refuse_the_next(run):
+    @run(2)
+    def _(me):
+        with session(me, timeout=SHORT) as boot:
+            pass
+        if me.rank == 0:
+            with pytest.raises(CaptureAborted, match="rank 1 did not reach"):
+                boot.suspend()
+        dist.barrier()
+        time.sleep(0.5 if me.rank == 0 else 0)
+        with inject("suspend", rank=1), pytest.raises(RuntimeError, match="injected at suspend"):
+            boot.suspend()
+        boot.suspend()
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("refuses", [False, True])
+def test_a_rank_that_is_late_owns_up_and_does_not_spoil_the_next_call(run, refuses):
+    @run(2)
+    def _(me):
+        with session(me, timeout=1) as boot:
+            pass
+
+        def be_late():
+            dist.barrier()
+            if refuses:
+                raise InjectedFault("too late")
+
+        with inject("suspend", be_late, rank=1), pytest.raises(RuntimeError) as raised:
+            boot.suspend()
+        if me.rank == 0:
+            dist.barrier()
+            assert raised.value.rank == 1
+        elif not refuses:
+            assert raised.value.rank is None and "rank 1 had missed" in str(raised.value)
+        dist.barrier()
+        boot.suspend()
+
+
+@pytest.mark.cpu
+def test_a_subgroup_sleeps_whatever_call_of_the_whole_group_it_has_missed(run):
+    @run(3, timeout=60)
+    def _(me):
+        pair = dist.new_group([1, 2])
+        with session(me, timeout=1) as boot:
+            if me.rank:
+                with CaptureSession("pair", group=pair, timeout=SHORT) as nested:
+                    pass
+        if me.rank == 0:
+            with pytest.raises(CaptureAborted, match="rank 1, rank 2 did not reach"):
+                boot.suspend()
+        dist.barrier()
+        if me.rank == 1:
+            with pytest.raises(CaptureAborted, match="suspended: rank 2 did not reach"):
+                nested.suspend()
+        dist.barrier()
+        if me.rank:
+            nested.suspend()
+        dist.barrier()
+
+
+@pytest.mark.cpu
+def test_an_error_after_the_last_vote_leaves_all_ranks_resumed(run):
+    @run(2)
+    def _(me):
+        boot, nested, checks = boot_two(me, communicator(me))
+        for owner in nested:
+            owner.suspend()
+        with contextlib.ExitStack() as failing:
+            if me.rank == 1:
+                slumber = type(nested[0]._owner.suspension.slumber)
+                failing.enter_context(mock.patch.object(slumber, "end", side_effect=MemoryError))
+                failing.enter_context(pytest.raises(MemoryError))
+            boot.resume()
+        for check in checks:
+            check()
+        assert {owner.state for owner in nested} == {"committed"}
         boot.close()
 
 

@@ -14,6 +14,7 @@ STEPS = (
     "ballot.read",
     "suspend",
     "resume",
+    "resume.register",
     "release.wait",
     "release.graphs",
     "release.registrations",
@@ -21,6 +22,8 @@ STEPS = (
     "release.agree",
     "release.exports",
     "release.local",
+    "shutdown.store",
+    "shutdown.groups",
 )
 
 hooks: list[Callable[[str], None]] = []

@@ -202,7 +202,7 @@ class Owner:
         self.raise_if_doomed()
         rounds = self.rounds.among(ranks or self.ranks)
         items, settings = (self.manifest, self.settings) if compare else ([], None)
-        outcome = rounds.agree(self.path, purpose, payload, items, self.timeout, settings)
+        outcome = rounds.agree(self.path, purpose, payload, items, Deadline(self.timeout), settings)
         if isinstance(outcome, Agreed):
             return outcome
         self.abort = outcome

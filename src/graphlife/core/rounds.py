@@ -68,13 +68,17 @@ class Rounds:
         key = f"{self._key}/{self._taken}/{ranks}"
         return self._narrower.setdefault(ranks, Rounds(self.team, ranks, key, self))
 
+    def detach(self) -> None:
+        """The transaction has committed, so nothing that the wider group decides undoes it."""
+        self._wider = None
+
     def agree(
         self,
         path: Path,
         purpose: str,
         payload: object,
         items: list[Item],
-        timeout: float,
+        deadline: Deadline,
         settings: dict[str, str] | None = None,
     ) -> Agreed | Abort:
         """Wait until all ranks are at the same ``purpose``, with the same manifest.
@@ -89,7 +93,7 @@ class Rounds:
             "purpose": purpose,
             "payload": payload,
             "settings": settings or {},
-            "expires": (socket.gethostname(), time.time() + timeout),
+            "expires": (socket.gethostname(), time.time() + deadline.remaining),
             "digest": manifest.digest(manifest.view(items, self.ranks)),
             "subgroups": [
                 (ranks, manifest.digest(manifest.view(items, ranks)))
@@ -103,17 +107,19 @@ class Rounds:
             if ballot.trouble is not None:
                 reason = f"rank {self.team.rank} failed in {purpose} with {ballot.trouble}"
                 return Abort(path, self.team.rank, reason).as_outcome()
-            abort = self._wider_abort(path) or self._impatience(path, purpose, missing, timeout)
-            return abort.as_outcome()
+            if (wider := self._wider_abort(path)) is None:
+                return self._impatience(path, purpose, missing, deadline).as_outcome()
+            if missing and self.team.rank in wider.absent:  # only since it was waiting for those
+                reason = f"{name_ranks(missing)} had not reached {purpose} when {wider.reason}"
+                return Abort(wider.scope, _sole(missing), reason, missing).as_outcome()
+            return wider.as_outcome()
 
         def tally(votes: dict[int, Json]) -> Json:
             # A voter that could not reach a stopped store has left without withdrawing its vote.
             return otherwise([self.team.rank]) if _has_expired(votes) else _tally(votes)
 
         try:
-            outcome = ballot.vote(
-                vote, tally, Deadline(timeout), otherwise, lambda: bool(self._wider_abort(path))
-            )
+            outcome = ballot.vote(vote, tally, deadline, otherwise, lambda: self._is_moot(path))
             if "abort" not in outcome:
                 self.team.absent -= set(self.ranks)
                 events.info("vote.decided", agreed=True, decider=outcome["decider"], **where)
@@ -153,6 +159,14 @@ class Rounds:
         except RuntimeError as error:
             return self._store_lost(path, error)
 
+    def await_peer(self, deadline: Deadline) -> bool:
+        """Whether a peer comes to the next round in time. This rank does not take that round."""
+        try:
+            return deadline.poll(self._ballot(self._taken + 1).has_begun)
+        except RuntimeError as error:
+            events.info("store.silent", error=summarize(error))
+            return False
+
     def _next(self) -> Ballot:
         self._narrower.clear()
         self._taken += 1
@@ -171,6 +185,14 @@ class Rounds:
         """A peer that fails before it gets to a subgroup's round says so in the wider group."""
         return None if self._wider is None else self._wider._abort_ahead(path)
 
+    def _is_moot(self, path: Path) -> bool:
+        """Asked while this rank's vote stands, which a slow store is no reason to walk out on."""
+        try:
+            return not self.team.has_failed and self._wider_abort(path) is not None
+        except RuntimeError as error:
+            events.info("store.silent", error=summarize(error))
+            return False
+
     def _abort_ahead(self, path: Path) -> Abort | None:
         ahead = (abort for abort in self._aborts_ahead() if abort.covers(path))
         return next(ahead, None) or self._wider_abort(path)
@@ -181,15 +203,15 @@ class Rounds:
                 return
             yield Abort(**outcome["abort"])  # nothing else is decided without this rank
 
-    def _impatience(self, path: Path, purpose: str, missing: list[int], timeout: float) -> Abort:
+    def _impatience(self, path: Path, purpose: str, missing: list[int], waited: Deadline) -> Abort:
         if interrupts.held_since() is not None:
             return Abort(path, self.team.rank, f"rank {self.team.rank} was interrupted")
         reason = (
-            f"{name_ranks(missing) or 'the last rank'} did not reach {purpose} in {timeout:g} s. "
-            "See in its log whether it died, hangs or uses another name; if it is only slow, "
-            "raise the timeout"
+            f"{name_ranks(missing) or 'the last rank'} did not reach {purpose} in "
+            f"{waited.seconds:g} s. See in its log whether it died, hangs or uses another name; "
+            "if it is only slow, raise the timeout"
         )
-        return Abort(path, missing[0] if missing else None, reason, missing)
+        return Abort(path, _sole(missing), reason, missing)
 
     def _store_lost(self, path: Path, error: BaseException) -> Abort:
         self.team.absent |= set(self.ranks) - {self.team.rank}
@@ -217,6 +239,11 @@ class Rounds:
 
 def name_ranks(ranks: list[int]) -> str:
     return ", ".join(f"rank {rank}" for rank in ranks)
+
+
+def _sole(ranks: list[int]) -> int | None:
+    """Of several that are missing, some may only be waiting for another."""
+    return ranks[0] if len(ranks) == 1 else None
 
 
 def _fields(abort: Abort, outcome: Json) -> Json:

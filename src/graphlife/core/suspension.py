@@ -72,15 +72,18 @@ def resume(owner: Owner) -> None:
         # Registering can be collective, so no rank starts before all are awake, and after a
         # failure all start from nothing.
         with _deciding(owner, _REGISTER):
+            faults.reach("resume.register")
             for suspension in suspensions:
                 undo.callback(suspension.slumber.begin)
                 suspension.slumber.register()
         undo.pop_all()
     for suspension in suspensions:
-        suspension.slumber.end()
         suspension.barred.close()
         suspension.owners[0].suspension = None
         _move(suspension.owners, State.SUSPENDED, State.COMMITTED, "session.resumed")
+    with contextlib.ExitStack() as ends:  # each runs, even if another raises
+        for suspension in reversed(suspensions):
+            ends.callback(suspension.slumber.end)
 
 
 def _require_committed(owner: Owner, change: _Change) -> None:
@@ -105,16 +108,38 @@ def _deciding(owner: Owner, change: _Change) -> Iterator[list[Item]]:
         except BaseException as error:
             fields = {"session": owner.name, "purpose": change.purpose, "error": summarize(error)}
             events.error("sleep.failed", f"{lead}: {summarize(error)}", **fields)
-            owner.rounds.veto(Abort(owner.path, rank, f"rank {rank} failed with {fields['error']}"))
+            _refuse(owner, Abort(owner.path, rank, f"rank {rank} failed with {fields['error']}"))
             raise
-        vote = (owner.path, change.purpose, None, manifest, owner.timeout)
-        while isinstance(outcome := owner.rounds.agree(*vote), Abort):
-            # A round that was given up without this rank may be that of a call it never made. To
-            # answer with it would leave this rank one call behind its peers for good.
-            if rank not in outcome.absent or interrupts.held_since() is not None:
-                raise CaptureAborted(f"{lead}: {outcome.reason}", outcome.rank)
+        if (abort := _assent(owner, change, manifest)) is not None:
+            raise CaptureAborted(f"{lead}: {abort.reason}", abort.rank)
     finally:
         linger(owner, Deadline(patience_of(owner)))
+
+
+def _assent(owner: Owner, change: _Change, manifest: list[Item]) -> Abort | None:
+    """A round that was given up without this rank may be that of a call it never made.
+
+    To answer with it would leave this rank one call behind its peers for good, so it goes on to the
+    next. If nobody comes there, it cannot tell whether they have died or it was late.
+    """
+    rank, deadline, has_missed = owner.rounds.team.rank, Deadline(owner.timeout), False
+    vote = (owner.path, change.purpose, None, manifest, deadline)
+    while isinstance(outcome := owner.rounds.agree(*vote), Abort):
+        if rank in outcome.absent and deadline.remaining and interrupts.held_since() is None:
+            has_missed = True
+        elif has_missed and outcome.absent:
+            reason = f"rank {rank} had missed its peers' last call, and then {outcome.reason}"
+            return Abort(outcome.scope, None, reason)
+        else:
+            return outcome
+    return None
+
+
+def _refuse(owner: Owner, abort: Abort) -> None:
+    """It too passes over such rounds, but leaves no veto behind for a call that is yet to come."""
+    rounds, deadline = owner.rounds, Deadline(owner.timeout)
+    while rounds.team.rank in rounds.veto(abort).absent and rounds.await_peer(deadline):
+        pass
 
 
 def _wait_for_devices(owner: Owner) -> None:

@@ -10,6 +10,7 @@ from typing import TypeVar
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
+from graphlife.core import faults
 from graphlife.core.deadline import GRACE, Deadline, in_background
 from graphlife.core.errors import DeadlineExceeded, GraphlifeError, UsageError
 from graphlife.core.identity import global_rank
@@ -28,14 +29,16 @@ class Team:
     Attributes:
         ranks: Global ranks, in the group's order.
         absent: Ranks that missed a deadline and have not been heard from since.
+        has_failed: Whether the store has left a question open, and answered none since.
     """
 
     def __init__(self, ranks: tuple[int, ...], rank: int, store: Store | None) -> None:
         self.ranks = ranks
         self.rank = rank
         self.absent: set[int] = set()
+        self.has_failed = False
         self._store = store
-        self._has_failed = False
+        self._has_left = False
         self._idle: list[Store] = []
         self._uses: collections.Counter[str] = collections.Counter()
         self._unread: collections.deque[str] = collections.deque(maxlen=16)
@@ -57,9 +60,9 @@ class Team:
             try:
                 result = job(store := self._connect())
             except dist.DistNetworkError as error:
-                self._has_failed = True
+                self.has_failed = True
                 raise GraphlifeError(f"the connection to the store broke: {error}") from error
-            self._has_failed = False
+            self.has_failed = False
             self._idle.append(store)  # not after an error, which may leave a reply half read
             return result
 
@@ -68,9 +71,9 @@ class Team:
     def call(self, job: Callable[[Store], _T]) -> _T:
         """A store that has failed gets only a moment, since a release asks it many things."""
         moment, asking = Deadline(GRACE), self.start(job)
-        if Deadline(STORE_PATIENCE).wait(asking, lambda: self._has_failed and not moment.remaining):
+        if Deadline(STORE_PATIENCE).wait(asking, lambda: self.has_failed and not moment.remaining):
             return asking.result()
-        self._has_failed = True
+        self.has_failed = True
         raise DeadlineExceeded("waited in vain for the group's store")
 
     def _connect(self) -> Store:
@@ -100,11 +103,18 @@ class Team:
 
         return not keys or self._succeeds(wait, deadline)
 
-    def part(self, deadline: Deadline) -> bool:
-        """Say that this rank is done with the store. Rank 0 waits until all are."""
+    def part(self, deadline: Deadline, *, for_good: bool) -> bool:
+        """Say that this rank is done with the store. Rank 0 waits until all are.
+
+        Peers that have parted ``for_good`` will not say so again.
+        """
+        if self._has_left:
+            return True
+        self._has_left = for_good
         key = self.next_key("shutdown")
 
         def sign_off(store: Store) -> bool:
+            faults.reach("shutdown.store")
             store.add(key, 1)
             if self.rank != 0:
                 return True

@@ -45,6 +45,8 @@ def commit(owner: Owner) -> None:
     owner.state = State.COMMITTED
     events.info("session.committed", session=owner.name, provisional=owner.parent is not None)
     if owner.parent is None:
+        for inner in owner.tree():
+            inner.rounds.detach()
         linger(owner, Deadline(owner.timeout))
     else:
         owner.parent.manifest.append(Item(f"CaptureSession {owner.name!r}", owner.ranks))

@@ -47,6 +47,14 @@ def absence(run: Run, rank: int, session: str, missed: str, time: float | None) 
     return Problem("absent", rank, session, f"rank {rank} {missed}: {story}.", remedy)
 
 
+def was_waiting(run: Run, rank: int, time: float) -> bool:
+    """Whether ``rank`` was held up in a vote of its own then, which it came out of."""
+    if (process := run.ranks.get(rank)) is None:
+        return False
+    votes = (span for span in process.spans if span.kind == "vote" and span.outcome)
+    return any(vote.start <= time + process.ahead <= vote.end for vote in votes)
+
+
 def unexplained(run: Run, blamed: set[int | None]) -> Iterator[Problem]:
     """Of ranks that are awaited or have stopped, and are not ``blamed`` already."""
     votes, told = _votes(run), set(blamed)

@@ -152,7 +152,8 @@ def _decision(run: Run, sighting: _Sighting) -> Problem:
     event = sighting.trouble.event
     if event.absent:
         missed = f"did not reach {event.purpose or 'a vote'} of {event.session!r} in time"
-        return stalls.absence(run, event.absent[0], event.session, missed, sighting.time)
+        rank = min(event.absent, key=lambda rank: stalls.was_waiting(run, rank, sighting.time))
+        return stalls.absence(run, rank, event.session, missed, sighting.time)
     kind: Kind = "mismatch" if event.differs else "error"
     kind = "store" if event.event == "vote.unknown" else kind
     lead = f"rank {event.culprit} is the odd one out. " * (

@@ -76,6 +76,7 @@ class Mesh:
 
     def _report_unmapped(self, deadline: Deadline) -> None:
         if self._unmapped is not None:
+            self._require_store(deadline)
             self._unmapped.arrive()
 
     def _await_peers(self, deadline: Deadline) -> None:
@@ -83,12 +84,18 @@ class Mesh:
             return
         if self._unmapped is None:
             raise DeadlineExceeded("the store failed as it opened, so any peer may still map it")
+        self._require_store(deadline)
         if not self._unmapped.all_arrived(deadline):
             missing = self._unmapped.missing()
             self.owner.rounds.team.absent.update(missing)
             raise DeadlineExceeded(
                 f"{name_ranks(missing) or 'a peer'} may still map it after {deadline.seconds:g} s"
             )
+
+    def _require_store(self, deadline: Deadline) -> None:
+        """So that a release of many channels does not wait for a silent store once for each."""
+        if self.owner.rounds.team.has_failed and not deadline.remaining:
+            raise DeadlineExceeded("the group's store has stopped answering")
 
     def _free(self, deadline: Deadline) -> None:
         self._own = None

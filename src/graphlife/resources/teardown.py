@@ -5,7 +5,7 @@ from concurrent.futures import Future
 
 import torch.distributed as dist
 
-from graphlife.core import events, ledger, transaction
+from graphlife.core import events, faults, ledger, transaction
 from graphlife.core.deadline import (
     DEFAULT_TIMEOUT,
     GRACE,
@@ -51,7 +51,8 @@ def shutdown(*, destroy_groups: bool = True, timeout: float = DEFAULT_TIMEOUT) -
 
     if dist.is_initialized() and (world := dist.group.WORLD) is not None:
         team = team_of(world, "shutdown()")
-        if not team.part(Deadline(GRACE if problems or is_stuck or team.absent else timeout)):
+        patience = GRACE if problems or is_stuck or team.absent else timeout
+        if not team.part(Deadline(patience), for_good=destroy_groups):
             events.info("store.unread")
         if destroy_groups:
             problems += _destroy_groups(aborts, timeout)
@@ -112,6 +113,7 @@ def _destroy_groups(aborts: list[Future[object]], timeout: float) -> list[Proble
         entry.close()
 
     def destroy() -> object:
+        faults.reach("shutdown.groups")
         for aborting in aborts:
             aborting.result(timeout)
         return dist.destroy_process_group()
