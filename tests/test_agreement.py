@@ -31,8 +31,10 @@ from graphlife import (
     GraphlifeError,
     OneShotAllReduce,
     configure_logging,
+    shutdown,
 )
 from graphlife.core.team import STORE_PATIENCE
+from graphlife.resources.mesh import Mesh
 from graphlife.testing import InjectedFault, inject
 
 
@@ -197,11 +199,14 @@ def test_a_rank_that_dies_before_its_memory_is_mapped_is_named(run, tmp_path):
 
 
 @pytest.mark.cuda
-def test_a_rank_whose_device_is_busy_hears_of_a_failure_before_it_is_idle(run, tmp_path):
+@pytest.mark.parametrize("is_alone", [False, True], ids=["with its peer", "in a stage of its own"])
+def test_a_rank_whose_device_is_busy_hears_of_a_failure_before_it_is_idle(run, is_alone, tmp_path):
     @run(2)
     def _(me):
         configure_logging(tmp_path)
-        with pytest.raises(KeyError if me.rank else CaptureAborted), session(me):
+        own = [dist.new_group([rank]) for rank in range(2)][me.rank]
+        stage = CaptureSession("stage", group=own) if is_alone else contextlib.nullcontext()
+        with pytest.raises(KeyError if me.rank else CaptureAborted), session(me), stage:
             if me.rank == 1:
                 raise KeyError
             torch.cuda._sleep(10**10)
@@ -348,6 +353,40 @@ def test_a_slow_subgroup_commits_while_the_others_wait(run, is_store_stopped):
                         with stopped(host):
                             time.sleep(STORE_PATIENCE + 1.5)
         assert boot.state == "committed"
+
+
+@pytest.mark.cpu
+def test_a_late_rank_does_not_blame_the_subgroup_that_has_left_without_it(run, tmp_path):
+    @run(3)
+    def _(me):
+        pair, reduce, x = dist.new_group([1, 2]), communicator(me, timeout=1), part(me)
+        with pytest.raises(CaptureAborted) as raised, session(me, timeout=SHORT):
+            reduce.all_reduce(x)
+            if me.rank == 1:
+                wait_for(tmp_path / "2")
+            else:
+                reduce.all_reduce(reduce.all_reduce(x))
+            with CaptureSession("pair", group=pair):
+                pass
+        (tmp_path / str(me.rank)).touch()
+        assert raised.value.rank == 1
+        dist.barrier()
+        shutdown()
+
+
+@pytest.mark.cpu
+def test_a_rank_that_is_slow_to_end_the_probe_is_named(run, tmp_path):
+    @run(2)
+    def _(me):
+        unmap = Mesh._unmap
+        if me.rank == 1:
+            Mesh._unmap = lambda *args: (wait_for(tmp_path / "given up"), unmap(*args))
+        with pytest.raises(CaptureAborted) as raised, session(me, timeout=SHORT):
+            communicator(me)
+        (tmp_path / "given up").touch()
+        assert raised.value.rank == 1
+        dist.barrier()
+        shutdown()
 
 
 def test_a_provisional_session_closed_on_one_rank_stops_the_commit(run):

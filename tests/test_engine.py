@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import communicator, part, total
+from helpers import SHORT, communicator, part, total
 
 from graphlife import CaptureAborted, GraphlifeError, StaleGraph, current_session, live_resources
 from graphlife.adapters import Dispatch, Engine, Natives, Settings, Survey
@@ -16,8 +16,8 @@ from graphlife.testing import inject
 pytestmark = pytest.mark.cpu
 
 
-def start(me):
-    return Engine(Settings(timeout=60), me.device, Natives(list, print))
+def start(me, timeout=60):
+    return Engine(Settings(timeout=timeout), me.device, Natives(list, print))
 
 
 def test_an_engine_boots_sleeps_and_closes(run):
@@ -68,15 +68,22 @@ def test_pipeline_stages_capture_their_own_graphs_and_fail_together(run):
         engine.close()
 
 
-def test_a_refused_pause_leaves_every_boot_awake(run):
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_failed_pause_leaves_every_boot_awake(run, is_late):
     @run(2)
     def _(me):
-        engine, graphs = start(me), []
+        engine, graphs = start(me, SHORT), []
         for name in ("boot", "recapture"):
             with engine.transaction(name, me.group, me.group), current_session().capture("a") as g:
                 graphs.append(g)
-        with inject("suspend", rank=1, skip=1), pytest.raises(RuntimeError, match="injected"):
+        with (
+            inject("suspend", dist.barrier if is_late else None, rank=1, skip=1),
+            pytest.raises(RuntimeError, match="did not reach" if is_late else "injected"),
+        ):
             engine.pause(["cache"])
+        if is_late and me.rank == 0:
+            dist.barrier()
+        dist.barrier()
         for graph in graphs:
             graph.replay()
         assert engine.pause(["cache"]) == {"cache"}

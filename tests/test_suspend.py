@@ -1,6 +1,7 @@
 """Suspending and resuming are decisions of all ranks. test_saver.py pauses memory too."""
 
 import contextlib
+import signal
 import time
 from unittest import mock
 
@@ -140,26 +141,62 @@ def test_a_rank_that_missed_a_call_can_refuse_the_next(run):
 
 @pytest.mark.cpu
 @pytest.mark.parametrize("refuses", [False, True])
-def test_a_rank_that_is_late_owns_up_and_does_not_spoil_the_next_call(run, refuses):
-    @run(2)
+def test_ranks_that_are_late_own_up_and_do_not_spoil_the_next_call(run, refuses):
+    @run(3)
     def _(me):
         with session(me, timeout=1) as boot:
             pass
 
         def be_late():
             dist.barrier()
-            if refuses:
+            if refuses and me.rank == 1:
                 raise InjectedFault("too late")
 
-        with inject("suspend", be_late, rank=1), pytest.raises(RuntimeError) as raised:
+        with inject("suspend", be_late, rank=me.rank or 1), pytest.raises(RuntimeError) as raised:
             boot.suspend()
         if me.rank == 0:
             dist.barrier()
-            assert raised.value.rank == 1
-        elif not refuses:
-            assert raised.value.rank is None and "rank 1 had missed" in str(raised.value)
+            assert "rank 1, rank 2 did not reach" in str(raised.value)
+        elif not (refuses and me.rank == 1):
+            assert raised.value.rank is None and f"rank {me.rank} had missed" in str(raised.value)
         dist.barrier()
         boot.suspend()
+
+
+@pytest.mark.cpu
+def test_ctrl_c_does_not_wait_for_the_call_after_a_missed_one(run):
+    @run(2)
+    def _(me):
+        with session(me, timeout=SHORT) as boot:
+            pass
+        if me.rank == 0:
+            with pytest.raises(CaptureAborted):
+                boot.suspend()
+        dist.barrier()
+        if me.rank == 1:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            began, press = time.monotonic(), lambda: signal.raise_signal(signal.SIGINT)
+            with inject("suspend", press), pytest.raises(KeyboardInterrupt):
+                boot.suspend()
+            assert time.monotonic() - began < SLACK
+        dist.barrier()
+
+
+@pytest.mark.cpu
+def test_a_rank_that_is_late_within_a_resumption_does_not_spoil_the_next(run):
+    @run(2)
+    def _(me):
+        with session(me, timeout=SHORT) as boot:
+            pass
+        boot.suspend()
+        with (
+            inject("resume.register", dist.barrier, rank=1),
+            pytest.raises(CaptureAborted, match="suspended: rank 1 did not reach the end"),
+        ):
+            boot.resume()
+        if me.rank == 0:
+            dist.barrier()
+        boot.resume()
 
 
 @pytest.mark.cpu

@@ -13,7 +13,7 @@ from graphlife.adapters.rescue import LAST_WAIT, Rescue
 from graphlife.adapters.settings import Settings
 from graphlife.audit.watch import Watch
 from graphlife.comm.communicator import Communicator
-from graphlife.core import events, transaction
+from graphlife.core import events, suspension, transaction
 from graphlife.core.auditing import Mode, default_mode
 from graphlife.core.device import resolve
 from graphlife.core.errors import GraphlifeError, summarize
@@ -196,15 +196,12 @@ class Engine:
         """A graph that only the watch owns cannot have a channel."""
         return current_owner() is not None or not self._device.is_capturing()
 
+    @shielded
     def pause(self, tags: Iterable[str]) -> set[str]:
         """Call it before the memory with these tags goes. Returns those that were awake."""
-        with contextlib.ExitStack() as undo:  # an engine that is refused pauses nothing
-            for boot in self._standing():
-                was_awake = boot.state is State.COMMITTED
-                boot.suspend()
-                if was_awake:
-                    undo.callback(boot.resume)
-            undo.pop_all()
+        owners = [boot._owner for boot in self._standing()]
+        for ranks in dict.fromkeys(owner.ranks for owner in owners):
+            suspension.suspend(*(owner for owner in owners if owner.ranks == ranks))
         awake = set(tags) - self._paused
         self._paused |= awake
         return awake

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from graphlife.comm.backend import Kernels
 from graphlife.core.deadline import Deadline
 from graphlife.core.errors import DeadlineExceeded, summarize
-from graphlife.core.ledger import Entry, ResourceInfo
+from graphlife.core.ledger import Entry, Phase, ResourceInfo
 from graphlife.core.owner import Owner
 from graphlife.core.team import Team
 from graphlife.resources.channel import HEADER_BYTES
@@ -24,9 +24,11 @@ def probe(owner: Owner, team: Team, name: str, transport: str, kernels: Kernels)
     try:
         if not owner.device.is_capturing():
             owner.wait_for_device()  # freeing would wait for it too, with no deadline
-        trouble = _try_out(mesh, kernels, f"the test of {transport} memory")
+        trouble = _try_out(mesh, kernels, purpose := f"the test of {transport} memory")
         deadline = Deadline(owner.timeout)
         while entry.steps:
+            if entry.steps[0].phase is Phase.AGREE:  # only a vote tells all ranks who is late
+                owner.agree(f"the end of {purpose}", ranks=mesh.ranks)
             entry.steps[0].run(deadline)
             del entry.steps[0]
     except BaseException as error:

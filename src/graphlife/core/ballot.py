@@ -99,20 +99,14 @@ class Ballot:
 
     def peek(self) -> Json | None:
         """The outcome of a ballot that this rank has yet to take part in."""
-        if not self._has(self._decision):  # `_get_now` would wake those who wait for it
-            return None
+        if not self._team.call(lambda store: store.check([self._decision])):
+            return None  # `_get_now` would have woken those who wait for it
         outcome = self._team.call(lambda store: _get_now(store, self._decision))
         return json.loads(outcome) if outcome else None
-
-    def has_begun(self) -> bool:
-        return self._has(self._counter)
 
     def missing(self) -> list[int]:
         votes = self._team.call(self._read_votes)
         return [rank for rank in self._ranks if rank not in votes]
-
-    def _has(self, key: str) -> bool:
-        return self._team.call(lambda store: store.check([key]))
 
     def _call_off(self, otherwise: Callable[[list[int]], Json]) -> None:
         """Whatever the waiting thread reads meanwhile comes first.

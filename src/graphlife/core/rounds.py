@@ -109,7 +109,7 @@ class Rounds:
                 return Abort(path, self.team.rank, reason).as_outcome()
             if (wider := self._wider_abort(path)) is None:
                 return self._impatience(path, purpose, missing, deadline).as_outcome()
-            if missing and self.team.rank in wider.absent:  # only since it was waiting for those
+            if missing and {self.team.rank, *missing} <= {*wider.absent}:  # it only waited for them
                 reason = f"{name_ranks(missing)} had not reached {purpose} when {wider.reason}"
                 return Abort(wider.scope, _sole(missing), reason, missing).as_outcome()
             return wider.as_outcome()
@@ -155,14 +155,15 @@ class Rounds:
     def abort_ahead(self, path: Path) -> Abort | None:
         """What a peer has decided for ``path``, in a round that this rank has yet to reach."""
         try:
-            return self._abort_ahead(path) if len(self.ranks) > 1 else None
+            return self._abort_ahead(path) if len(self.ranks) > 1 else self._wider_abort(path)
         except RuntimeError as error:
             return self._store_lost(path, error)
 
-    def await_peer(self, deadline: Deadline) -> bool:
-        """Whether a peer comes to the next round in time. This rank does not take that round."""
+    def await_any(self, peers: set[int], deadline: Deadline) -> bool:
+        """Whether one of ``peers`` comes to the next round in time, which stays untaken."""
+        ballot = self._ballot(self._taken + 1)
         try:
-            return deadline.poll(self._ballot(self._taken + 1).has_begun)
+            return deadline.poll(lambda: bool(ballot.peek() or peers.difference(ballot.missing())))
         except RuntimeError as error:
             events.info("store.silent", error=summarize(error))
             return False

@@ -8,7 +8,7 @@ from typing import NamedTuple, NoReturn
 import attrs
 
 from graphlife.core import auditing, events, faults, interrupts
-from graphlife.core.deadline import Deadline
+from graphlife.core.deadline import GRACE, Deadline
 from graphlife.core.errors import CaptureAborted, StaleGraph, UsageError, summarize
 from graphlife.core.manifest import Item
 from graphlife.core.owner import Owner, State
@@ -20,11 +20,12 @@ class _Change(NamedTuple):
     verb: str
     purpose: str
     otherwise: str
+    starts_call: bool = True
 
 
 _SUSPEND = _Change("suspend", "the suspension", "is not suspended")
 _RESUME = _Change("resume", "the resumption", "stays suspended")
-_REGISTER = _RESUME._replace(purpose="the end of the resumption")
+_REGISTER = _RESUME._replace(purpose="the end of the resumption", starts_call=False)
 
 
 @attrs.frozen
@@ -36,23 +37,20 @@ class Suspension:
     barred: contextlib.ExitStack
 
 
-def suspend(owner: Owner) -> None:
-    _require_committed(owner, _SUSPEND)
-    awake = [inner for inner in owner.tree() if inner.state is State.COMMITTED]
-    with contextlib.ExitStack() as barred:
-        with _deciding(owner, _SUSPEND):
-            faults.reach("suspend")
-            for inner in awake:
-                for label, (graph, _) in inner.graphs.items():
-                    refuse = functools.partial(_refuse_replay, label, inner.name, owner.name)
-                    barred.enter_context(graph._checking(refuse))
-            _wait_for_devices(owner)
-            slumber = auditing.auditor.slumber(awake) if awake else None
-        if slumber is not None:
-            owner.suspension = Suspension(awake, slumber, barred.pop_all())
-    _move(awake, State.COMMITTED, State.SUSPENDED, "session.suspended")
-    for suspension in _suspensions(owner):
-        suspension.slumber.begin()
+def suspend(*owners: Owner) -> None:
+    """All or none of them, by one vote. They must have the same ranks."""
+    for owner in owners:
+        _require_committed(owner, _SUSPEND)
+    with contextlib.ExitStack() as undo:
+        with _deciding(owners[0], _SUSPEND):
+            prepared = [_prepare(owner, undo) for owner in owners]
+        undo.pop_all()
+    for new in filter(None, prepared):
+        new.owners[0].suspension = new
+        _move(new.owners, State.COMMITTED, State.SUSPENDED, "session.suspended")
+    for owner in owners:
+        for suspension in _suspensions(owner):
+            suspension.slumber.begin()
 
 
 def resume(owner: Owner) -> None:
@@ -86,6 +84,18 @@ def resume(owner: Owner) -> None:
             ends.callback(suspension.slumber.end)
 
 
+def _prepare(owner: Owner, undo: contextlib.ExitStack) -> Suspension | None:
+    faults.reach("suspend")
+    awake = [inner for inner in owner.tree() if inner.state is State.COMMITTED]
+    barred = undo.enter_context(contextlib.ExitStack())
+    for inner in awake:
+        for label, (graph, _) in inner.graphs.items():
+            refuse = functools.partial(_refuse_replay, label, inner.name, owner.name)
+            barred.enter_context(graph._checking(refuse))
+    _wait_for_devices(owner)
+    return Suspension(awake, auditing.auditor.slumber(awake), barred) if awake else None
+
+
 def _require_committed(owner: Owner, change: _Change) -> None:
     action = f"cannot {change.verb} {owner.name!r}"
     if owner.root.state is State.OPEN:
@@ -98,7 +108,7 @@ def _require_committed(owner: Owner, change: _Change) -> None:
 @contextlib.contextmanager
 def _deciding(owner: Owner, change: _Change) -> Iterator[list[Item]]:
     """Vote on whether the block went well. Unlike a commit's, a failure here ends nothing."""
-    rank, lead = owner.rounds.team.rank, f"{owner.name!r} {change.otherwise}"
+    lead = f"{owner.name!r} {change.otherwise}"
     manifest: list[Item] = []
     try:
         try:
@@ -108,7 +118,7 @@ def _deciding(owner: Owner, change: _Change) -> Iterator[list[Item]]:
         except BaseException as error:
             fields = {"session": owner.name, "purpose": change.purpose, "error": summarize(error)}
             events.error("sleep.failed", f"{lead}: {summarize(error)}", **fields)
-            _refuse(owner, Abort(owner.path, rank, f"rank {rank} failed with {fields['error']}"))
+            _refuse(owner, change, error)
             raise
         if (abort := _assent(owner, change, manifest)) is not None:
             raise CaptureAborted(f"{lead}: {abort.reason}", abort.rank)
@@ -125,7 +135,8 @@ def _assent(owner: Owner, change: _Change, manifest: list[Item]) -> Abort | None
     rank, deadline, has_missed = owner.rounds.team.rank, Deadline(owner.timeout), False
     vote = (owner.path, change.purpose, None, manifest, deadline)
     while isinstance(outcome := owner.rounds.agree(*vote), Abort):
-        if rank in outcome.absent and deadline.remaining and interrupts.held_since() is None:
+        can_wait = change.starts_call and deadline.remaining and interrupts.held_since() is None
+        if rank in outcome.absent and can_wait:
             has_missed = True
         elif has_missed and outcome.absent:
             reason = f"rank {rank} had missed its peers' last call, and then {outcome.reason}"
@@ -135,11 +146,14 @@ def _assent(owner: Owner, change: _Change, manifest: list[Item]) -> Abort | None
     return None
 
 
-def _refuse(owner: Owner, abort: Abort) -> None:
+def _refuse(owner: Owner, change: _Change, error: BaseException) -> None:
     """It too passes over such rounds, but leaves no veto behind for a call that is yet to come."""
-    rounds, deadline = owner.rounds, Deadline(owner.timeout)
-    while rounds.team.rank in rounds.veto(abort).absent and rounds.await_peer(deadline):
-        pass
+    rounds, rank = owner.rounds, owner.rounds.team.rank
+    refusal = Abort(owner.path, rank, f"rank {rank} failed with {summarize(error)}")
+    deadline = Deadline(owner.timeout if isinstance(error, Exception) else GRACE)
+    while rank in (late := rounds.veto(refusal).absent) and change.starts_call:
+        if not rounds.await_any({*rounds.ranks} - {*late}, deadline):
+            return
 
 
 def _wait_for_devices(owner: Owner) -> None:

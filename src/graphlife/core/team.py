@@ -38,7 +38,6 @@ class Team:
         self.absent: set[int] = set()
         self.has_failed = False
         self._store = store
-        self._has_left = False
         self._idle: list[Store] = []
         self._uses: collections.Counter[str] = collections.Counter()
         self._unread: collections.deque[str] = collections.deque(maxlen=16)
@@ -103,14 +102,8 @@ class Team:
 
         return not keys or self._succeeds(wait, deadline)
 
-    def part(self, deadline: Deadline, *, for_good: bool) -> bool:
-        """Say that this rank is done with the store. Rank 0 waits until all are.
-
-        Peers that have parted ``for_good`` will not say so again.
-        """
-        if self._has_left:
-            return True
-        self._has_left = for_good
+    def part(self, deadline: Deadline) -> bool:
+        """Say that this rank is done with the store. Rank 0 waits until all are."""
         key = self.next_key("shutdown")
 
         def sign_off(store: Store) -> bool:

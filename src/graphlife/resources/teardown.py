@@ -51,8 +51,7 @@ def shutdown(*, destroy_groups: bool = True, timeout: float = DEFAULT_TIMEOUT) -
 
     if dist.is_initialized() and (world := dist.group.WORLD) is not None:
         team = team_of(world, "shutdown()")
-        patience = GRACE if problems or is_stuck or team.absent else timeout
-        if not team.part(Deadline(patience), for_good=destroy_groups):
+        if not team.part(Deadline(GRACE if problems or is_stuck or team.absent else timeout)):
             events.info("store.unread")
         if destroy_groups:
             problems += _destroy_groups(aborts, timeout)
