@@ -207,10 +207,14 @@ class Rounds:
     def _impatience(self, path: Path, purpose: str, missing: list[int], waited: Deadline) -> Abort:
         if interrupts.held_since() is not None:
             return Abort(path, self.team.rank, f"rank {self.team.rank} was interrupted")
+        late = (
+            f"{name_ranks(missing)} did not reach"
+            if missing
+            else "a rank did not finish its vote on"
+        )
         reason = (
-            f"{name_ranks(missing) or 'the last rank'} did not reach {purpose} in "
-            f"{waited.seconds:g} s. See in its log whether it died, hangs or uses another name; "
-            "if it is only slow, raise the timeout"
+            f"{late} {purpose} in {waited.seconds:g} s. See in its log whether it died, hangs or "
+            "uses another name; if it is only slow, raise the timeout"
         )
         return Abort(path, _sole(missing), reason, missing)
 
