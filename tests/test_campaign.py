@@ -40,4 +40,16 @@ def test_the_verdict_notices_each_kind_of_violation(tmp_path):
     assert "while a peer mapped" in found("region.exported", free_early)
     assert "came twice" in found("region.unmapped", lambda log, events: log.append(events[-1]))
     assert "released" in found("resource.released", lambda log, events: log.append(events[0]))
+    assert "reset a graph twice" in found("graph.reset", lambda log, events: log.append(events[0]))
+    assert "its answer" in found("campaign.returned", lambda _, events: events[0].update(time=9e9))
+    assert "blames 0" in found("campaign.raised", lambda _, events: events[0].update(culprit=0))
+    assert "blames None" in found("campaign.raised", lambda _, events: events[0].update(text="?"))
     assert "still has" in found("resource.kept", lambda log, events: [*map(log.remove, events)])
+
+
+def test_the_verdict_notices_a_swallowed_error(tmp_path):
+    fault = Fault("commit", "vote", 0, 1, "exception")
+    logs = attempt(fault, "cpu", tmp_path)
+    assert verdict.violations(fault, "cpu", logs) == []
+    logs[1].remove(*verdict.named(logs[1], "campaign.raised"))
+    assert verdict.violations(fault, "cpu", logs) == ["rank 1 swallowed its error"]

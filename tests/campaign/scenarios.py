@@ -53,6 +53,12 @@ class Runner:
                 if self.me.rank == 1:
                     raise Planned
 
+    def pair(self):
+        self._subgroup([1, 2])
+
+    def pair_with_host(self):
+        self._subgroup([0, 1])
+
     def shutdown(self):
         reduce = self._communicator()
         reduce.warmup()
@@ -62,8 +68,25 @@ class Runner:
         self.arm()
         graphlife.shutdown(timeout=self.timeout)
 
-    def _communicator(self):
-        return OneShotAllReduce(self.me.group, device=self.me.device, timeout=self.timeout)
+    def _subgroup(self, ranks):
+        """The third rank waits at the outer commit."""
+        pair = dist.new_group(ranks)
+        if is_member := self.me.rank in ranks:
+            dist.all_reduce(self.x, group=pair)
+            reduce = self._communicator(pair)
+        dist.barrier()
+        self.arm()
+        with self._session() as boot:
+            if is_member:
+                with CaptureSession("pair", group=pair) as nested, nested.capture("decode"):
+                    dist.all_reduce(reduce.all_reduce(self.x), group=pair)
+        if is_member:
+            nested.suspend()
+            nested.resume()
+        boot.close()
+
+    def _communicator(self, group=None):
+        return OneShotAllReduce(group or self.me.group, device=self.me.device, timeout=self.timeout)
 
     def _session(self, **options):
         me = self.me
@@ -83,4 +106,4 @@ class Runner:
             dist.all_reduce(reduce.all_reduce(self.x))
 
 
-SCENARIOS = ("connect", "commit", "checkpoint", "rollback", "shutdown")
+SCENARIOS = ("connect", "commit", "checkpoint", "rollback", "pair", "pair_with_host", "shutdown")

@@ -9,6 +9,7 @@ import re
 import signal
 import sys
 import time
+import uuid
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,9 +29,9 @@ from graphlife.testing import InjectedFault, inject, run_ranks
 
 RANKS = 3
 TIMEOUTS = {"cpu": 2.0, "cuda": 5.0}
-KINDS = ("exception", "stall", "sigterm", "sigkill", "freeze", "thaw")
-"""A stall stops one thread. A freeze stops rank 0, and so the store, for good; a thaw only until
-its peers have given up."""
+KINDS = ("delay", "exception", "stall", "sigterm", "sigkill", "freeze", "thaw")
+"""A delay stops one thread for much less than the timeout, and a stall for more. A freeze stops
+rank 0, and so the store, for good; a thaw only until its peers have given up."""
 
 
 class Fault(NamedTuple):
@@ -47,6 +48,14 @@ class Fault(NamedTuple):
     @property
     def stops_store(self):
         return self.rank == 0 and self.kind in ("sigkill", "freeze", "thaw")
+
+    @property
+    def is_retried(self):
+        """An exception there is a broken connection to the store, which is logged and survived."""
+        return self.kind == "exception" and self.step.startswith(("ballot.", "shutdown.store"))
+
+    def timeout(self, device):
+        return 30.0 if self.kind == "delay" else TIMEOUTS[device]
 
     def __str__(self):
         return "-".join(map(str, self))
@@ -97,15 +106,17 @@ def _count(me, scenario):
 
 
 def _suffer(me, fault, folder):
-    timeout, is_victim = TIMEOUTS[me.device.type], me.rank == fault.rank
+    timeout, is_victim = fault.timeout(me.device.type), me.rank == fault.rank
     graphlife.configure_logging(folder)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # as a server's handler does
     _log_regions(me)
+    _log_resets(me)
     (folder / f"pid-{me.rank}").write_text(str(os.getpid()))
     striking = inject(fault.step, lambda: _strike(fault, timeout), rank=fault.rank, skip=fault.skip)
     with contextlib.ExitStack() as armed:
         runner = Runner(me, timeout, lambda: armed.enter_context(striking))
         _try(getattr(runner, fault.scenario))
+    events.info("campaign.returned")
     _try(lambda: graphlife.shutdown(timeout=timeout, destroy_groups=False))
     events.info("campaign.waiting")
 
@@ -145,22 +156,38 @@ def _try(call):
     try:
         call()
     except (Planned, InjectedFault, graphlife.GraphlifeError, SystemExit) as error:
-        events.info("campaign.raised", type=type(error).__name__, text=str(error))
+        text = "\n".join([repr(error), *getattr(error, "__notes__", ())])
+        culprit = getattr(error, "rank", None)
+        events.info("campaign.raised", type=type(error).__name__, text=text, culprit=culprit)
 
 
 def _strike(fault, timeout):
     events.info("campaign.struck", files=_shared_files())
     if fault.kind == "exception":
         raise InjectedFault(str(fault))
-    if fault.kind == "stall":
-        time.sleep(timeout + 1.5)
+    if fault.kind in ("delay", "stall"):
+        time.sleep(0.5 if fault.kind == "delay" else timeout + 1.5)
     else:
         numbers = {"sigterm": signal.SIGTERM, "sigkill": signal.SIGKILL}
         os.kill(os.getpid(), numbers.get(fault.kind, signal.SIGSTOP))
+    events.info("campaign.over")
 
 
 def _shared_files():
     return re.findall(r"/dev/shm/\S+$", Path("/proc/self/maps").read_text(), re.MULTILINE)
+
+
+def _log_resets(me):
+    device = type(resolve(me.device, "the campaign"))
+    make = device.recording
+
+    def logged(*args):
+        recording, name = make(*args), uuid.uuid4().hex
+        reset = recording.reset
+        recording.reset = lambda: (events.info("graph.reset", name=name), reset())
+        return recording
+
+    device.recording = logged
 
 
 def _log_regions(me):

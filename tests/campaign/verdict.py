@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import re
 from pathlib import Path
 
 from campaign.trial import TIMEOUTS
@@ -20,6 +21,7 @@ def violations(fault, device, logs):
     return [
         *_splits(fault, logs),
         *_overruns(fault, device, logs),
+        *_bad_errors(fault, logs),
         *_bad_frees(logs),
         *_leftovers(fault, device, logs),
     ]
@@ -47,6 +49,15 @@ def longest_wait(fault, logs):
     return max(waits)
 
 
+def longest_call(fault, logs):
+    """From the fault to the end of a scenario, which a loop that logs cannot hide from."""
+    began = [named(logs[fault.rank], "campaign.struck")[0]["time"]] * len(logs)
+    if over := named(logs[fault.rank], "campaign.over"):
+        began[fault.rank] = over[0]["time"]
+    ends = named(itertools.chain(*logs), "campaign.returned")
+    return max(end["time"] - began[end["rank"]] for end in ends)
+
+
 def _splits(fault, logs):
     outcomes = collections.defaultdict(set)
     for event in itertools.chain(*(named(log, "vote.decided") for log in logs)):
@@ -57,8 +68,10 @@ def _splits(fault, logs):
     if doubters and not fault.stops_store:
         yield f"ranks {doubters} missed a decision, although the store's host was not struck down"
     taken = [{(e["event"], e["session"]) for e in log if e["event"] in DECISIONS} for log in logs]
+    votes = named(itertools.chain(*logs), "vote.cast")
     for rank, log in enumerate(logs):
-        missed = set().union(*taken) - taken[rank]
+        its = {vote["session"] for vote in votes if rank in vote["ranks"]}
+        missed = {(how, name) for how, name in set().union(*taken) - taken[rank] if name in its}
         if missed and named(log, "campaign.finished") and rank not in doubters:
             yield f"rank {rank} lacks {missed}"
 
@@ -68,6 +81,38 @@ def _overruns(fault, device, logs):
     limit = TIMEOUTS[device] + SLACK + (STORE_PATIENCE + GRACE if is_silent else 0)
     if (longest := longest_wait(fault, logs)) > limit:
         yield f"a wait took {longest:.1f} s"
+    if (longest := longest_call(fault, logs)) > 2 * limit:
+        yield f"a rank got its answer {longest:.1f} s after the fault"
+
+
+def _is_fair(fault, rank, error):
+    """Besides the fault, there is rank 1's own error in the scenario of a rollback."""
+    text, culprit = error["text"], error["culprit"]
+    if error["type"] == "Planned" or (fault.scenario, culprit) == ("rollback", 1):
+        return True
+    if fault.kind == "delay":
+        return False
+    if culprit is not None:
+        held_up = rf"rank {culprit} failed with GraphlifeError.*rank {fault.rank} may still map it"
+        return culprit == fault.rank or re.search(held_up, text)
+    is_in_its_vote = fault.step in ("ballot.count", "ballot.tally")  # so no vote is missing
+    return (
+        rank == fault.rank
+        or re.search(rf"(?<!\[)rank {fault.rank}", text)
+        or (fault.stops_store and "store" in text)
+        or (is_in_its_vote and re.search("a rank did not finish|a peer may still map", text))
+    )
+
+
+def _bad_errors(fault, logs):
+    for rank, log in enumerate(logs):
+        for error in named(log, "campaign.raised"):
+            if not _is_fair(fault, rank, error):
+                yield f"rank {rank} blames {error['culprit']}: {error['text']}"
+    if fault.kind in ("exception", "sigterm") and not fault.is_retried:
+        texts = [error["text"] for error in named(logs[fault.rank], "campaign.raised")]
+        if not any(("SystemExit" if fault.is_fatal else str(fault)) in text for text in texts):
+            yield f"rank {fault.rank} swallowed its error"
 
 
 def _bad_frees(logs):
@@ -90,6 +135,8 @@ def _bad_frees(logs):
         undone = [count for end in named(log, "campaign.finished") for count in end["undone"]]
         if len(serials) != len(set(serials)) or set(undone) - {1}:
             yield f"rank {log[0]['rank']} released {serials}, and undid {undone} times"
+        if len(resets := named(log, "graph.reset")) != len({event["name"] for event in resets}):
+            yield f"rank {log[0]['rank']} reset a graph twice"
 
 
 def _leftovers(fault, device, logs):
