@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -128,7 +129,7 @@ def test_the_rank_that_breaks_a_channel_is_blamed_once(logged_run, tmp_path, fai
     assert report(tmp_path).lines[0] == found.lines[0] and len(report(tmp_path).runs) == 1
 
 
-def test_a_rank_that_waits_for_the_dead_one_in_a_subgroup_is_not_blamed(logged_run):
+def test_a_rank_that_waits_for_the_dead_one_in_a_subgroup_is_not_blamed(logged_run, tmp_path):
     @logged_run(3, may_die=[2])
     def found(me):
         pair = dist.new_group([1, 2])
@@ -138,8 +139,10 @@ def test_a_rank_that_waits_for_the_dead_one_in_a_subgroup_is_not_blamed(logged_r
                     if me.rank == 2:
                         die()
         assert raised.value.rank == [None, 2][me.rank]
+        logging.getLogger("graphlife").error("the engine's own words", exc_info=raised.value)
 
     assert set(found.blame) == {("absent", 2)}
+    assert 1 not in {rank for _, rank in report(tmp_path / "server.log").blame}
 
 
 def test_eager_calls_of_different_sizes_blame_no_rank(logged_run, tmp_path):

@@ -11,7 +11,7 @@ _LINE = re.compile(
 _FAILED = re.compile(r"'(.*?)' failed with (.*)")
 _BROKEN = re.compile(r"channel '(.*?)' of '(.*?)' is broken: rank (\d{1,9}) (\w+)")
 _CAUSES = {"left": "peer_left", "sent": "other_size"}
-_ABORTED = re.compile(r"'(.*?)' is rolled back: ((?:(?:on )?rank (\d{1,9})\b(?! is at))?.*)")
+_ABORTED = re.compile(r"'(.*?)' is rolled back: ((?:(?:on )?rank (\d{1,9})\b(?! is at|, rank))?.*)")
 
 
 def parse(line: str, number: int) -> Event | None:
