@@ -22,7 +22,7 @@ from graphlife import (
 from graphlife.testing import STEPS, assert_no_leaks, inject, usage
 
 # A registration needs NCCL, so that step is tested in test_registrations.py.
-PLAIN_STEPS = [step for step in STEPS if step != "release.registrations"]
+PLAIN_STEPS = [step for step in STEPS if not step.startswith(("release.registrations", "shutdown"))]
 RELEASE_STEPS = [step for step in PLAIN_STEPS if step.startswith("release.")]
 
 
@@ -133,7 +133,7 @@ def test_ctrl_c_at_any_step_leaves_one_decision_and_a_true_ledger(run):
                         boot.defer("undo", lambda undone=undone: undone.append(1))
                         with boot.capture("decode"):
                             reduce.all_reduce(x)
-                    if step in ("suspend", "resume"):
+                    if step.startswith(("suspend", "resume")):
                         boot.suspend()
                         boot.resume()
                     boot.close()

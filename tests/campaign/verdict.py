@@ -92,10 +92,11 @@ def _is_fair(fault, rank, error):
         return True
     if fault.kind == "delay":
         return False
-    if culprit is not None:
-        held_up = rf"rank {culprit} failed with GraphlifeError.*rank {fault.rank} may still map it"
-        return culprit == fault.rank or re.search(held_up, text)
     is_in_its_vote = fault.step in ("ballot.count", "ballot.tally")  # so no vote is missing
+    if culprit is not None:
+        cause = f"(rank {fault.rank}|a peer)" if is_in_its_vote else f"rank {fault.rank}"
+        held_up = f"rank {culprit} failed with GraphlifeError.*{cause} may still map it"
+        return culprit == fault.rank or re.search(held_up, text)
     return (
         rank == fault.rank
         or re.search(rf"(?<!\[)rank {fault.rank}", text)
