@@ -22,6 +22,7 @@ class Result(NamedTuple):
     violations: list[str]
     is_in_doubt: bool = False
     longest_wait: float = 0
+    is_misnamed: bool = False
 
 
 def sample(faults, count, seed):
@@ -45,6 +46,7 @@ def conduct(faults, device, jobs):
             print(
                 f"{kind}: {len(some)} faults, {sum(bool(r.violations) for r in some)} failed, "
                 f"{sum(r.is_in_doubt for r in some)} left a rank in doubt, "
+                f"{sum(r.is_misnamed for r in some)} named the wrong rank, "
                 f"longest wait {max(r.longest_wait for r in some):.2f} s"
             )
     return results
@@ -59,4 +61,5 @@ def _judge(fault, device):
     if not (violations := verdict.violations(fault, device, logs)):
         shutil.rmtree(folder)
     doubters, longest = verdict.in_doubt(logs), verdict.longest_wait(fault, logs)
-    return Result(fault, folder, violations, bool(doubters), longest)
+    is_misnamed = bool(verdict.misnamings(fault, logs))
+    return Result(fault, folder, violations, bool(doubters), longest, is_misnamed)

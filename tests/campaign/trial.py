@@ -54,6 +54,12 @@ class Fault(NamedTuple):
         """An exception there is a broken connection to the store, which is logged and survived."""
         return self.kind == "exception" and self.step.startswith(("ballot.", "shutdown.store"))
 
+    @property
+    def may_mislead(self):
+        """The two cases in which the guarantees do not promise that the right rank is named."""
+        is_in_vote = self.step.startswith("ballot.") and self.kind in ("stall", "sigkill")
+        return is_in_vote or self.kind == "thaw"
+
     def timeout(self, device):
         return 30.0 if self.kind == "delay" else TIMEOUTS[device]
 

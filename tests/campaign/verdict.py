@@ -21,7 +21,8 @@ def violations(fault, device, logs):
     return [
         *_splits(fault, logs),
         *_overruns(fault, device, logs),
-        *_bad_errors(fault, logs),
+        *([] if fault.may_mislead else misnamings(fault, logs)),
+        *_swallowed(fault, logs),
         *_bad_frees(logs),
         *_leftovers(fault, device, logs),
     ]
@@ -36,6 +37,15 @@ def in_doubt(logs):
     passed = {e["ballot"] for log in logs for e in named(log, "vote.decided") if e["agreed"]}
     unknown = [{event["ballot"] for event in named(log, "vote.unknown")} for log in logs]
     return {rank for rank, ballots in enumerate(unknown) if ballots & passed}
+
+
+def misnamings(fault, logs):
+    return [
+        f"rank {rank} blames {error['culprit']}: {error['text']}"
+        for rank, log in enumerate(logs)
+        for error in named(log, "campaign.raised")
+        if not _is_fair(fault, rank, error)
+    ]
 
 
 def longest_wait(fault, logs):
@@ -100,16 +110,12 @@ def _is_fair(fault, rank, error):
     return (
         rank == fault.rank
         or re.search(rf"(?<!\[)rank {fault.rank}", text)
-        or (fault.stops_store and "store" in text)
+        or (fault.rank == 0 and (fault.stops_store or fault.is_fatal) and "store" in text)
         or (is_in_its_vote and re.search("a rank did not finish|a peer may still map", text))
     )
 
 
-def _bad_errors(fault, logs):
-    for rank, log in enumerate(logs):
-        for error in named(log, "campaign.raised"):
-            if not _is_fair(fault, rank, error):
-                yield f"rank {rank} blames {error['culprit']}: {error['text']}"
+def _swallowed(fault, logs):
     if fault.kind in ("exception", "sigterm") and not fault.is_retried:
         texts = [error["text"] for error in named(logs[fault.rank], "campaign.raised")]
         if not any(("SystemExit" if fault.is_fatal else str(fault)) in text for text in texts):
