@@ -162,6 +162,15 @@ def wait_for(path):
         time.sleep(0.02)
 
 
+def group_of_its_own(me):
+    """Collective."""
+    return [dist.new_group([rank]) for rank in range(me.world_size)][me.rank]
+
+
+def ctrl_c():
+    signal.raise_signal(signal.SIGINT)
+
+
 def pid_of_the_stores_host(me):
     """Collective."""
     pids = [None] * me.world_size

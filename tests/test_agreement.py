@@ -13,6 +13,7 @@ from helpers import (
     SHORT,
     SLACK,
     communicator,
+    group_of_its_own,
     logged,
     names,
     part,
@@ -204,7 +205,7 @@ def test_a_rank_whose_device_is_busy_hears_of_a_failure_before_it_is_idle(run, i
     @run(2)
     def _(me):
         configure_logging(tmp_path)
-        own = [dist.new_group([rank]) for rank in range(2)][me.rank]
+        own = group_of_its_own(me)
         stage = CaptureSession("stage", group=own) if is_alone else contextlib.nullcontext()
         with pytest.raises(KeyError if me.rank else CaptureAborted), session(me), stage:
             if me.rank == 1:

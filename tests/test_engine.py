@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import SHORT, communicator, part, total
+from helpers import SHORT, communicator, group_of_its_own, part, total
 
 from graphlife import CaptureAborted, GraphlifeError, StaleGraph, current_session, live_resources
 from graphlife.adapters import Dispatch, Engine, Natives, Settings, Survey
@@ -50,7 +50,7 @@ def test_an_engine_boots_sleeps_and_closes(run):
 def test_pipeline_stages_capture_their_own_graphs_and_fail_together(run):
     @run(2)
     def _(me):
-        engine, stage = start(me), [dist.new_group([rank]) for rank in range(2)][me.rank]
+        engine, stage = start(me), group_of_its_own(me)
 
         def boot(fails):
             with engine.transaction("boot", me.group, stage):
@@ -93,7 +93,7 @@ def test_a_failed_pause_leaves_every_boot_awake(run, is_late):
 def test_an_old_boot_is_closed_only_once_it_has_no_graph_on_any_rank(run):
     @run(2, timeout=40)
     def _(me):
-        engine, stage = start(me), [dist.new_group([rank]) for rank in range(2)][me.rank]
+        engine, stage = start(me), group_of_its_own(me)
         boots = []
         for capturing in ([1], [], [0, 1]):
             with engine.transaction("boot", me.group, stage):

@@ -8,7 +8,7 @@ import threading
 
 import pytest
 import torch
-from helpers import communicator, names, part, read_events, session, total, wait_for
+from helpers import communicator, ctrl_c, names, part, read_events, session, total, wait_for
 
 from graphlife import (
     CaptureAborted,
@@ -114,10 +114,6 @@ def test_an_undo_may_close_things(run):
                 boot.defer("close", close)
         boot.close()
         assert (boot.state, target.state) == ("closed", "closed")
-
-
-def ctrl_c():
-    signal.raise_signal(signal.SIGINT)
 
 
 def test_ctrl_c_at_any_step_leaves_one_decision_and_a_true_ledger(run):

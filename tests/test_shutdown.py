@@ -39,6 +39,15 @@ from graphlife import (
 )
 
 
+def lose_rank_1(me, folder):
+    """Once the work of both ranks is done."""
+    synchronize(me)
+    (folder / str(me.rank)).touch()
+    wait_for(folder / str(1 - me.rank))
+    if me.rank == 1:
+        os._exit(1)
+
+
 def test_one_call_closes_everything_in_order(run, device, style, tmp_path):
     @run(2, backend=backend_for(device))
     def _(me):
@@ -190,11 +199,7 @@ def test_a_dead_peer_costs_only_the_deadline(run, device, end, is_replaying, tmp
             graph, _ = capture_sum(me, boot)
             register_a_pool(me)
         graph.replay()
-        synchronize(me)
-        (tmp_path / str(me.rank)).touch()
-        wait_for(tmp_path / str(1 - me.rank))
-        if me.rank == 1:
-            os._exit(1)
+        lose_rank_1(me, tmp_path)
         if is_replaying:
             graph.replay()  # NCCL's kernel now waits for ever
 
@@ -224,11 +229,7 @@ def test_all_groups_end_although_the_stuck_one_comes_last(run, end, tmp_path):
             kept = [capture_sum(me, boot, "a"), capture_sum(me, boot, "b", second)]
         for graph, _ in kept:
             graph.replay()
-        synchronize(me)
-        (tmp_path / str(me.rank)).touch()
-        wait_for(tmp_path / str(1 - me.rank))
-        if me.rank == 1:
-            os._exit(1)
+        lose_rank_1(me, tmp_path)
         kept[0][0].replay()  # NCCL's kernel now waits for ever
         c10d._abort_process_group() if end == "abort" else c10d.destroy_process_group()
         assert not dist.is_initialized() and not boot.graphs

@@ -8,7 +8,18 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import SHORT, SLACK, capture_in, communicator, part, refused, session, total, wait_for
+from helpers import (
+    SHORT,
+    SLACK,
+    capture_in,
+    communicator,
+    ctrl_c,
+    part,
+    refused,
+    session,
+    total,
+    wait_for,
+)
 
 from graphlife import CaptureAborted, CaptureSession, StaleGraph
 from graphlife.testing import InjectedFault, inject
@@ -30,6 +41,17 @@ def boot_two(me, reduce, style="own", **options):
             nested.append(owner)
             checks.append(check)
     return boot, nested, checks
+
+
+def after_a_missed_call(me):
+    """A committed session, whose suspension rank 0 has given up without rank 1."""
+    with session(me, timeout=SHORT) as boot:
+        pass
+    if me.rank == 0:
+        with pytest.raises(CaptureAborted, match="rank 1 did not reach"):
+            boot.suspend()
+    dist.barrier()
+    return boot
 
 
 def assert_refused(check):
@@ -127,12 +149,7 @@ def test_a_rank_that_misses_a_call_is_named_and_joins_the_next(run, step, tmp_pa
 def test_a_rank_that_missed_a_call_can_refuse_the_next(run):
     @run(2)
     def _(me):
-        with session(me, timeout=SHORT) as boot:
-            pass
-        if me.rank == 0:
-            with pytest.raises(CaptureAborted, match="rank 1 did not reach"):
-                boot.suspend()
-        dist.barrier()
+        boot = after_a_missed_call(me)
         time.sleep(0.5 if me.rank == 0 else 0)
         with inject("suspend", rank=1), pytest.raises(RuntimeError, match="injected at suspend"):
             boot.suspend()
@@ -167,16 +184,11 @@ def test_ranks_that_are_late_own_up_and_do_not_spoil_the_next_call(run, refuses)
 def test_ctrl_c_does_not_wait_for_the_call_after_a_missed_one(run):
     @run(2)
     def _(me):
-        with session(me, timeout=SHORT) as boot:
-            pass
-        if me.rank == 0:
-            with pytest.raises(CaptureAborted):
-                boot.suspend()
-        dist.barrier()
+        boot = after_a_missed_call(me)
         if me.rank == 1:
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            began, press = time.monotonic(), lambda: signal.raise_signal(signal.SIGINT)
-            with inject("suspend", press), pytest.raises(KeyboardInterrupt):
+            began = time.monotonic()
+            with inject("suspend", ctrl_c), pytest.raises(KeyboardInterrupt):
                 boot.suspend()
             assert time.monotonic() - began < SLACK
         dist.barrier()
