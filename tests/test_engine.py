@@ -20,6 +20,18 @@ def start(me, timeout=60):
     return Engine(Settings(timeout=timeout), me.device, Natives(list, print))
 
 
+def boot_each(me, engine, names=("boot", "recapture")):
+    """Returns the boots, and the owner of each one's graph."""
+    boots, managers = [], []
+    for name in names:
+        with engine.transaction(name, me.group, me.group):
+            boots.append(current_session())
+            current_session().defer("undo", lambda: None)
+            with engine.owner("manager"), current_session().capture("decode"):
+                managers.append(current_session())
+    return boots, managers
+
+
 def test_an_engine_boots_sleeps_and_closes(run):
     @run(2)
     def _(me):
@@ -72,10 +84,7 @@ def test_pipeline_stages_capture_their_own_graphs_and_fail_together(run):
 def test_a_failed_pause_leaves_every_boot_awake(run, is_late):
     @run(2)
     def _(me):
-        engine, graphs = start(me, SHORT), []
-        for name in ("boot", "recapture"):
-            with engine.transaction(name, me.group, me.group), current_session().capture("a") as g:
-                graphs.append(g)
+        _, managers = boot_each(me, engine := start(me, SHORT))
         with (
             inject("suspend", dist.barrier if is_late else None, rank=1, skip=1),
             pytest.raises(RuntimeError, match="did not reach" if is_late else "injected"),
@@ -84,9 +93,54 @@ def test_a_failed_pause_leaves_every_boot_awake(run, is_late):
         if is_late and me.rank == 0:
             dist.barrier()
         dist.barrier()
-        for graph in graphs:
-            graph.replay()
+        for manager in managers:
+            manager.graphs["decode"].replay()
         assert engine.pause(["cache"]) == {"cache"}
+        engine.close()
+
+
+def test_a_failed_wake_leaves_every_boot_asleep(run):
+    @run(2)
+    def _(me):
+        boots, _ = boot_each(me, engine := start(me))
+        engine.pause(["cache"])
+        with inject("resume", rank=1, skip=1), pytest.raises(RuntimeError, match="injected"):
+            engine.wake(None)
+        assert [boot.state for boot in boots] == ["suspended"] * 2
+        engine.wake(None)
+        assert [boot.state for boot in boots] == ["committed"] * 2
+        engine.close()
+
+
+def test_ranks_that_differ_in_their_boots_do_not_pause(run):
+    @run(2)
+    def _(me):
+        boots, _ = boot_each(me, engine := start(me))
+        if me.rank == 1:
+            boots[1].close()
+        with pytest.raises(CaptureAborted, match=r"different work.*'recapture'"):
+            engine.pause(["cache"])
+        assert boots[0].state == "committed"
+        engine.close()
+
+
+def test_an_old_boot_that_fails_to_close_does_not_hold_back_another(run):
+    @run(2)
+    def _(me):
+        _, managers = boot_each(me, engine := start(me), ("kept", "first", "second"))
+        for manager in managers[1:]:
+            manager.close()
+        with (
+            inject("release.local", rank=1),
+            pytest.raises(GraphlifeError, match="injected"),
+            engine.transaction("failed", me.group, me.group),
+        ):
+            pass
+        with engine.transaction("next", me.group, me.group):
+            pass
+        engine.pause(["cache"])
+        engine.wake(None)
+        managers[0].graphs["decode"].replay()
         engine.close()
 
 

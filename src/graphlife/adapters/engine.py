@@ -19,13 +19,13 @@ from graphlife.core.device import resolve
 from graphlife.core.errors import GraphlifeError, summarize
 from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import ResourceInfo
-from graphlife.core.owner import Owner, State, current_owner
+from graphlife.core.manifest import Ranks
+from graphlife.core.owner import ENDED, Owner, State, current_owner
 from graphlife.core.release import as_error
 from graphlife.core.session import CaptureSession
 from graphlife.resources import disbanding, holds
 
 _T = TypeVar("_T")
-_ENDED = (State.CLOSED, State.ROLLED_BACK)
 
 
 @attrs.define
@@ -79,7 +79,7 @@ class Engine:
         try:
             with self._entered(boot), contextlib.ExitStack() as inner:
                 self._retire_empty_boots(boot._owner)
-                self._boots = [each for each in self._boots if each.state not in _ENDED]
+                self._boots = [each for each in self._boots if each.state not in ENDED]
                 for whose, native in self._natives.usable():
                     boot.record(_Kept(whose, native))
                 if stage.size() != everyone.size():
@@ -199,18 +199,18 @@ class Engine:
     @shielded
     def pause(self, tags: Iterable[str]) -> set[str]:
         """Call it before the memory with these tags goes. Returns those that were awake."""
-        owners = [boot._owner for boot in self._standing()]
-        for ranks in dict.fromkeys(owner.ranks for owner in owners):
-            suspension.suspend(*(owner for owner in owners if owner.ranks == ranks))
+        for owners in self._standing().values():
+            suspension.suspend(*owners)
         awake = set(tags) - self._paused
         self._paused |= awake
         return awake
 
+    @shielded
     def wake(self, tags: Iterable[str] | None) -> None:
         """Call it once they (by default all) are back. The graphs resume with the last."""
         self._paused -= self._paused if tags is None else set(tags)
-        for boot in () if self._paused else self._standing():
-            boot.resume()
+        for owners in () if self._paused else self._standing().values():
+            suspension.resume(*owners)
 
     @shielded
     def close(self) -> None:
@@ -241,21 +241,27 @@ class Engine:
             result = shutdown(*args, **kwargs)
         return result
 
-    def _standing(self) -> list[CaptureSession]:
-        return [boot for boot in self._boots if boot.state in (State.COMMITTED, State.SUSPENDED)]
+    def _standing(self) -> dict[Ranks, list[Owner]]:
+        """Boots of the same ranks change together, so that no failure leaves the ranks apart."""
+        by_ranks: dict[Ranks, list[Owner]] = {}
+        for boot in self._boots:
+            if boot.state in (State.COMMITTED, State.SUSPENDED):
+                by_ranks.setdefault(boot._owner.ranks, []).append(boot._owner)
+        return by_ranks
 
+    @shielded
     def _retire_empty_boots(self, new: Owner) -> None:
         """An engine that captures again has dropped its old graphs, but not their channels.
 
         Closing is collective, and one rank may have graphs where another has none.
         """
-        if not (old := [boot for boot in self._standing() if boot._owner.ranks == new.ranks]):
+        if not (old := self._standing().get(new.ranks)):
             return
-        in_use = [any(resource.kind == "graph" for resource in boot.resources) for boot in old]
+        in_use = [any(entry.info.kind == "graph" for entry in boot.live_entries()) for boot in old]
         answers = new.agree(f"the review of earlier boots ({len(old)})", in_use).payloads.values()
-        for boot, *uses in zip(old, *answers, strict=True):
-            if not any(uses):
-                boot.close()
+        empty = [boot for boot, *uses in zip(old, *answers, strict=True) if not any(uses)]
+        if empty and (problems := transaction.close(*empty)):
+            raise as_error(empty[0].name, problems)
 
     @contextlib.contextmanager
     def _entered(self, session: CaptureSession) -> Iterator[None]:

@@ -45,6 +45,9 @@ class State(enum.StrEnum):
     BROKEN = "broken"
 
 
+ENDED = (State.CLOSED, State.ROLLED_BACK)
+"""The states in which nothing is left to release."""
+
 innermost: contextvars.ContextVar["Owner | None"] = contextvars.ContextVar(
     "graphlife_owner", default=None
 )

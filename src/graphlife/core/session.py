@@ -18,7 +18,7 @@ from graphlife.core.errors import UsageError, checked_name
 from graphlife.core.graph import Graph
 from graphlife.core.interrupts import shielded, shielded_enter
 from graphlife.core.ledger import Entry, Phase, Resource, ResourceInfo, Step
-from graphlife.core.owner import Owner, State, current_owner, innermost, while_open
+from graphlife.core.owner import ENDED, Owner, State, current_owner, innermost, while_open
 from graphlife.core.release import as_error
 from graphlife.core.team import solo, team_of
 from graphlife.core.transaction import Checkpoint
@@ -221,7 +221,7 @@ class CaptureSession:
         Raises:
             GraphlifeError: A step failed. The state is ``broken``, and the next call retries it.
         """
-        if self.state in (State.CLOSED, State.ROLLED_BACK):
+        if self.state in ENDED:
             return
         owner = self._owner
         owner.require_no_capture("close()")

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, NoReturn
 
 import attrs
@@ -42,34 +42,36 @@ def suspend(*owners: Owner) -> None:
     for owner in owners:
         _require_committed(owner, _SUSPEND)
     with contextlib.ExitStack() as undo:
-        with _deciding(owners[0], _SUSPEND):
+        with _deciding(owners, _SUSPEND):
             prepared = [_prepare(owner, undo) for owner in owners]
         undo.pop_all()
     for new in filter(None, prepared):
         new.owners[0].suspension = new
         _move(new.owners, State.COMMITTED, State.SUSPENDED, "session.suspended")
+    for suspension in _suspensions(owners):
+        suspension.slumber.begin()
+
+
+def resume(*owners: Owner) -> None:
+    """All or none of them, as for `suspend`."""
     for owner in owners:
-        for suspension in _suspensions(owner):
-            suspension.slumber.begin()
-
-
-def resume(owner: Owner) -> None:
-    _require_committed(owner, _RESUME)
-    if owner.parent is not None and owner.parent.state is State.SUSPENDED:
-        raise UsageError(
-            f"cannot resume {owner.name!r} while {owner.parent.name!r} around it is suspended. "
-            "Resume that."
-        )
-    suspensions = _suspensions(owner)  # with none, this rank still votes: a subgroup may have some
-    with _deciding(owner, _RESUME) as manifest:
-        faults.reach("resume")
-        _wait_for_devices(owner)
+        _require_committed(owner, _RESUME)
+        if owner.parent is not None and owner.parent.state is State.SUSPENDED:
+            raise UsageError(
+                f"cannot resume {owner.name!r} while {owner.parent.name!r} around it is "
+                "suspended. Resume that."
+            )
+    suspensions = _suspensions(owners)  # with none, this rank still votes: a subgroup may have some
+    with _deciding(owners, _RESUME) as manifest:
+        for owner in owners:
+            faults.reach("resume")
+            _wait_for_devices(owner)
         for suspension in suspensions:
             manifest += suspension.slumber.restore()
     with contextlib.ExitStack() as undo:
         # Registering can be collective, so no rank starts before all are awake, and after a
         # failure all start from nothing.
-        with _deciding(owner, _REGISTER):
+        with _deciding(owners, _REGISTER):
             faults.reach("resume.register")
             for suspension in suspensions:
                 undo.callback(suspension.slumber.begin)
@@ -106,10 +108,11 @@ def _require_committed(owner: Owner, change: _Change) -> None:
 
 
 @contextlib.contextmanager
-def _deciding(owner: Owner, change: _Change) -> Iterator[list[Item]]:
+def _deciding(owners: Sequence[Owner], change: _Change) -> Iterator[list[Item]]:
     """Vote on whether the block went well. Unlike a commit's, a failure here ends nothing."""
+    owner = owners[0]
     lead = f"{owner.name!r} {change.otherwise}"
-    manifest: list[Item] = []
+    manifest = [Item(f"CaptureSession {each.name!r}", owner.ranks) for each in owners]
     try:
         try:
             yield manifest
@@ -161,8 +164,8 @@ def _wait_for_devices(owner: Owner) -> None:
         outermost.wait_for_device()
 
 
-def _suspensions(owner: Owner) -> list[Suspension]:
-    return [inner.suspension for inner in owner.tree() if inner.suspension is not None]
+def _suspensions(owners: Sequence[Owner]) -> list[Suspension]:
+    return [inner.suspension for owner in owners for inner in owner.tree() if inner.suspension]
 
 
 def _move(owners: list[Owner], old: State, new: State, event: str) -> None:

@@ -16,7 +16,7 @@ from graphlife.core.deadline import (
 from graphlife.core.errors import GraphlifeError, UsageError, summarize
 from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import Phase
-from graphlife.core.owner import Owner, State, roots
+from graphlife.core.owner import ENDED, Owner, State, roots
 from graphlife.core.release import Problem, as_error
 from graphlife.core.team import team_of
 from graphlife.resources import disbanding, groups
@@ -81,8 +81,7 @@ def at_exit(pid: int) -> None:
 
 
 def _closable() -> list[Owner]:
-    ended = (State.CLOSED, State.ROLLED_BACK)
-    owners = sorted((o for o in list(roots) if o.state not in ended), key=lambda o: o.serial)
+    owners = sorted((o for o in list(roots) if o.state not in ENDED), key=lambda o: o.serial)
     for owner in owners:
         if owner.state is State.OPEN and not owner.is_watch:
             raise UsageError(f"cannot shut down while {owner.name!r} is open. Leave it first.")
