@@ -37,6 +37,9 @@ from graphlife import (
     live_resources,
     shutdown,
 )
+from graphlife.testing import inject
+
+ENDS = {"destroy": dist.destroy_process_group, "abort": dist.distributed_c10d._abort_process_group}
 
 
 def lose_rank_1(me, folder):
@@ -122,14 +125,12 @@ def test_shutdown_ends_watched_graphs(run):
             kept[0].replay()
 
 
-@pytest.mark.parametrize("end", ["destroy", "abort"])
+@pytest.mark.parametrize("end", ENDS)
 def test_ending_a_group_releases_the_graphs_that_hold_it_first(run, device, style, end, tmp_path):
     @run(2, backend=backend_for(device))
     def _(me):
         configure_logging(tmp_path)
         torchs, second, reduce = dict(vars(dist.ProcessGroup)), dist.new_group(), communicator(me)
-        finish = dist.distributed_c10d._abort_process_group
-        finish = finish if end == "abort" else dist.destroy_process_group
         with session(me) as boot:
             reduce.warmup()
             kept = [
@@ -138,17 +139,48 @@ def test_ending_a_group_releases_the_graphs_that_hold_it_first(run, device, styl
             ]
             register_a_pool(me)
         survivor, victim = boot.graphs.values()
-        finish(second)
+        ENDS[end](second)
         with pytest.raises(StaleGraph):
             victim.replay()
         survivor.replay()
         assert kept[0][1].eq(2).all()
-        finish()
+        ENDS[end]()
         assert not boot.graphs and vars(dist.ProcessGroup) == torchs
         boot.close()  # its channel needs only the store
 
     ended = [event["group"] for event in logged(tmp_path, "group.ending")]
     assert ended == ["group '1' of ranks [0, 1]", "group '0' of ranks [0, 1]"]
+
+
+@pytest.mark.parametrize("end", ENDS)
+def test_ending_a_group_that_no_graph_holds_releases_nothing(run, device, end, tmp_path):
+    @run(2, backend=backend_for(device))
+    def _(me):
+        configure_logging(tmp_path)
+        second = dist.new_group()
+        with session(me) as boot:
+            graph, result = capture_sum(me, boot)
+        dist.all_reduce(part(me), group=second)
+        synchronize(me)
+        ENDS[end](second)
+        graph.replay()
+        assert result.eq(2).all()
+        boot.close()
+
+    assert logged(tmp_path, "group.ending") == logged(tmp_path, "group.aborted") == []
+
+
+@pytest.mark.cpu
+def test_a_failed_farewell_to_the_store_is_logged(run, tmp_path):
+    @run(2)
+    def _(me):
+        configure_logging(tmp_path)
+        with inject("shutdown.store", rank=0):
+            shutdown(destroy_groups=False)
+        dist.barrier()
+
+    (event,) = logged(tmp_path, "store.silent")
+    assert "injected at shutdown.store" in event["error"]
 
 
 @pytest.mark.cpu
@@ -219,19 +251,23 @@ def test_a_dead_peer_costs_only_the_deadline(run, device, end, is_replaying, tmp
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("end", ["destroy", "abort"])
-def test_all_groups_end_although_the_stuck_one_comes_last(run, end, tmp_path):
+@pytest.mark.parametrize("end", ENDS)
+@pytest.mark.parametrize("is_first_held", [True, False], ids=["held", "eager"])
+def test_all_groups_end_although_the_stuck_one_comes_last(run, end, is_first_held, tmp_path):
     @run(2, backend="nccl", may_die=[1], leaks=True)
     def _(me):
         configure_logging(tmp_path)
-        second, c10d = dist.new_group(), dist.distributed_c10d
+        second = dist.new_group()
         with session(me, timeout=SHORT) as boot:
-            kept = [capture_sum(me, boot, "a"), capture_sum(me, boot, "b", second)]
+            kept = [capture_sum(me, boot, "a")]
+            if is_first_held:
+                kept.append(capture_sum(me, boot, "b", second))
+        dist.all_reduce(part(me), group=second)
         for graph, _ in kept:
             graph.replay()
         lose_rank_1(me, tmp_path)
         kept[0][0].replay()  # NCCL's kernel now waits for ever
-        c10d._abort_process_group() if end == "abort" else c10d.destroy_process_group()
+        ENDS[end]()
         assert not dist.is_initialized() and not boot.graphs
         assert torch.ones(1, device=me.device).item() == 1
 

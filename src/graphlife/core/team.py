@@ -10,9 +10,9 @@ from typing import TypeVar
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
-from graphlife.core import faults
+from graphlife.core import events, faults
 from graphlife.core.deadline import GRACE, Deadline, in_background
-from graphlife.core.errors import DeadlineExceeded, GraphlifeError, UsageError
+from graphlife.core.errors import DeadlineExceeded, GraphlifeError, UsageError, summarize
 from graphlife.core.identity import global_rank
 
 _T = TypeVar("_T")
@@ -118,8 +118,11 @@ class Team:
         return self._succeeds(sign_off, patience)
 
     def _succeeds(self, job: Callable[[Store], bool], deadline: Deadline) -> bool:
-        waiting = self.start(job)
-        return deadline.wait(waiting) and waiting.exception() is None and waiting.result()
+        if not deadline.wait(waiting := self.start(job)):
+            return False
+        if (error := waiting.exception()) is not None:
+            events.info("store.silent", error=summarize(error))
+        return error is None and waiting.result()
 
 
 _teams: weakref.WeakKeyDictionary[dist.ProcessGroup, Team] = weakref.WeakKeyDictionary()

@@ -91,26 +91,35 @@ def _unstick(
     if not is_abort and not are_stuck(devices, timeout):
         return {}
     aborts = {group: _start_abort(group) if is_abort else abort(group, why)}
-    if are_stuck(devices, timeout):
+    # While the abort waits to free memory, the driver may hold up this question too.
+    asking = in_background(lambda: are_stuck(devices, timeout))
+    if not Deadline(timeout + 2 * GRACE).wait(asking) or asking.result():
         aborts |= {each: abort(each, why) for each in groups.nccl_backends() if each is not group}
     return aborts
 
 
-@shielded
-def _end(original: Method, group: ProcessGroup, *, is_abort: bool) -> None:
-    if not (entries := holders(group)):
-        original(group)
-        return
-    name, timeout = groups.describe(group), max(e.owner.timeout for e in entries if e.owner)
-    for entry in entries:
-        if entry.owner is not None:
-            entry.owner.require_no_capture(f"end {name}")
+def _warn_of_release(entries: list[Entry], name: str) -> None:
     first = f"{entries[0].info.kind} {entries[0].info.name!r} of {entries[0].info.owner!r}"
     more = f" and {len(entries) - 1} more" if len(entries) > 1 else ""
     message = f"releasing {first}{more}, since {name} is ending. Call graphlife.shutdown() first."
     events.warning("group.ending", message, group=name, serials=[e.serial for e in entries])
 
-    aborts = _unstick(group, devices_of(entries), timeout, is_abort=is_abort)
+
+@shielded
+def _end(original: Method, group: ProcessGroup, *, is_abort: bool) -> None:
+    entries = holders(group)
+    # Ending any NCCL group frees device memory, which waits for the kernels of all the others.
+    in_the_way = entries or (holders() if group in groups.nccl_backends() else [])
+    if not (owners := [entry.owner for entry in in_the_way if entry.owner is not None]):
+        original(group)
+        return
+    name, timeout = groups.describe(group), max(owner.timeout for owner in owners)
+    for owner in owners:
+        owner.require_no_capture(f"end {name}")
+    if entries:
+        _warn_of_release(entries, name)
+
+    aborts = _unstick(group, devices_of(in_the_way), timeout, is_abort=is_abort)
     entries = list(dict.fromkeys([*entries, *(e for each in aborts for e in holders(each))]))
     problems = transaction.release_early(entries, timeout)
     if any(entry.is_live and entry.info.kind == "graph" for entry in entries):
