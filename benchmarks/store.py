@@ -58,7 +58,7 @@ def _rank(rank, world_size, transactions, store):
             transaction.finish(owner, KeyError() if is_culprit else None)
         if owner.state is not (State.ROLLED_BACK if fails else State.COMMITTED):
             raise RuntimeError(f"transaction {number} is {owner.state} on rank {rank}")
-        polls += counts.pop("check", 0)
+        polls += counts.pop("check", 0) if rank == 0 else 0
         operations.append(counts.total())
         counts.clear()
         keys = max(keys, store.num_keys() if rank == 0 else 0)

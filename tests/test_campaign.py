@@ -47,9 +47,12 @@ def test_the_verdict_notices_each_kind_of_violation(tmp_path):
     assert "still has" in found("resource.kept", lambda log, events: [*map(log.remove, events)])
 
 
-def test_the_verdict_notices_a_swallowed_error(tmp_path):
-    fault = Fault("commit", "vote", 0, 1, "exception")
+@pytest.mark.parametrize(
+    ("step", "trace"), [("vote", "campaign.raised"), ("ballot.read", "store.retried")]
+)
+def test_the_verdict_notices_a_swallowed_error(step, trace, tmp_path):
+    fault = Fault("commit", step, 0, 1, "exception")
     logs = attempt(fault, "cpu", tmp_path)
     assert verdict.violations(fault, "cpu", logs) == []
-    logs[1].remove(*verdict.named(logs[1], "campaign.raised"))
+    logs[1].remove(*verdict.named(logs[1], trace))
     assert verdict.violations(fault, "cpu", logs) == ["rank 1 swallowed its error"]

@@ -116,8 +116,10 @@ def _is_fair(fault, rank, error):
 
 
 def _swallowed(fault, logs):
-    if fault.kind in ("exception", "sigterm") and not fault.is_retried:
+    if fault.kind in ("exception", "sigterm"):
         texts = [error["text"] for error in named(logs[fault.rank], "campaign.raised")]
+        if fault.is_retried:
+            texts += [event.get("error", "") for event in logs[fault.rank]]
         if not any(("SystemExit" if fault.is_fatal else str(fault)) in text for text in texts):
             yield f"rank {fault.rank} swallowed its error"
 
