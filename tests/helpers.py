@@ -162,6 +162,18 @@ def wait_for(path):
         time.sleep(0.02)
 
 
+def await_both_devices(me, folder):
+    synchronize(me)
+    (folder / str(me.rank)).touch()
+    wait_for(folder / str(1 - me.rank))
+
+
+def lose_rank_1(me, folder):
+    await_both_devices(me, folder)
+    if me.rank == 1:
+        os._exit(1)
+
+
 def group_of_its_own(me):
     """Collective."""
     return [dist.new_group([rank]) for rank in range(me.world_size)][me.rank]
