@@ -220,12 +220,12 @@ with graphlife.CaptureSession("boot", group=dist.group.WORLD, device=device) as 
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(boot))  # as an extension module might keep it
 torchs.replay()
 x.sum().item()
+time.sleep(1)  # gloo's thread aborts the process if it drops a tensor while Python ends
 if ending == "shutdown at exit":
     atexit.register(lambda: (graphlife.shutdown(), print("shut down")))
 elif ending == "raise":
     raise KeyError
 elif ending.startswith("alone"):
-    time.sleep(1)
     if rank == 1:
         os._exit(0)
     (ours if ending == "alone in our kernel" else torchs).replay()
