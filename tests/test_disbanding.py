@@ -1,9 +1,5 @@
 """The program destroys or aborts a process group itself."""
 
-import contextlib
-import threading
-from unittest import mock
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -20,16 +16,10 @@ from helpers import (
     session,
 )
 
-import graphlife
 from graphlife import (
-    CaptureSession,
-    GraphlifeError,
     StaleGraph,
     configure_logging,
 )
-from graphlife.core.errors import DeadlineExceeded
-from graphlife.devices.cpu.device import CpuDevice
-from graphlife.resources import disbanding, groups
 
 ENDS = {"destroy": dist.destroy_process_group, "abort": dist.distributed_c10d._abort_process_group}
 
@@ -77,53 +67,6 @@ def test_ending_a_group_that_no_graph_holds_releases_nothing(run, device, end, t
         boot.close()
 
     assert logged(tmp_path, "group.ending") == logged(tmp_path, "group.aborted") == []
-
-
-@pytest.mark.cpu
-@pytest.mark.parametrize("obstacle", ["none", "capture", "peer", "kernel", "driver"])
-def test_other_groups_are_aborted_only_if_a_kernel_holds_up_the_end(run, obstacle, tmp_path):
-    """gloo stands in for NCCL. The device is busy, or will not say, until the world is aborted."""
-    is_stuck = obstacle in ("kernel", "driver")
-
-    @run(2)
-    def _(me):
-        configure_logging(tmp_path)
-        second, is_free = dist.new_group(), threading.Event()
-
-        def end(group):
-            if obstacle != "none":
-                is_free.wait(60)
-
-        def wait(device, deadline):
-            if not is_free.wait(60 if obstacle == "driver" else deadline.remaining):
-                raise DeadlineExceeded("busy")
-
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(mock.patch.object(dist.ProcessGroup, "shutdown", end))
-            with session(me, timeout=SHORT) as boot:
-                kept = capture_sum(me, boot)
-            await_both_devices(me, tmp_path)
-            with contextlib.ExitStack() as scene:
-                if obstacle == "capture":
-                    scene.enter_context(scene.enter_context(CaptureSession("next")).capture("a"))
-                    stack.callback(graphlife.current_session().close)
-                listing = {me.group: None, second: None}
-                scene.enter_context(mock.patch.object(groups, "nccl_backends", lambda: listing))
-                scene.enter_context(
-                    mock.patch.object(disbanding, "before_abort", [lambda _: is_free.set()])
-                )
-                if obstacle != "peer":
-                    scene.enter_context(mock.patch.object(CpuDevice, "synchronize", wait))
-                if obstacle in ("capture", "peer"):
-                    scene.enter_context(pytest.raises(GraphlifeError, match="on all its ranks"))
-                dist.destroy_process_group(second)
-            is_free.set()
-            assert list(boot.graphs.values()) == ([] if is_stuck else [kept[0]])
-            boot.close()
-
-    aborted = [event["group"] for event in logged(tmp_path, "group.aborted")]
-    assert aborted == ["group '0' of ranks [0, 1]"] * is_stuck
-    assert len(logged(tmp_path, "group.ending")) == is_stuck
 
 
 @pytest.mark.cpu

@@ -5,7 +5,7 @@ from graphlife.core import events
 from graphlife.core.deadline import in_background
 from graphlife.core.device import Device
 from graphlife.core.owner import Owner
-from graphlife.resources import disbanding, groups
+from graphlife.resources import disbanding, groups, stalls
 
 _STUCK = 3.0
 """Seconds after a failure until a busy device is taken to wait for such a peer."""
@@ -33,7 +33,7 @@ class Rescue:
 
     def unstick(self, devices: set[Device], patience: float) -> None:
         """NCCL's kernels wait for ever, and the engine's next wait for the device would too."""
-        if not self.has_aborted and disbanding.are_stuck(devices, patience):
+        if not self.has_aborted and stalls.are_stuck(devices, patience):
             self.has_aborted = True
             for abort in self._natives.take_aborts():
                 in_background(abort)

@@ -1,25 +1,28 @@
 """Makes graphs and registrations go before their process group, whoever ends that."""
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from graphlife.core import events, ledger, transaction
-from graphlife.core.deadline import GRACE, Deadline, in_background
+from graphlife.core import events, transaction
+from graphlife.core.deadline import DEFAULT_TIMEOUT, GRACE, Deadline
 from graphlife.core.device import Device
-from graphlife.core.errors import DeadlineExceeded, GraphlifeError, summarize
+from graphlife.core.errors import DeadlineExceeded
 from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import Entry
 from graphlife.core.owner import roots
 from graphlife.core.release import as_error
 from graphlife.devices.patches import Method, Patches
-from graphlife.resources import groups
+from graphlife.resources import endings, groups, stalls
 
 _first: dict[Entry, weakref.WeakSet[ProcessGroup]] = {}
+_guards: list[float] = []
+_leftovers: dict[ProcessGroup, contextlib.ExitStack] = {}
 before_abort: list[Callable[[ProcessGroup], None]] = []
 
 
@@ -41,60 +44,30 @@ def devices_of(entries: Iterable[Entry]) -> set[Device]:
     return {entry.owner.device for entry in entries if entry.owner is not None}
 
 
-def are_stuck(devices: set[Device], timeout: float) -> bool:
-    """Whether work is still running after ``timeout``, even once our own kernels have given up."""
-    if not _are_busy(devices, Deadline(timeout)):
-        return False
-    _stop_our_kernels()
-    return _are_busy(devices, Deadline(GRACE))
+@contextlib.contextmanager
+def guarded(timeout: float) -> Iterator[None]:
+    """Have the end of every NCCL group pass through here, even if nothing holds one."""
+    with _patches.applied():
+        _guards.append(timeout)
+        try:
+            yield
+        finally:
+            _guards.remove(timeout)
 
 
 def abort(group: ProcessGroup, why: str) -> Future[object]:
     """Stop the group's kernels now. The future ends only once its graphs are gone."""
-    name = groups.describe(group)
-    events.warning("group.aborted", f"aborting {name}, because {why}.", group=name)
+    if endings.destroy_of(group) is None:
+        name = groups.describe(group)
+        events.warning("group.aborted", f"aborting {name}, because {why}.", group=name)
     return _start_abort(group)
-
-
-def await_end(ending: Future[object], name: str, timeout: float) -> None:
-    if not Deadline(timeout).wait(ending):
-        raise DeadlineExceeded(
-            f"{name} has not ended after {timeout:g} s. NCCL waits for every graph that captured "
-            "it: reset those that were made outside any CaptureSession. It may also wait for a "
-            "peer: end the group on all its ranks."
-        )
-    ending.result()
 
 
 def _start_abort(group: ProcessGroup) -> Future[object]:
     for prepare in before_abort:
         prepare(group)
     with _patches.applied():
-        return in_background(functools.partial(_patches.original(ProcessGroup, "abort"), group))
-
-
-def _stop_our_kernels() -> None:
-    for entry in ledger.live_entries():
-        entry.cancel()
-
-
-def _are_busy(devices: set[Device], deadline: Deadline) -> bool:
-    for device in devices:
-        try:
-            device.synchronize(deadline)
-        except DeadlineExceeded:
-            return True
-        except GraphlifeError as error:  # the release that follows meets it again, and raises it
-            events.info("device.unready", device=str(device.name), error=summarize(error))
-    return False
-
-
-def _seem_busy(entries: list[Entry]) -> bool:
-    """While another thread waits to free memory, the driver may hold up the question too."""
-    if any(inner.capture for root in list(roots) for inner in root.tree()):
-        return False  # the question would spoil that capture
-    asking = in_background(lambda: _are_busy(devices_of(entries), Deadline(GRACE)))
-    return not Deadline(2 * GRACE).wait(asking) or asking.result()
+        return endings.start(_patches.original(ProcessGroup, "abort"), group, is_abort=True)
 
 
 def _abort_others(group: ProcessGroup, why: str) -> dict[ProcessGroup, Future[object]]:
@@ -106,16 +79,21 @@ def _unstick(
 ) -> dict[ProcessGroup, Future[object]]:
     """Abort no more than it takes. torch ends groups in turn, so the stuck one may come later."""
     why = f"the device is still busy after {timeout:g} s"
-    if not is_abort and not are_stuck(devices, timeout):
+    if not is_abort and not stalls.are_stuck(devices, timeout):
         return {}
     aborts = {group: _start_abort(group) if is_abort else abort(group, why)}
-    if are_stuck(devices, timeout):
+    if stalls.are_stuck(devices, timeout):
         aborts |= _abort_others(group, why)
     return aborts
 
 
 def _timeout_of(entries: list[Entry]) -> float:
-    return max(entry.owner.timeout for entry in entries if entry.owner)
+    timeouts = [entry.owner.timeout for entry in entries if entry.owner] or _guards.copy()
+    return max(timeouts, default=DEFAULT_TIMEOUT)
+
+
+def _holders_of(ending: Iterable[ProcessGroup]) -> list[Entry]:
+    return list(dict.fromkeys(entry for group in ending for entry in holders(group)))
 
 
 def _announce(entries: list[Entry], name: str) -> None:
@@ -128,8 +106,7 @@ def _announce(entries: list[Entry], name: str) -> None:
     events.warning("group.ending", message, group=name, serials=[e.serial for e in entries])
 
 
-def _release_holders(ending: Iterable[ProcessGroup], name: str, timeout: float) -> None:
-    entries = list(dict.fromkeys(entry for group in ending for entry in holders(group)))
+def _release(entries: list[Entry], name: str, timeout: float) -> None:
     problems = transaction.release_early(entries, timeout)
     if any(entry.is_live and entry.info.kind == "graph" for entry in entries):
         raise as_error(name, problems)
@@ -137,37 +114,73 @@ def _release_holders(ending: Iterable[ProcessGroup], name: str, timeout: float) 
         entry.close()
 
 
-def _end_held(original: Method, group: ProcessGroup, entries: list[Entry], is_abort: bool) -> None:
-    name, timeout = groups.describe(group), _timeout_of(entries)
+def _end_held(original: Method, group: ProcessGroup, timeout: float, is_abort: bool) -> None:
+    name, entries = groups.describe(group), holders(group)
     _announce(entries, name)
     aborts = _unstick(group, devices_of(entries), timeout, is_abort=is_abort)
-    _release_holders([group, *aborts], name, timeout)
-    for ending in aborts.values() or [in_background(lambda: original(group))]:
-        await_end(ending, name, timeout)
+    _release(_holders_of([group, *aborts]), name, timeout)
+    for ending in aborts.values() or [endings.start(original, group, is_abort=False)]:
+        endings.await_end(ending, name, timeout)
 
 
-def _end_unheld(original: Method, group: ProcessGroup, others: list[Entry]) -> None:
-    """NCCL frees device memory as it ends a group, which waits for the kernels of all others."""
-    name, timeout = groups.describe(group), _timeout_of(others)
-    ending, aborts = in_background(lambda: original(group)), {}
-    if not Deadline(timeout).wait(ending) and _seem_busy(others):
-        _stop_our_kernels()
+def _end_unheld(original: Method, group: ProcessGroup, timeout: float, is_abort: bool) -> None:
+    name, devices = groups.describe(group), devices_of(holders())
+    if is_abort or not devices or endings.drains(group, timeout):
+        ending = endings.start(original, group, is_abort=is_abort)
+    else:  # now or never: a destroy would wait for that collective, and keep any abort out
+        ending = abort(group, f"a collective on it is still running after {timeout:g} s")
+    # NCCL frees device memory as it ends a group, which waits for the kernels of all others.
+    if devices and not Deadline(timeout).wait(ending) and _seem_busy(devices):
+        stalls.stop_our_kernels(timeout)
         if not Deadline(GRACE).wait(ending):
-            _announce(others, name)
-            aborts = _abort_others(group, f"{name} has waited {timeout:g} s for the device")
-            _release_holders(aborts, name, timeout)
-    for each in (ending, *aborts.values()):
-        await_end(each, name, timeout)
+            _give_up_others(group, devices, timeout)
+    endings.await_end(ending, name, timeout)
+
+
+def _seem_busy(devices: set[Device]) -> bool:
+    if any(inner.capture for root in list(roots) for inner in root.tree()):
+        return False  # the question would spoil that capture
+    return stalls.are_busy(devices, GRACE)
+
+
+def _give_up_others(group: ProcessGroup, devices: set[Device], timeout: float) -> None:
+    name = groups.describe(group)
+    aborts = _abort_others(group, f"{name} has waited {timeout:g} s for the device")
+    for entry in (entries := _holders_of(aborts)):
+        entry.retire()
+    if stalls.are_busy(devices, timeout):  # a release would ask the driver from this thread
+        raise DeadlineExceeded(
+            f"{name} still waits for the device, although every other NCCL group is aborted. "
+            "Abort the communicators that are not torch's, or restart the process."
+        )
+    if entries:
+        _announce(entries, name)
+        _release(entries, name, timeout)
+    for ending in aborts.values():
+        endings.await_end(ending, name, timeout)
+
+
+def _guard_leftovers(timeout: float) -> None:
+    """After an error, torch still lists groups that it has destroyed, and would end them again."""
+    for group in groups.nccl_backends():
+        if endings.destroy_of(group) is not None and group not in _leftovers:
+            _leftovers.setdefault(group, contextlib.ExitStack()).enter_context(guarded(timeout))
 
 
 @shielded
 def _end(original: Method, group: ProcessGroup, *, is_abort: bool) -> None:
-    if entries := holders(group):
-        _end_held(original, group, entries, is_abort)
-    elif (others := holders()) and group in groups.nccl_backends():
-        _end_unheld(original, group, others)
-    else:
+    entries = holders(group)
+    if not entries and group not in groups.nccl_backends():
         original(group)
+        return
+    timeout = _timeout_of(entries or holders())
+    try:
+        (_end_held if entries else _end_unheld)(original, group, timeout, is_abort)
+    except BaseException:
+        _guard_leftovers(timeout)
+        raise
+    if (guard := _leftovers.pop(group, None)) is not None:
+        guard.close()
 
 
 _patches = Patches(

@@ -19,7 +19,7 @@ from graphlife.core.ledger import Phase
 from graphlife.core.owner import ENDED, Owner, State, roots
 from graphlife.core.release import Problem, as_error
 from graphlife.core.team import team_of
-from graphlife.resources import disbanding, groups
+from graphlife.resources import disbanding, endings, groups, stalls
 
 _AT_EXIT = 5.0
 """Seconds that running work gets, once the interpreter exits."""
@@ -43,7 +43,7 @@ def shutdown(*, destroy_groups: bool = True, timeout: float = DEFAULT_TIMEOUT) -
         raise UsageError(f"destroy_groups of shutdown() is {destroy_groups!r}. Pass True or False.")
     owners = _closable()
     aborts: list[Future[object]] = []
-    is_stuck = disbanding.are_stuck({o.device for root in owners for o in root.tree()}, timeout)
+    is_stuck = stalls.are_stuck({o.device for root in owners for o in root.tree()}, timeout)
     if is_stuck and destroy_groups:
         why = f"the device is still busy after {timeout:g} s"
         aborts = [disbanding.abort(group, why) for group in groups.nccl_backends()]
@@ -67,7 +67,7 @@ def at_exit(pid: int) -> None:
     held = [entry for entry in ledger.live_entries() if entry.ranks] + disbanding.holders()
     on_gpus = [entry for entry in held if entry.owner and entry.owner.device.name.type == "cuda"]
     # A graph that is still running is freed when it stops, and NCCL's destructor stops it.
-    disbanding.are_stuck(disbanding.devices_of(on_gpus), _AT_EXIT)
+    stalls.are_stuck(disbanding.devices_of(on_gpus), _AT_EXIT)
     for entry in on_gpus:
         if entry.steps and entry.steps[0].phase is Phase.GRAPHS:
             entry.retire()
@@ -114,10 +114,11 @@ def _destroy_groups(aborts: list[Future[object]], timeout: float) -> list[Proble
         faults.reach("shutdown.groups")
         for aborting in aborts:
             aborting.result(timeout)
-        return dist.destroy_process_group()
+        with disbanding.guarded(timeout):
+            return dist.destroy_process_group()
 
     try:
-        disbanding.await_end(in_background(destroy), "a process group", timeout)
+        endings.await_end(in_background(destroy), "a process group", timeout)
     except (RuntimeError, TimeoutError) as error:
         return [Problem(what, error)]
     return []

@@ -1,0 +1,46 @@
+"""Tells whether a device is stuck, and frees it from graphlife's own kernels."""
+
+from graphlife.core import events, ledger
+from graphlife.core.deadline import GRACE, Deadline, in_background
+from graphlife.core.device import Device
+from graphlife.core.errors import DeadlineExceeded, GraphlifeError, summarize
+from graphlife.resources import endings
+
+
+def are_stuck(devices: set[Device], timeout: float) -> bool:
+    """Whether work is still running after ``timeout``, even once our own kernels have given up."""
+    if not are_busy(devices, timeout):
+        return False
+    stop_our_kernels(timeout)
+    return are_busy(devices, GRACE)
+
+
+def are_busy(devices: set[Device], timeout: float) -> bool:
+    """While a group's end waits to free memory, the driver may hold up the question too."""
+    if not endings.are_running():
+        return _ask(devices, Deadline(timeout))
+    asking = in_background(lambda: _ask(devices, Deadline(timeout)))
+    return not Deadline(timeout + GRACE).wait(asking) or asking.result()
+
+
+def stop_our_kernels(waited: float) -> None:
+    entries = ledger.live_entries()
+    if serials := [entry.serial for entry in entries if entry.info.kind == "channel"]:
+        message = (
+            f"breaking every channel, because the device is still busy after {waited:g} s. "
+            "To go on, close their owners on all ranks and make new ones."
+        )
+        events.warning("device.stuck", message, serials=serials)
+    for entry in entries:
+        entry.cancel()
+
+
+def _ask(devices: set[Device], deadline: Deadline) -> bool:
+    for device in devices:
+        try:
+            device.synchronize(deadline)
+        except DeadlineExceeded:
+            return True
+        except GraphlifeError as error:  # the release that follows meets it again, and raises it
+            events.info("device.unready", device=str(device.name), error=summarize(error))
+    return False

@@ -1,0 +1,208 @@
+"""The end of an NCCL group stalls. On the CPU, gloo groups are given NCCL's ways of stalling."""
+
+import contextlib
+import threading
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+from helpers import (
+    SHORT,
+    await_both_devices,
+    capture_sum,
+    communicator,
+    logged,
+    part,
+    session,
+    wait_for,
+)
+
+from graphlife import (
+    CaptureSession,
+    ChannelBroken,
+    GraphlifeError,
+    StaleGraph,
+    configure_logging,
+    shutdown,
+)
+from graphlife.core.errors import DeadlineExceeded
+from graphlife.devices.cpu.device import CpuDevice
+from graphlife.resources import groups
+
+abort_process_group = dist.distributed_c10d._abort_process_group
+
+
+class StandIn:
+    """Until ``is_free`` is set, the end of ``slow`` waits, and so does whatever ``stall`` names."""
+
+    def __init__(self, stack, slow, freed_by=None):
+        self.calls, self.is_free, self._stack = [], threading.Event(), stack
+
+        def destroy(group):
+            self.calls.append(f"destroy {group.group_name}")
+            if group is slow:
+                self.is_free.wait(60)
+
+        def abort(group):
+            self.calls.append(f"abort {group.group_name}")
+            if group is freed_by:
+                self.is_free.set()
+
+        self._patch(dist.ProcessGroup, "shutdown", destroy)
+        self._patch(dist.ProcessGroup, "abort", abort)
+        self._patch(dist.ProcessGroup, "_wait_for_pending_works", lambda _: None)
+        listed = dist.distributed_c10d._world.pg_map
+        self._patch(groups, "nccl_backends", lambda: dict.fromkeys(listed))
+        stack.callback(self.is_free.set)
+
+    def stall(self, what="kernel"):
+        def wait(device, deadline):
+            if not self.is_free.wait(60 if what == "driver" else deadline.remaining):
+                raise DeadlineExceeded("busy")
+
+        self._patch(CpuDevice, "synchronize", wait)
+        if what == "own collective":
+            self._patch(
+                dist.ProcessGroup, "_wait_for_pending_works", lambda _: self.is_free.wait(60)
+            )
+
+    def _patch(self, *args):
+        self._stack.enter_context(mock.patch.object(*args))
+
+
+def test_a_group_that_waits_in_its_own_collective_is_aborted_alone(run, device, tmp_path):
+    @run(2, backend="nccl" if device == "cuda" else "gloo")
+    def _(me):
+        configure_logging(tmp_path)
+        second, reduce = dist.new_group(), communicator(me)
+        with contextlib.ExitStack() as stack:
+            stand_in = device == "cpu" and StandIn(stack, second, freed_by=second)
+            with session(me, timeout=SHORT) as boot:
+                reduce.warmup()
+                graph, result = capture_sum(me, boot)
+            dist.all_reduce(part(me), group=second)
+            await_both_devices(me, tmp_path)
+            if me.rank == 0:
+                if stand_in:
+                    stand_in.stall("own collective")
+                else:
+                    dist.all_reduce(part(me), group=second)
+                dist.destroy_process_group(second)
+                (tmp_path / "ended").touch()
+            else:
+                wait_for(tmp_path / "ended")
+                abort_process_group(second)
+            graph.replay()
+            assert result.eq(2).all() and reduce.all_reduce(part(me)).isfinite().all()
+            boot.close()
+        reduce.close()
+
+    aborted = [event["group"] for event in logged(tmp_path, "group.aborted")]
+    assert aborted == ["group '1' of ranks [0, 1]"]
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("obstacle", ["none", "capture", "peer", "kernel", "driver"])
+def test_other_groups_are_aborted_only_if_a_kernel_holds_up_the_end(run, obstacle, tmp_path):
+    is_stuck = obstacle in ("kernel", "driver")
+
+    @run(2)
+    def _(me):
+        configure_logging(tmp_path)
+        second = dist.new_group()
+        with contextlib.ExitStack() as stack:
+            stand_in = StandIn(stack, None if obstacle == "none" else second, freed_by=me.group)
+            with session(me, timeout=SHORT) as boot:
+                kept = capture_sum(me, boot)
+            await_both_devices(me, tmp_path)
+            with contextlib.ExitStack() as scene:
+                if obstacle == "capture":
+                    later = scene.enter_context(CaptureSession("later"))
+                    scene.enter_context(later.capture("a"))
+                    stack.callback(later.close)
+                    scene.callback(stand_in.is_free.set)
+                if obstacle != "peer":
+                    stand_in.stall(obstacle)
+                if obstacle in ("capture", "peer"):
+                    scene.enter_context(pytest.raises(GraphlifeError, match="on all its ranks"))
+                dist.destroy_process_group(second)
+            stand_in.is_free.set()
+            assert list(boot.graphs.values()) == ([] if is_stuck else [kept[0]])
+            if obstacle in ("capture", "peer"):
+                dist.destroy_process_group(second)
+            boot.close()
+
+    aborted = [event["group"] for event in logged(tmp_path, "group.aborted")]
+    assert aborted == ["group '0' of ranks [0, 1]"] * is_stuck
+    assert len(logged(tmp_path, "group.ending")) == is_stuck
+
+
+@pytest.mark.cpu
+def test_a_group_that_was_destroyed_a_moment_ago_is_not_aborted(run, tmp_path):
+    """torch lists every group until it has destroyed the last."""
+
+    @run(2)
+    def _(me):
+        second, _ = dist.new_group(), dist.new_group()
+        with contextlib.ExitStack() as stack:
+            stand_in = StandIn(stack, second, freed_by=me.group)
+            with session(me, timeout=SHORT) as boot:
+                capture_sum(me, boot)
+            await_both_devices(me, tmp_path)
+            stand_in.stall()
+            dist.destroy_process_group()
+            assert stand_in.calls == ["destroy 2", "destroy 1", "abort 0", "destroy 0"]
+            boot.close()
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("first", ["destroy", "shutdown"])
+@pytest.mark.parametrize("then", ["destroy", "abort"])
+def test_a_destroy_that_timed_out_is_only_waited_for_by_the_next_call(run, first, then, tmp_path):
+    @run(2)
+    def _(me):
+        second, _ = dist.new_group(), dist.new_group()
+        again = {"destroy": dist.destroy_process_group, "abort": abort_process_group}[then]
+        with contextlib.ExitStack() as stack:
+            stand_in, torchs = StandIn(stack, second), dict(vars(dist.ProcessGroup))
+            with session(me, timeout=SHORT) as boot:
+                capture_sum(me, boot)
+            await_both_devices(me, tmp_path)
+            with pytest.raises(GraphlifeError, match="has not ended"):
+                dist.destroy_process_group() if first == "destroy" else shutdown(timeout=SHORT)
+            boot.close()
+            with pytest.raises(GraphlifeError, match=r"group '1' .* has not ended"):
+                again()
+            stand_in.is_free.set()
+            again()
+            assert stand_in.calls == ["destroy 2", "destroy 1", f"{then} 0"]
+            assert not dist.is_initialized() and vars(dist.ProcessGroup) == torchs
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("obstacle", ["kernel", "driver"])
+def test_a_device_that_no_abort_frees_makes_an_error_and_no_hang(run, obstacle, tmp_path):
+    @run(2)
+    def _(me):
+        configure_logging(tmp_path)
+        second, reduce = dist.new_group(), communicator(me)
+        with contextlib.ExitStack() as stack:
+            stand_in = StandIn(stack, second)
+            with session(me, timeout=SHORT) as boot:
+                graph, _ = capture_sum(me, boot)
+            reduce.all_reduce(part(me))
+            await_both_devices(me, tmp_path)
+            stand_in.stall(obstacle)
+            with pytest.raises(GraphlifeError, match="although every other NCCL group"):
+                dist.destroy_process_group(second)
+            with pytest.raises(StaleGraph):
+                graph.replay()
+            with pytest.raises(ChannelBroken):
+                reduce.all_reduce(part(me))
+            stand_in.is_free.set()
+            dist.destroy_process_group(second)
+            boot.close()
+        reduce.close()
+
+    (event,) = logged(tmp_path, "device.stuck")
+    assert event["level"] == "warning" and len(event["serials"]) == 1
