@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from unittest import mock
 
 import pytest
@@ -9,10 +10,13 @@ import torch.distributed as dist
 from helpers import (
     SHORT,
     await_both_devices,
+    backend_for,
     capture_sum,
     communicator,
+    ctrl_c,
     logged,
     part,
+    python,
     session,
     wait_for,
 )
@@ -25,6 +29,7 @@ from graphlife import (
     configure_logging,
     shutdown,
 )
+from graphlife.core.deadline import Deadline
 from graphlife.core.errors import DeadlineExceeded
 from graphlife.devices.cpu.device import CpuDevice
 from graphlife.resources import groups
@@ -71,7 +76,7 @@ class StandIn:
 
 
 def test_a_group_that_waits_in_its_own_collective_is_aborted_alone(run, device, tmp_path):
-    @run(2, backend="nccl" if device == "cuda" else "gloo")
+    @run(2, backend=backend_for(device))
     def _(me):
         configure_logging(tmp_path)
         second, reduce = dist.new_group(), communicator(me)
@@ -206,3 +211,87 @@ def test_a_device_that_no_abort_frees_makes_an_error_and_no_hang(run, obstacle, 
 
     (event,) = logged(tmp_path, "device.stuck")
     assert event["level"] == "warning" and len(event["serials"]) == 1
+
+
+@pytest.mark.cpu
+def test_a_destroy_is_remembered_after_ctrl_c(run, tmp_path):
+    @run(2)
+    def _(me):
+        second = dist.new_group()
+        with contextlib.ExitStack() as stack:
+            stand_in = StandIn(stack, second)
+            with session(me) as boot:
+                capture_sum(me, boot)
+            await_both_devices(me, tmp_path)
+
+            def interrupt():
+                Deadline(30).poll(lambda: bool(stand_in.calls))
+                ctrl_c()
+                time.sleep(0.3)  # for the main thread to run the handler
+                stand_in.is_free.set()
+
+            threading.Thread(target=interrupt).start()
+            with pytest.raises(KeyboardInterrupt):
+                dist.destroy_process_group()
+            boot.close()
+            abort_process_group()
+            assert stand_in.calls == ["destroy 1", "abort 0"]
+
+
+@pytest.mark.cpu
+def test_a_shutdown_that_timed_out_can_be_repeated(run):
+    @run(2)
+    def _(me):
+        with contextlib.ExitStack() as stack:
+            stand_in, torchs = StandIn(stack, dist.new_group()), dict(vars(dist.ProcessGroup))
+            with pytest.raises(GraphlifeError, match=r"group '1' .* has not ended"):
+                shutdown(timeout=SHORT)
+            stand_in.is_free.set()
+            shutdown(timeout=SHORT)
+            assert stand_in.calls == ["destroy 1", "destroy 0"]
+            assert not dist.is_initialized() and vars(dist.ProcessGroup) == torchs
+
+
+def test_shutdown_aborts_a_stuck_collective_although_no_session_is_left(run, device, tmp_path):
+    @run(2, backend=backend_for(device))
+    def _(me):
+        configure_logging(tmp_path)
+        dist.all_reduce(part(me))
+        await_both_devices(me, tmp_path)
+        with contextlib.ExitStack() as stack:
+            if me.rank == 1:
+                wait_for(tmp_path / "ended")
+                return
+            if device == "cpu":
+                StandIn(stack, me.group, freed_by=me.group).stall("own collective")
+            else:
+                dist.all_reduce(part(me))
+            shutdown(timeout=SHORT)
+        assert not dist.is_initialized() and part(me).isfinite().all()
+        (tmp_path / "ended").touch()
+
+    assert len(logged(tmp_path, "group.aborted")) == 1
+
+
+UNFINISHED = """
+import sys, time
+import torch, torch.distributed as dist
+import graphlife
+from graphlife.resources import groups
+
+dist.init_process_group("gloo", init_method=f"file://{sys.argv[1]}/store", rank=0, world_size=1)
+groups.nccl_backends = lambda: {dist.group.WORLD: None}
+dist.ProcessGroup.shutdown = lambda group: time.sleep(60)
+with graphlife.CaptureSession("boot", device="cpu", timeout=1) as boot, boot.capture("sum"):
+    dist.all_reduce(torch.ones(1))
+try:
+    dist.destroy_process_group()
+except graphlife.GraphlifeError as error:
+    print(error)
+"""
+
+
+@pytest.mark.cpu
+def test_the_interpreter_exits_cleanly_beside_an_unfinished_destroy(tmp_path):
+    done = python("-c", UNFINISHED, tmp_path, env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert "has not ended" in done.stdout and "Traceback" not in done.stderr

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 
 import torch.distributed as dist
@@ -22,7 +22,7 @@ from graphlife.resources import endings, groups, stalls
 
 _first: dict[Entry, weakref.WeakSet[ProcessGroup]] = {}
 _guards: list[float] = []
-_leftovers: dict[ProcessGroup, contextlib.ExitStack] = {}
+_leftovers: dict[ProcessGroup, Callable[[], None]] = {}
 before_abort: list[Callable[[ProcessGroup], None]] = []
 
 
@@ -44,15 +44,15 @@ def devices_of(entries: Iterable[Entry]) -> set[Device]:
     return {entry.owner.device for entry in entries if entry.owner is not None}
 
 
-@contextlib.contextmanager
-def guarded(timeout: float) -> Iterator[None]:
-    """Have the end of every NCCL group pass through here, even if nothing holds one."""
-    with _patches.applied():
-        _guards.append(timeout)
-        try:
-            yield
-        finally:
-            _guards.remove(timeout)
+def destroy_nccl_groups(timeout: float) -> None:
+    """In torch's order. They stay listed, and a destroy of all will find nothing to wait for."""
+    unguard = _guard(timeout)
+    try:
+        for group in sorted(groups.nccl_backends(), key=lambda g: g.group_name, reverse=True):
+            group.shutdown()
+    finally:
+        _guard_leftovers(timeout)
+        unguard()
 
 
 def abort(group: ProcessGroup, why: str) -> Future[object]:
@@ -114,6 +114,7 @@ def _release(entries: list[Entry], name: str, timeout: float) -> None:
         entry.close()
 
 
+@shielded
 def _end_held(original: Method, group: ProcessGroup, timeout: float, is_abort: bool) -> None:
     name, entries = groups.describe(group), holders(group)
     _announce(entries, name)
@@ -123,6 +124,7 @@ def _end_held(original: Method, group: ProcessGroup, timeout: float, is_abort: b
         endings.await_end(ending, name, timeout)
 
 
+@shielded
 def _end_unheld(original: Method, group: ProcessGroup, timeout: float, is_abort: bool) -> None:
     name, devices = groups.describe(group), devices_of(holders())
     if is_abort or not devices or endings.drains(group, timeout):
@@ -160,14 +162,23 @@ def _give_up_others(group: ProcessGroup, devices: set[Device], timeout: float) -
         endings.await_end(ending, name, timeout)
 
 
-def _guard_leftovers(timeout: float) -> None:
-    """After an error, torch still lists groups that it has destroyed, and would end them again."""
-    for group in groups.nccl_backends():
-        if endings.destroy_of(group) is not None and group not in _leftovers:
-            _leftovers.setdefault(group, contextlib.ExitStack()).enter_context(guarded(timeout))
+def _guard(timeout: float) -> Callable[[], None]:
+    """Have every NCCL group's end pass through here, held or not. Returns what stops that."""
+    guard = contextlib.ExitStack()
+    guard.callback(_patches.apply())
+    _guards.append(timeout)
+    guard.callback(_guards.remove, timeout)
+    return guard.close
 
 
 @shielded
+def _guard_leftovers(timeout: float) -> None:
+    """torch would end again each destroyed group that it still lists, as after an error."""
+    for group in groups.nccl_backends():
+        if endings.destroy_of(group) is not None and group not in _leftovers:
+            _leftovers[group] = _guard(timeout)
+
+
 def _end(original: Method, group: ProcessGroup, *, is_abort: bool) -> None:
     entries = holders(group)
     if not entries and group not in groups.nccl_backends():
@@ -176,11 +187,11 @@ def _end(original: Method, group: ProcessGroup, *, is_abort: bool) -> None:
     timeout = _timeout_of(entries or holders())
     try:
         (_end_held if entries else _end_unheld)(original, group, timeout, is_abort)
-    except BaseException:
+    except BaseException:  # also the Ctrl-C that a shield held back until the end was over
         _guard_leftovers(timeout)
         raise
-    if (guard := _leftovers.pop(group, None)) is not None:
-        guard.close()
+    if (unguard := _leftovers.pop(group, None)) is not None:
+        unguard()
 
 
 _patches = Patches(

@@ -3,11 +3,12 @@
 import threading
 import weakref
 from concurrent.futures import Future
+from typing import Any
 
 from torch.distributed import ProcessGroup
 
 from graphlife.core import events
-from graphlife.core.deadline import Deadline, in_background
+from graphlife.core.deadline import GRACE, Deadline, in_background
 from graphlife.core.errors import DeadlineExceeded, summarize
 from graphlife.devices.patches import Method
 from graphlife.resources import groups
@@ -47,14 +48,15 @@ def are_running() -> bool:
 
 def drains(group: ProcessGroup, timeout: float) -> bool:
     """Whether the group's own eager collectives end in time. The device is not asked."""
-    if not Deadline(timeout).wait(draining := in_background(group._wait_for_pending_works)):
+    draining = in_background(group._wait_for_pending_works)
+    if not Deadline(max(timeout, GRACE)).wait(draining):  # torch looks only ten times a second
         return False
     if (error := draining.exception()) is not None:  # its default backend is not NCCL
         events.info("group.undrained", group=groups.describe(group), error=summarize(error))
     return True
 
 
-def await_end(ending: Future[object], name: str, timeout: float) -> None:
+def await_end(ending: Future[Any], name: str, timeout: float) -> None:
     if not Deadline(timeout).wait(ending):
         raise DeadlineExceeded(
             f"{name} has not ended after {timeout:g} s. NCCL waits for every graph that captured "

@@ -44,6 +44,8 @@ def shutdown(*, destroy_groups: bool = True, timeout: float = DEFAULT_TIMEOUT) -
     owners = _closable()
     aborts: list[Future[object]] = []
     is_stuck = stalls.are_stuck({o.device for root in owners for o in root.tree()}, timeout)
+    if destroy_groups and not is_stuck:  # with no session left, no device was asked
+        is_stuck = not all(endings.drains(group, timeout) for group in groups.nccl_backends())
     if is_stuck and destroy_groups:
         why = f"the device is still busy after {timeout:g} s"
         aborts = [disbanding.abort(group, why) for group in groups.nccl_backends()]
@@ -110,15 +112,15 @@ def _destroy_groups(aborts: list[Future[object]], timeout: float) -> list[Proble
     for entry in disbanding.holders():  # a registration ends with its communicator
         entry.close()
 
-    def destroy() -> object:
+    def destroy_the_rest() -> None:
         faults.reach("shutdown.groups")
-        for aborting in aborts:
-            aborting.result(timeout)
-        with disbanding.guarded(timeout):
-            return dist.destroy_process_group()
+        dist.destroy_process_group()
 
     try:
-        endings.await_end(in_background(destroy), "a process group", timeout)
-    except (RuntimeError, TimeoutError) as error:
+        for aborting in aborts:
+            endings.await_end(aborting, "a process group", timeout)
+        disbanding.destroy_nccl_groups(timeout)
+        endings.await_end(in_background(destroy_the_rest), "a process group", timeout)
+    except RuntimeError as error:
         return [Problem(what, error)]
     return []
