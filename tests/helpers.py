@@ -18,6 +18,7 @@ from graphlife.comm.schedules import Operation, Schedule, always
 
 ROOT = Path(__file__).parent.parent
 
+ENDS = {"destroy": dist.destroy_process_group, "abort": dist.distributed_c10d._abort_process_group}
 SHORT = 3.0
 """A timeout that a test means to run out."""
 

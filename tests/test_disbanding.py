@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from helpers import (
+    ENDS,
     SHORT,
     await_both_devices,
     backend_for,
@@ -16,12 +17,7 @@ from helpers import (
     session,
 )
 
-from graphlife import (
-    StaleGraph,
-    configure_logging,
-)
-
-ENDS = {"destroy": dist.destroy_process_group, "abort": dist.distributed_c10d._abort_process_group}
+from graphlife import StaleGraph, configure_logging
 
 
 @pytest.mark.parametrize("end", ENDS)

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 from helpers import (
+    ENDS,
     SHORT,
     await_both_devices,
     backend_for,
@@ -33,8 +34,6 @@ from graphlife.core.deadline import Deadline
 from graphlife.core.errors import DeadlineExceeded
 from graphlife.devices.cpu.device import CpuDevice
 from graphlife.resources import groups
-
-abort_process_group = dist.distributed_c10d._abort_process_group
 
 
 class StandIn:
@@ -96,7 +95,7 @@ def test_a_group_that_waits_in_its_own_collective_is_aborted_alone(run, device, 
                 (tmp_path / "ended").touch()
             else:
                 wait_for(tmp_path / "ended")
-                abort_process_group(second)
+                ENDS["abort"](second)
             graph.replay()
             assert result.eq(2).all() and reduce.all_reduce(part(me)).isfinite().all()
             boot.close()
@@ -162,12 +161,12 @@ def test_a_group_that_was_destroyed_a_moment_ago_is_not_aborted(run, tmp_path):
 
 @pytest.mark.cpu
 @pytest.mark.parametrize("first", ["destroy", "shutdown"])
-@pytest.mark.parametrize("then", ["destroy", "abort"])
+@pytest.mark.parametrize("then", ENDS)
 def test_a_destroy_that_timed_out_is_only_waited_for_by_the_next_call(run, first, then, tmp_path):
     @run(2)
     def _(me):
         second, _ = dist.new_group(), dist.new_group()
-        again = {"destroy": dist.destroy_process_group, "abort": abort_process_group}[then]
+        again = ENDS[then]
         with contextlib.ExitStack() as stack:
             stand_in, torchs = StandIn(stack, second), dict(vars(dist.ProcessGroup))
             with session(me, timeout=SHORT) as boot:
@@ -234,7 +233,7 @@ def test_a_destroy_is_remembered_after_ctrl_c(run, tmp_path):
             with pytest.raises(KeyboardInterrupt):
                 dist.destroy_process_group()
             boot.close()
-            abort_process_group()
+            ENDS["abort"]()
             assert stand_in.calls == ["destroy 1", "abort 0"]
 
 

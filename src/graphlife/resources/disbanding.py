@@ -1,10 +1,10 @@
 """Makes graphs and registrations go before their process group, whoever ends that."""
 
-import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from typing import NamedTuple
 
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
@@ -20,9 +20,14 @@ from graphlife.core.release import as_error
 from graphlife.devices.patches import Method, Patches
 from graphlife.resources import endings, groups, stalls
 
+
+class _Leftover(NamedTuple):
+    timeout: float
+    unpatch: Callable[[], None]
+
+
 _first: dict[Entry, weakref.WeakSet[ProcessGroup]] = {}
-_guards: list[float] = []
-_leftovers: dict[ProcessGroup, Callable[[], None]] = {}
+_leftovers: dict[ProcessGroup, _Leftover] = {}
 before_abort: list[Callable[[ProcessGroup], None]] = []
 
 
@@ -46,13 +51,14 @@ def devices_of(entries: Iterable[Entry]) -> set[Device]:
 
 def destroy_nccl_groups(timeout: float) -> None:
     """In torch's order. They stay listed, and a destroy of all will find nothing to wait for."""
-    unguard = _guard(timeout)
-    try:
-        for group in sorted(groups.nccl_backends(), key=lambda g: g.group_name, reverse=True):
-            group.shutdown()
-    finally:
-        _guard_leftovers(timeout)
-        unguard()
+    with _patches.applied():
+        destroy = _patches.original(ProcessGroup, "shutdown")
+        try:
+            for group in sorted(groups.nccl_backends(), key=lambda g: g.group_name, reverse=True):
+                ending = endings.start(destroy, group, is_abort=False)
+                endings.await_end(ending, groups.describe(group), timeout)
+        finally:
+            _guard_leftovers(timeout)
 
 
 def abort(group: ProcessGroup, why: str) -> Future[object]:
@@ -88,7 +94,8 @@ def _unstick(
 
 
 def _timeout_of(entries: list[Entry]) -> float:
-    timeouts = [entry.owner.timeout for entry in entries if entry.owner] or _guards.copy()
+    timeouts = [entry.owner.timeout for entry in entries if entry.owner]
+    timeouts = timeouts or [leftover.timeout for leftover in _leftovers.copy().values()]
     return max(timeouts, default=DEFAULT_TIMEOUT)
 
 
@@ -162,21 +169,12 @@ def _give_up_others(group: ProcessGroup, devices: set[Device], timeout: float) -
         endings.await_end(ending, name, timeout)
 
 
-def _guard(timeout: float) -> Callable[[], None]:
-    """Have every NCCL group's end pass through here, held or not. Returns what stops that."""
-    guard = contextlib.ExitStack()
-    guard.callback(_patches.apply())
-    _guards.append(timeout)
-    guard.callback(_guards.remove, timeout)
-    return guard.close
-
-
 @shielded
 def _guard_leftovers(timeout: float) -> None:
     """torch would end again each destroyed group that it still lists, as after an error."""
     for group in groups.nccl_backends():
         if endings.destroy_of(group) is not None and group not in _leftovers:
-            _leftovers[group] = _guard(timeout)
+            _leftovers[group] = _Leftover(timeout, _patches.apply())
 
 
 def _end(original: Method, group: ProcessGroup, *, is_abort: bool) -> None:
@@ -190,8 +188,8 @@ def _end(original: Method, group: ProcessGroup, *, is_abort: bool) -> None:
     except BaseException:  # also the Ctrl-C that a shield held back until the end was over
         _guard_leftovers(timeout)
         raise
-    if (unguard := _leftovers.pop(group, None)) is not None:
-        unguard()
+    if (leftover := _leftovers.pop(group, None)) is not None:
+        leftover.unpatch()
 
 
 _patches = Patches(
