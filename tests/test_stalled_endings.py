@@ -12,6 +12,7 @@ from helpers import (
     SHORT,
     await_both_devices,
     backend_for,
+    capture_foreign,
     capture_sum,
     communicator,
     ctrl_c,
@@ -181,6 +182,33 @@ def test_a_destroy_that_timed_out_is_only_waited_for_by_the_next_call(run, first
             again()
             assert stand_in.calls == ["destroy 2", "destroy 1", f"{then} 0"]
             assert not dist.is_initialized() and vars(dist.ProcessGroup) == torchs
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("first", ["destroy", "shutdown"])
+@pytest.mark.parametrize("then", [*ENDS, "shutdown"])
+def test_an_end_that_an_unseen_graph_holds_up_succeeds_after_its_reset(run, first, then, tmp_path):
+    ends = {**ENDS, "shutdown": lambda: shutdown(timeout=SHORT)}
+
+    @run(2, backend="nccl")
+    def _(me):
+        configure_logging(tmp_path)
+        torchs, second, x = dict(vars(dist.ProcessGroup)), dist.new_group(), part(me)
+        dist.all_reduce(x, group=second)
+        unseen, _ = capture_foreign(lambda: dist.all_reduce(x, group=second))
+        with session(me, timeout=SHORT) as boot:
+            capture_sum(me, boot)
+        await_both_devices(me, tmp_path)
+        for end in first, then:
+            with pytest.raises(GraphlifeError, match=r"group '1' .* has not ended"):
+                ends[end]()
+        unseen.reset()
+        ends[then]()
+        boot.close()
+        assert not dist.is_initialized() and vars(dist.ProcessGroup) == torchs
+        assert part(me).isfinite().all()
+
+    assert logged(tmp_path, "group.aborted") == []
 
 
 @pytest.mark.cpu
