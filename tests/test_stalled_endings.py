@@ -6,6 +6,7 @@ import time
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 from helpers import (
     ENDS,
@@ -16,6 +17,7 @@ from helpers import (
     capture_sum,
     communicator,
     ctrl_c,
+    kinds,
     logged,
     part,
     python,
@@ -28,12 +30,14 @@ from graphlife import (
     ChannelBroken,
     GraphlifeError,
     StaleGraph,
+    Workspace,
     configure_logging,
     shutdown,
 )
 from graphlife.core.deadline import Deadline
 from graphlife.core.errors import DeadlineExceeded
 from graphlife.devices.cpu.device import CpuDevice
+from graphlife.devices.cuda.driver import call, cu
 from graphlife.resources import groups
 
 
@@ -42,6 +46,7 @@ class StandIn:
 
     def __init__(self, stack, slow, freed_by=None):
         self.calls, self.is_free, self._stack = [], threading.Event(), stack
+        self.do_aborts_wait = False
 
         def destroy(group):
             self.calls.append(f"destroy {group.group_name}")
@@ -52,6 +57,8 @@ class StandIn:
             self.calls.append(f"abort {group.group_name}")
             if group is freed_by:
                 self.is_free.set()
+            if self.do_aborts_wait:
+                self.is_free.wait(60)
 
         self._patch(dist.ProcessGroup, "shutdown", destroy)
         self._patch(dist.ProcessGroup, "abort", abort)
@@ -73,6 +80,25 @@ class StandIn:
 
     def _patch(self, *args):
         self._stack.enter_context(mock.patch.object(*args))
+
+
+@contextlib.contextmanager
+def stuck_beyond_rescue(stand_in):
+    """The device waits for something that no abort ends."""
+    if stand_in:
+        stand_in.stall("driver")
+        stand_in.do_aborts_wait = True
+        yield
+        stand_in.is_free.set()
+        return
+    flag, stream = torch.zeros(1, dtype=torch.int32, pin_memory=True), torch.cuda.Stream()
+    plain = flag.numpy()
+    call(cu.cuStreamWaitValue32, stream.cuda_stream, flag.data_ptr(), 1, 0)
+    try:
+        yield
+    finally:
+        plain[0] = 1
+        stream.synchronize()
 
 
 def test_a_group_that_waits_in_its_own_collective_is_aborted_alone(run, device, tmp_path):
@@ -238,6 +264,33 @@ def test_a_device_that_no_abort_frees_makes_an_error_and_no_hang(run, obstacle, 
 
     (event,) = logged(tmp_path, "device.stuck")
     assert event["level"] == "warning" and len(event["serials"]) == 1
+
+
+@pytest.mark.parametrize("end", [*ENDS, "shutdown"])
+@pytest.mark.parametrize("is_held", [True, False], ids=["held", "eager"])
+def test_a_driver_that_answers_no_more_holds_up_no_release(run, device, end, is_held, tmp_path):
+    @run(2, backend=backend_for(device), timeout=100)
+    def _(me):
+        second, reduce, scratch = dist.new_group(), communicator(me), Workspace("w", device=device)
+        with contextlib.ExitStack() as stack:
+            stand_in = device == "cpu" and StandIn(stack, second)
+            with session(me) as boot:
+                reduce.warmup()
+                scratch.get(8, torch.uint8)
+                graph, _ = capture_sum(me, boot, group=second if is_held else None)
+            dist.all_reduce(part(me), group=second)
+            await_both_devices(me, tmp_path)
+            boot._owner.timeout = 1
+            with stuck_beyond_rescue(stand_in):
+                with pytest.raises(GraphlifeError, match=r"still (busy|waits)"):
+                    shutdown(timeout=1) if end == "shutdown" else ENDS[end]()
+                with pytest.raises(GraphlifeError, match="still busy after 1 s"):
+                    boot.close()
+                with pytest.raises(StaleGraph):
+                    graph.replay()
+                assert boot.state == "broken" and "graph" in kinds(boot.resources)
+            shutdown(timeout=30)
+        assert boot.state == "closed" and not dist.is_initialized()
 
 
 @pytest.mark.cpu

@@ -1,5 +1,6 @@
 """What a transaction needs from a device. ``graphlife.devices`` supplies CUDA and the CPU."""
 
+import copy
 import ctypes
 import importlib
 from collections.abc import Callable, Mapping
@@ -8,8 +9,8 @@ from typing import TYPE_CHECKING, Protocol
 
 import torch
 
-from graphlife.core.deadline import Deadline
-from graphlife.core.errors import UsageError
+from graphlife.core.deadline import GRACE, Deadline, in_background
+from graphlife.core.errors import DeadlineExceeded, UsageError
 
 if TYPE_CHECKING:
     from graphlife.core.owner import Owner
@@ -128,6 +129,23 @@ DeviceLike = torch.device | str | int
 
 factories: dict[str, Callable[[int | None], Device]] = {}
 """By device type. ``graphlife.devices`` fills it, since imports do not point that way."""
+
+
+def synchronize_aside(device: Device, deadline: Deadline) -> None:
+    """For a device that may be stuck. It costs a thread, which a capture cannot afford.
+
+    While any thread waits for such a device to free memory, as NCCL does when it ends a group,
+    the driver holds up the calls of all others, even those that only poll.
+    """
+    its_own = copy.copy(deadline)
+    asking = in_background(lambda: device.synchronize(its_own))
+    if not Deadline(deadline.remaining + GRACE).wait(asking):
+        its_own.seconds = 0  # Ctrl-C cuts only the main thread's deadlines
+        raise DeadlineExceeded(
+            f"{device.name} is still busy after {deadline.seconds:g} s, or its driver does not "
+            "answer. Stop the kernel that it waits for, or restart the process."
+        )
+    asking.result()
 
 
 def resolve(device: DeviceLike | None, whose: str) -> Device:

@@ -6,7 +6,7 @@ import attrs
 
 from graphlife.core import events, faults
 from graphlife.core.deadline import Deadline
-from graphlife.core.device import Device
+from graphlife.core.device import Device, synchronize_aside
 from graphlife.core.errors import DeviceLost, GraphlifeError, summarize
 from graphlife.core.ledger import Entry, Phase
 
@@ -77,7 +77,7 @@ def _wait_for(devices: set[Device], deadline: Deadline) -> list[Problem]:
     for device in devices:
         try:
             faults.reach("release.wait")
-            device.synchronize(deadline)
+            synchronize_aside(device, deadline)
         except BaseException as error:  # noqa: BLE001 - the caller raises it
             problems.append(Problem(f"the wait for {device.name}", error))
     return problems

@@ -14,7 +14,6 @@ from graphlife.devices.patches import Method
 from graphlife.resources import groups
 
 _destroys: weakref.WeakKeyDictionary[ProcessGroup, Future[object]] = weakref.WeakKeyDictionary()
-_running: set[Future[object]] = set()
 _lock = threading.Lock()
 
 
@@ -31,8 +30,6 @@ def start(end: Method, group: ProcessGroup, *, is_abort: bool) -> Future[object]
             _destroys.pop(group, None)
         else:
             _destroys[group] = ending
-    _running.add(ending)
-    ending.add_done_callback(_running.discard)
     return ending
 
 
@@ -40,10 +37,6 @@ def destroy_of(group: ProcessGroup) -> Future[object] | None:
     """Running or done. One that has failed may be tried again."""
     ending = _destroys.get(group)
     return None if ending is None or (ending.done() and ending.exception()) else ending
-
-
-def are_running() -> bool:
-    return bool(_running)
 
 
 def drains(group: ProcessGroup, timeout: float) -> bool:

@@ -1,10 +1,9 @@
 """Tells whether a device is stuck, and frees it from graphlife's own kernels."""
 
 from graphlife.core import events, ledger
-from graphlife.core.deadline import GRACE, Deadline, in_background
-from graphlife.core.device import Device
+from graphlife.core.deadline import GRACE, Deadline
+from graphlife.core.device import Device, synchronize_aside
 from graphlife.core.errors import DeadlineExceeded, GraphlifeError, summarize
-from graphlife.resources import endings
 
 
 def are_stuck(devices: set[Device], timeout: float) -> bool:
@@ -16,11 +15,15 @@ def are_stuck(devices: set[Device], timeout: float) -> bool:
 
 
 def are_busy(devices: set[Device], timeout: float) -> bool:
-    """While a group's end waits to free memory, the driver may hold up the question too."""
-    if not endings.are_running():
-        return _ask(devices, Deadline(timeout))
-    asking = in_background(lambda: _ask(devices, Deadline(timeout)))
-    return not Deadline(timeout + GRACE).wait(asking) or asking.result()
+    deadline = Deadline(timeout)
+    for device in devices:
+        try:
+            synchronize_aside(device, deadline)
+        except DeadlineExceeded:
+            return True
+        except GraphlifeError as error:  # the release that follows meets it again, and raises it
+            events.info("device.unready", device=str(device.name), error=summarize(error))
+    return False
 
 
 def stop_our_kernels(waited: float) -> None:
@@ -33,14 +36,3 @@ def stop_our_kernels(waited: float) -> None:
         events.warning("device.stuck", message, serials=serials)
     for entry in entries:
         entry.cancel()
-
-
-def _ask(devices: set[Device], deadline: Deadline) -> bool:
-    for device in devices:
-        try:
-            device.synchronize(deadline)
-        except DeadlineExceeded:
-            return True
-        except GraphlifeError as error:  # the release that follows meets it again, and raises it
-            events.info("device.unready", device=str(device.name), error=summarize(error))
-    return False
