@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import gc
+import threading
 import time
 
 import pytest
@@ -170,6 +171,35 @@ def test_a_dead_peer_costs_only_the_deadline(run, device, end, is_replaying, tmp
 
     assert [event["kind"] for event in logged(tmp_path, "resource.kept")] == ["channel"]
     assert len(logged(tmp_path, "group.aborted")) == is_replaying
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("is_default", [True, False], ids=["default", "second"])
+def test_a_gloo_collective_that_no_peer_joins_spoils_no_later_world(run, is_default, tmp_path):
+    @run(2)
+    def _(me):
+        def join(name, size):
+            store = f"file://{tmp_path}/{name}"
+            dist.init_process_group("gloo", init_method=store, rank=me.rank, world_size=size)
+
+        dist.destroy_process_group()  # the harness holds on to that one
+        join("first", 2)
+        groups = [None if is_default else dist.new_group()]
+        if me.rank == 1:
+            wait_for(tmp_path / "made")
+            dist.all_reduce(part(me), group=groups.pop())
+            return
+        dist.all_reduce(part(me), group=groups.pop(), async_op=True)
+        before = set(threading.enumerate())
+        with pytest.raises(GraphlifeError, match="may also wait for a peer"):
+            shutdown(timeout=1)
+        join("second", 1)
+        made = [dist.new_group()]
+        (tmp_path / "made").touch()
+        for thread in set(threading.enumerate()) - before:
+            thread.join(30)
+        made += [dist.new_group(), dist.new_group()]
+        assert [group.group_name for group in made] == ["1", "2", "3"]
 
 
 def test_a_last_reference_dropped_after_the_group_only_warns(run, device, tmp_path):

@@ -1,9 +1,8 @@
-"""The end of an NCCL group stalls. On the CPU, gloo groups are given NCCL's ways of stalling."""
+"""The end of an NCCL group stalls."""
 
 import contextlib
 import threading
 import time
-from unittest import mock
 
 import pytest
 import torch
@@ -24,6 +23,7 @@ from helpers import (
     session,
     wait_for,
 )
+from stalling import StandIn, stuck_beyond_rescue
 
 from graphlife import (
     CaptureSession,
@@ -32,73 +32,11 @@ from graphlife import (
     StaleGraph,
     Workspace,
     configure_logging,
+    current_session,
     shutdown,
 )
+from graphlife.adapters import Engine, Natives, Settings
 from graphlife.core.deadline import Deadline
-from graphlife.core.errors import DeadlineExceeded
-from graphlife.devices.cpu.device import CpuDevice
-from graphlife.devices.cuda.driver import call, cu
-from graphlife.resources import groups
-
-
-class StandIn:
-    """Until ``is_free`` is set, the end of ``slow`` waits, and so does whatever ``stall`` names."""
-
-    def __init__(self, stack, slow, freed_by=None):
-        self.calls, self.is_free, self._stack = [], threading.Event(), stack
-        self.do_aborts_wait = False
-
-        def destroy(group):
-            self.calls.append(f"destroy {group.group_name}")
-            if group is slow:
-                self.is_free.wait(60)
-
-        def abort(group):
-            self.calls.append(f"abort {group.group_name}")
-            if group is freed_by:
-                self.is_free.set()
-            if self.do_aborts_wait:
-                self.is_free.wait(60)
-
-        self._patch(dist.ProcessGroup, "shutdown", destroy)
-        self._patch(dist.ProcessGroup, "abort", abort)
-        self._patch(dist.ProcessGroup, "_wait_for_pending_works", lambda _: None)
-        listed = dist.distributed_c10d._world.pg_map
-        self._patch(groups, "nccl_backends", lambda: dict.fromkeys(listed))
-        stack.callback(self.is_free.set)
-
-    def stall(self, what="kernel"):
-        def wait(device, deadline):
-            if not self.is_free.wait(60 if what == "driver" else deadline.remaining):
-                raise DeadlineExceeded("busy")
-
-        self._patch(CpuDevice, "synchronize", wait)
-        if what == "own collective":
-            self._patch(
-                dist.ProcessGroup, "_wait_for_pending_works", lambda _: self.is_free.wait(60)
-            )
-
-    def _patch(self, *args):
-        self._stack.enter_context(mock.patch.object(*args))
-
-
-@contextlib.contextmanager
-def stuck_beyond_rescue(stand_in):
-    """The device waits for something that no abort ends."""
-    if stand_in:
-        stand_in.stall("driver")
-        stand_in.do_aborts_wait = True
-        yield
-        stand_in.is_free.set()
-        return
-    flag, stream = torch.zeros(1, dtype=torch.int32, pin_memory=True), torch.cuda.Stream()
-    plain = flag.numpy()
-    call(cu.cuStreamWaitValue32, stream.cuda_stream, flag.data_ptr(), 1, 0)
-    try:
-        yield
-    finally:
-        plain[0] = 1
-        stream.synchronize()
 
 
 def test_a_group_that_waits_in_its_own_collective_is_aborted_alone(run, device, tmp_path):
@@ -319,17 +257,81 @@ def test_a_destroy_is_remembered_after_ctrl_c(run, tmp_path):
 
 
 @pytest.mark.cpu
-def test_a_shutdown_that_timed_out_can_be_repeated(run):
+@pytest.mark.parametrize("ranks", [(0, 1), (0,)], ids=["on all ranks", "on rank 0"])
+def test_a_shutdown_that_timed_out_can_be_repeated(run, ranks, tmp_path):
     @run(2)
     def _(me):
+        configure_logging(tmp_path)
         with contextlib.ExitStack() as stack:
             stand_in, torchs = StandIn(stack, dist.new_group()), dict(vars(dist.ProcessGroup))
-            with pytest.raises(GraphlifeError, match=r"group '1' .* has not ended"):
-                shutdown(timeout=SHORT)
+            if me.rank in ranks:
+                with pytest.raises(GraphlifeError, match=r"group '1' .* has not ended"):
+                    shutdown(timeout=SHORT)
             stand_in.is_free.set()
             shutdown(timeout=SHORT)
             assert stand_in.calls == ["destroy 1", "destroy 0"]
             assert not dist.is_initialized() and vars(dist.ProcessGroup) == torchs
+
+    assert logged(tmp_path, "store.unread") == []
+
+
+@pytest.mark.cpu
+def test_a_repeated_end_has_deadlines_for_the_groups_that_were_left(run):
+    @run()
+    def _(me):
+        with contextlib.ExitStack() as stack:
+            stand_in = StandIn(stack, dist.new_group())
+            stand_in.do_aborts_wait = True
+            with pytest.raises(GraphlifeError, match=r"group '1' .* has not ended"):
+                shutdown(timeout=1)
+            stand_in.is_free.set()
+            stand_in.is_free.clear()
+            with pytest.raises(GraphlifeError, match=r"group '0' .* has not ended"):
+                ENDS["abort"]()
+            with pytest.raises(GraphlifeError, match=r"group '0' .* has not ended"):
+                ENDS["destroy"]()
+            stand_in.is_free.set()
+            ENDS["destroy"]()
+            assert stand_in.calls == ["destroy 1", "abort 0"]
+
+
+@pytest.mark.cpu
+def test_shutdown_aborts_no_group_but_the_one_whose_collective_is_stuck(run):
+    """torch may have destroyed another already, in a call that failed."""
+
+    @run()
+    def _(me):
+        with contextlib.ExitStack() as stack:
+            stand_in, second = StandIn(stack, None, freed_by=me.group), dist.new_group()
+            stand_in.stall("own collective", of=me.group)
+            shutdown(timeout=1)
+            assert sorted(stand_in.calls) == ["abort 0", f"destroy {second.group_name}"]
+
+
+def test_an_engine_closes_beside_an_abort_that_has_not_ended(run, device, tmp_path):
+    """That abort holds the group's lock, and waits for the graphs that the engine will release."""
+
+    @run(2, backend=backend_for(device), timeout=100)
+    def _(me):
+        configure_logging(tmp_path)
+        second = dist.new_group()
+        engine = Engine(Settings(timeout=SHORT), me.device, Natives(list, print))
+        with contextlib.ExitStack() as stack:
+            stand_in = device == "cpu" and StandIn(stack, second)
+            with engine.transaction("boot", me.group, me.group):
+                capture_sum(me, boot := current_session())
+            dist.all_reduce(part(me), group=second)
+            await_both_devices(me, tmp_path)
+            boot._owner.timeout = 1
+            with stuck_beyond_rescue(stand_in):
+                with pytest.raises(GraphlifeError, match="still waits"):
+                    dist.destroy_process_group(second)
+                engine.close()
+            shutdown(timeout=30)
+
+    assert (
+        len(logged(tmp_path, "group.aborted")) == len(logged(tmp_path, "adapter.unreleased")) == 1
+    )
 
 
 def test_shutdown_aborts_a_stuck_collective_although_no_session_is_left(run, device, tmp_path):

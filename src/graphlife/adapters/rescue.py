@@ -5,7 +5,7 @@ from graphlife.core import events
 from graphlife.core.deadline import in_background
 from graphlife.core.device import Device
 from graphlife.core.owner import Owner
-from graphlife.resources import disbanding, endings, groups, stalls
+from graphlife.resources import disbanding, stalls
 
 _STUCK = 3.0
 """Seconds after a failure until a busy device is taken to wait for such a peer."""
@@ -37,8 +37,5 @@ class Rescue:
             self.has_aborted = True
             for abort in self._natives.take_aborts():
                 in_background(abort)
-            for group, backend in groups.nccl_backends().items():
-                # A destroy holds the lock that the second question needs.
-                if endings.destroy_of(group) is None and backend._is_initialized():
-                    disbanding.abort(group, "its kernel may wait for a rank that has left")
+            disbanding.abort_all("its kernel may wait for a rank that has left")
             events.warning("adapter.aborted", "aborting the engine's NCCL, as the device is stuck.")

@@ -55,29 +55,29 @@ def destroy_nccl_groups(timeout: float) -> None:
         destroy = _patches.original(ProcessGroup, "shutdown")
         try:
             for group in sorted(groups.nccl_backends(), key=lambda g: g.group_name, reverse=True):
-                ending = endings.start(destroy, group, is_abort=False)
-                endings.await_end(ending, groups.describe(group), timeout)
+                endings.await_end(endings.start(destroy, group), groups.describe(group), timeout)
         finally:
             _guard_leftovers(timeout)
 
 
 def abort(group: ProcessGroup, why: str) -> Future[object]:
     """Stop the group's kernels now. The future ends only once its graphs are gone."""
-    if endings.destroy_of(group) is None:
+    if endings.end_of(group) is None:
         name = groups.describe(group)
         events.warning("group.aborted", f"aborting {name}, because {why}.", group=name)
     return _start_abort(group)
+
+
+def abort_all(why: str) -> dict[ProcessGroup, Future[object]]:
+    """Every NCCL group whose end has not begun. Returns the ends of all."""
+    return {group: abort(group, why) for group in groups.nccl_backends()}
 
 
 def _start_abort(group: ProcessGroup) -> Future[object]:
     for prepare in before_abort:
         prepare(group)
     with _patches.applied():
-        return endings.start(_patches.original(ProcessGroup, "abort"), group, is_abort=True)
-
-
-def _abort_others(group: ProcessGroup, why: str) -> dict[ProcessGroup, Future[object]]:
-    return {each: abort(each, why) for each in groups.nccl_backends() if each is not group}
+        return endings.start(_patches.original(ProcessGroup, "abort"), group)
 
 
 def _unstick(
@@ -89,7 +89,7 @@ def _unstick(
         return {}
     aborts = {group: _start_abort(group) if is_abort else abort(group, why)}
     if stalls.are_stuck(devices, timeout):
-        aborts |= _abort_others(group, why)
+        aborts |= abort_all(why)
     return aborts
 
 
@@ -127,15 +127,15 @@ def _end_held(original: Method, group: ProcessGroup, timeout: float, is_abort: b
     _announce(entries, name)
     aborts = _unstick(group, devices_of(entries), timeout, is_abort=is_abort)
     _release(_holders_of([group, *aborts]), name, timeout)
-    for ending in aborts.values() or [endings.start(original, group, is_abort=False)]:
+    for ending in aborts.values() or [endings.start(original, group)]:
         endings.await_end(ending, name, timeout)
 
 
 @shielded
 def _end_unheld(original: Method, group: ProcessGroup, timeout: float, is_abort: bool) -> None:
     name, devices = groups.describe(group), devices_of(holders())
-    if is_abort or not devices or endings.drains(group, timeout):
-        ending = endings.start(original, group, is_abort=is_abort)
+    if is_abort or not devices or not endings.stalled([group], timeout):
+        ending = endings.start(original, group)
     else:  # now or never: a destroy would wait for that collective, and keep any abort out
         ending = abort(group, f"a collective on it is still running after {timeout:g} s")
     # NCCL frees device memory as it ends a group, which waits for the kernels of all others.
@@ -154,7 +154,7 @@ def _seem_busy(devices: set[Device]) -> bool:
 
 def _give_up_others(group: ProcessGroup, devices: set[Device], timeout: float) -> None:
     name = groups.describe(group)
-    aborts = _abort_others(group, f"{name} has waited {timeout:g} s for the device")
+    aborts = abort_all(f"{name} has waited {timeout:g} s for the device")
     for entry in (entries := _holders_of(aborts)):
         entry.retire()
     if stalls.are_busy(devices, timeout):  # a release would ask the driver from this thread
@@ -171,9 +171,12 @@ def _give_up_others(group: ProcessGroup, devices: set[Device], timeout: float) -
 
 @shielded
 def _guard_leftovers(timeout: float) -> None:
-    """torch would end again each destroyed group that it still lists, as after an error."""
-    for group in groups.nccl_backends():
-        if endings.destroy_of(group) is not None and group not in _leftovers:
+    """A repeated call must end no listed group twice, and needs deadlines for the rest."""
+    listed = groups.nccl_backends()
+    if not any(map(endings.end_of, listed)):
+        return
+    for group in listed:
+        if group not in _leftovers:
             _leftovers[group] = _Leftover(timeout, _patches.apply())
 
 

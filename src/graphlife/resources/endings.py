@@ -1,7 +1,8 @@
-"""Ends process groups on threads, since NCCL takes no timeout, and destroys none twice."""
+"""Ends process groups on threads, since NCCL takes no timeout, and ends none twice."""
 
 import threading
 import weakref
+from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any
 
@@ -13,40 +14,37 @@ from graphlife.core.errors import DeadlineExceeded, summarize
 from graphlife.devices.patches import Method
 from graphlife.resources import groups
 
-_destroys: weakref.WeakKeyDictionary[ProcessGroup, Future[object]] = weakref.WeakKeyDictionary()
+_endings: weakref.WeakKeyDictionary[ProcessGroup, Future[object]] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
-def start(end: Method, group: ProcessGroup, *, is_abort: bool) -> Future[object]:
-    """Once a destroy has begun, it stands for every later end.
+def start(end: Method, group: ProcessGroup) -> Future[object]:
+    """A group's first end, be it a destroy or an abort, stands for every later one.
 
-    torch would make an abort wait for it, and then pass NCCL the communicator that it has freed.
+    torch would make the second wait for it, and an abort would then pass NCCL a freed communicator.
     """
     with _lock:
-        if (earlier := destroy_of(group)) is not None:
-            return earlier
-        ending: Future[object] = in_background(lambda: end(group))
-        if is_abort:
-            _destroys.pop(group, None)
-        else:
-            _destroys[group] = ending
+        if (ending := end_of(group)) is None:
+            ending = _endings[group] = in_background(lambda: end(group))
     return ending
 
 
-def destroy_of(group: ProcessGroup) -> Future[object] | None:
+def end_of(group: ProcessGroup) -> Future[object] | None:
     """Running or done. One that has failed may be tried again."""
-    ending = _destroys.get(group)
+    ending = _endings.get(group)
     return None if ending is None or (ending.done() and ending.exception()) else ending
 
 
-def drains(group: ProcessGroup, timeout: float) -> bool:
-    """Whether the group's own eager collectives end in time. The device is not asked."""
-    draining = in_background(group._wait_for_pending_works)
-    if not Deadline(max(timeout, GRACE)).wait(draining):  # torch looks only ten times a second
-        return False
-    if (error := draining.exception()) is not None:  # its default backend is not NCCL
-        events.info("group.undrained", group=groups.describe(group), error=summarize(error))
-    return True
+def stalled(among: Iterable[ProcessGroup], timeout: float) -> list[ProcessGroup]:
+    """Those whose own eager collectives do not end in time. The device is not asked."""
+    deadline, late = Deadline(max(timeout, GRACE)), []  # torch looks only ten times a second
+    drains = {g: in_background(g._wait_for_pending_works) for g in among if end_of(g) is None}
+    for group, draining in drains.items():
+        if not deadline.wait(draining):
+            late.append(group)
+        elif (error := draining.exception()) is not None:  # its default backend is not NCCL
+            events.info("group.undrained", group=groups.describe(group), error=summarize(error))
+    return late
 
 
 def await_end(ending: Future[Any], name: str, timeout: float) -> None:

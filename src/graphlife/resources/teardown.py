@@ -1,7 +1,6 @@
 """The end of everything in the process: by `shutdown`, or as the interpreter exits."""
 
 import os
-from concurrent.futures import Future
 
 import torch.distributed as dist
 
@@ -36,27 +35,31 @@ def shutdown(*, destroy_groups: bool = True, timeout: float = DEFAULT_TIMEOUT) -
         timeout: Seconds for each wait: for the device, the peers and the groups.
 
     Raises:
-        GraphlifeError: Something is kept, as it must be if a peer has died. All else is done.
+        GraphlifeError: Something is kept, as it must be if a peer has died; all else is released.
+            Or a group has not ended, and those after it are left for the next call.
     """
     timeout = checked_timeout(timeout, "shutdown()")
     if not isinstance(destroy_groups, bool):
         raise UsageError(f"destroy_groups of shutdown() is {destroy_groups!r}. Pass True or False.")
     owners = _closable()
-    aborts: list[Future[object]] = []
     is_stuck = stalls.are_stuck({o.device for root in owners for o in root.tree()}, timeout)
-    if destroy_groups and not is_stuck:  # with no session left, no device was asked
-        is_stuck = not all(endings.drains(group, timeout) for group in groups.nccl_backends())
-    if is_stuck and destroy_groups:
-        why = f"the device is still busy after {timeout:g} s"
-        aborts = [disbanding.abort(group, why) for group in groups.nccl_backends()]
+    if destroy_groups and is_stuck:
+        disbanding.abort_all(f"the device is still busy after {timeout:g} s")
+    elif destroy_groups:  # with no session left, no device was asked
+        for group in endings.stalled(groups.nccl_backends(), timeout):
+            disbanding.abort(group, f"a collective on it is still running after {timeout:g} s")
+            is_stuck = True
     problems = _release(owners, min(timeout, _AT_EXIT) if is_stuck else timeout)
 
-    if dist.is_initialized() and (world := dist.group.WORLD) is not None:
-        team = team_of(world, "shutdown()")
-        if not team.part(Deadline(GRACE if problems or is_stuck or team.absent else timeout)):
+    if dist.is_initialized() and dist.group.WORLD is not None:
+        team = team_of(dist.group.WORLD, "shutdown()")
+        patience = GRACE if problems or is_stuck or team.absent else timeout
+        # Peers whose first call succeeded do not come a second time.
+        if (owners or not team.has_left) and not team.part(Deadline(patience)):
             events.info("store.unread")
         if destroy_groups:
-            problems += _destroy_groups(aborts, timeout)
+            team.has_left = True
+            problems += _destroy_groups(timeout)
     events.info("shutdown.finished", kept=len(ledger.live_entries()))
     if problems:
         raise as_error("the process", problems)
@@ -105,7 +108,7 @@ def _release(owners: list[Owner], timeout: float) -> list[Problem]:
     return problems
 
 
-def _destroy_groups(aborts: list[Future[object]], timeout: float) -> list[Problem]:
+def _destroy_groups(timeout: float) -> list[Problem]:
     what = "the process groups"
     if survivors := groups.uses():
         return [Problem(what, GraphlifeError(f"{survivors[0]} still holds one"))]
@@ -114,11 +117,13 @@ def _destroy_groups(aborts: list[Future[object]], timeout: float) -> list[Proble
 
     def destroy_the_rest() -> None:
         faults.reach("shutdown.groups")
+        # gloo's destructor waits for its collectives. Within torch's clean-up, it could leave the
+        # rest of that to run after the deadline, on a world that has been made since.
+        listed = list(dist.distributed_c10d._world.pg_map)
         dist.destroy_process_group()
+        listed.clear()
 
     try:
-        for aborting in aborts:
-            endings.await_end(aborting, "a process group", timeout)
         disbanding.destroy_nccl_groups(timeout)
         endings.await_end(in_background(destroy_the_rest), "a process group", timeout)
     except RuntimeError as error:
