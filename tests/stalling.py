@@ -18,11 +18,11 @@ class StandIn:
 
     def __init__(self, stack, slow, freed_by=None):
         self.calls, self.is_free, self._stack = [], threading.Event(), stack
-        self.do_aborts_wait = False
+        self.slow, self.do_aborts_wait = slow, False
 
         def destroy(group):
             self.calls.append(f"destroy {group.group_name}")
-            if group is slow:
+            if group is self.slow:
                 self.is_free.wait(60)
 
         def abort(group):
@@ -39,14 +39,13 @@ class StandIn:
         self._patch(groups, "nccl_backends", lambda: dict.fromkeys(listed))
         stack.callback(self.is_free.set)
 
-    def stall(self, what="kernel", of=None):
+    def stall(self, what="kernel"):
         def wait(device, deadline):
             if not self.is_free.wait(60 if what == "driver" else deadline.remaining):
                 raise DeadlineExceeded("busy")
 
         def drain(group):
-            if of in (None, group):
-                self.is_free.wait(60)
+            self.is_free.wait(60)
 
         self._patch(CpuDevice, "synchronize", wait)
         if what == "own collective":

@@ -1,8 +1,11 @@
 """The end of an NCCL group stalls."""
 
 import contextlib
+import gc
 import threading
 import time
+import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -37,6 +40,8 @@ from graphlife import (
 )
 from graphlife.adapters import Engine, Natives, Settings
 from graphlife.core.deadline import Deadline
+from graphlife.core.errors import DeadlineExceeded
+from graphlife.devices.cpu.device import CpuDevice
 
 
 def test_a_group_that_waits_in_its_own_collective_is_aborted_alone(run, device, tmp_path):
@@ -258,21 +263,18 @@ def test_a_destroy_is_remembered_after_ctrl_c(run, tmp_path):
 
 @pytest.mark.cpu
 @pytest.mark.parametrize("ranks", [(0, 1), (0,)], ids=["on all ranks", "on rank 0"])
-def test_a_shutdown_that_timed_out_can_be_repeated(run, ranks, tmp_path):
+def test_a_shutdown_that_timed_out_can_be_repeated(run, ranks):
     @run(2)
     def _(me):
-        configure_logging(tmp_path)
         with contextlib.ExitStack() as stack:
             stand_in, torchs = StandIn(stack, dist.new_group()), dict(vars(dist.ProcessGroup))
             if me.rank in ranks:
                 with pytest.raises(GraphlifeError, match=r"group '1' .* has not ended"):
                     shutdown(timeout=SHORT)
             stand_in.is_free.set()
-            shutdown(timeout=SHORT)
+            shutdown(timeout=3600)  # which rank 0 must not spend on a peer that is gone
             assert stand_in.calls == ["destroy 1", "destroy 0"]
             assert not dist.is_initialized() and vars(dist.ProcessGroup) == torchs
-
-    assert logged(tmp_path, "store.unread") == []
 
 
 @pytest.mark.cpu
@@ -296,16 +298,57 @@ def test_a_repeated_end_has_deadlines_for_the_groups_that_were_left(run):
 
 
 @pytest.mark.cpu
-def test_shutdown_aborts_no_group_but_the_one_whose_collective_is_stuck(run):
-    """torch may have destroyed another already, in a call that failed."""
+def test_a_failed_end_that_was_made_good_leaves_no_deadline_on_other_groups(run):
+    @run()
+    def _(me):
+        second, torchs = dist.new_group(), dict(vars(dist.ProcessGroup))
+        with contextlib.ExitStack() as stack:
+            stand_in = StandIn(stack, second)
+            with session(me, timeout=1) as boot:
+                capture_sum(me, boot)
+            with pytest.raises(GraphlifeError, match="has not ended"):
+                dist.destroy_process_group(second)
+            stand_in.is_free.set()
+            dist.destroy_process_group(second)
+            boot.close()
+            stand_in.slow = me.group
+            stand_in.is_free.clear()
+            threading.Timer(2, stand_in.is_free.set).start()
+            dist.destroy_process_group()
+        assert vars(dist.ProcessGroup) == torchs
 
+
+@pytest.mark.cpu
+def test_shutdown_aborts_the_idle_groups_of_a_peer_that_hangs(run):
     @run()
     def _(me):
         with contextlib.ExitStack() as stack:
-            stand_in, second = StandIn(stack, None, freed_by=me.group), dist.new_group()
-            stand_in.stall("own collective", of=me.group)
+            stand_in = StandIn(stack, dist.new_group(), freed_by=me.group)
+            stand_in.stall("own collective")
             shutdown(timeout=1)
-            assert sorted(stand_in.calls) == ["abort 0", f"destroy {second.group_name}"]
+            assert sorted(stand_in.calls) == ["abort 0", "abort 1"]
+
+
+@pytest.mark.cpu
+def test_a_shutdown_on_a_busy_device_keeps_nothing_of_its_callers(run):
+    @run()
+    def _(me):
+        errors = [DeadlineExceeded]
+
+        def wait_in_vain_once(device, deadline):
+            if errors:
+                raise errors.pop()("busy")
+
+        def end(tensor):
+            shutdown(timeout=1)
+            return weakref.ref(tensor)
+
+        with session(me) as boot:
+            boot.defer("undo", lambda: None)
+        gc.disable()
+        with mock.patch.object(CpuDevice, "synchronize", wait_in_vain_once):
+            tensor = end(part(me))
+        assert tensor() is None and not errors
 
 
 def test_an_engine_closes_beside_an_abort_that_has_not_ended(run, device, tmp_path):

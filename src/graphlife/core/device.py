@@ -145,6 +145,8 @@ def synchronize_aside(device: Device, deadline: Deadline) -> None:
             f"{device.name} is still busy after {deadline.seconds:g} s, or its driver does not "
             "answer. Stop the kernel that it waits for, or restart the process."
         )
+    if isinstance(error := asking.exception(), DeadlineExceeded):
+        raise copy.copy(error)  # the future's own would keep every caller's frame in a cycle
     asking.result()
 
 

@@ -134,7 +134,7 @@ def _end_held(original: Method, group: ProcessGroup, timeout: float, is_abort: b
 @shielded
 def _end_unheld(original: Method, group: ProcessGroup, timeout: float, is_abort: bool) -> None:
     name, devices = groups.describe(group), devices_of(holders())
-    if is_abort or not devices or not endings.stalled([group], timeout):
+    if is_abort or not devices or endings.drain([group], timeout):
         ending = endings.start(original, group)
     else:  # now or never: a destroy would wait for that collective, and keep any abort out
         ending = abort(group, f"a collective on it is still running after {timeout:g} s")
@@ -157,7 +157,7 @@ def _give_up_others(group: ProcessGroup, devices: set[Device], timeout: float) -
     aborts = abort_all(f"{name} has waited {timeout:g} s for the device")
     for entry in (entries := _holders_of(aborts)):
         entry.retire()
-    if stalls.are_busy(devices, timeout):  # a release would ask the driver from this thread
+    if stalls.are_busy(devices, timeout):
         raise DeadlineExceeded(
             f"{name} still waits for the device, although every other NCCL group is aborted. "
             "Abort the communicators that are not torch's, or restart the process."
@@ -169,20 +169,32 @@ def _give_up_others(group: ProcessGroup, devices: set[Device], timeout: float) -
         endings.await_end(ending, name, timeout)
 
 
+def _is_half_done() -> bool:
+    """torch lists a group until the call that ends it has succeeded."""
+    return any(map(endings.end_of, groups.nccl_backends()))
+
+
 @shielded
 def _guard_leftovers(timeout: float) -> None:
     """A repeated call must end no listed group twice, and needs deadlines for the rest."""
-    listed = groups.nccl_backends()
-    if not any(map(endings.end_of, listed)):
+    if not _is_half_done():
         return
-    for group in listed:
+    for group in groups.nccl_backends():
         if group not in _leftovers:
             _leftovers[group] = _Leftover(timeout, _patches.apply())
 
 
+def _unguard(*guarded: ProcessGroup) -> None:
+    for group in guarded:
+        if (leftover := _leftovers.pop(group, None)) is not None:
+            leftover.unpatch()
+
+
 def _end(original: Method, group: ProcessGroup, *, is_abort: bool) -> None:
+    if not _is_half_done():  # the end that failed has since been made good
+        _unguard(*_leftovers)
     entries = holders(group)
-    if not entries and group not in groups.nccl_backends():
+    if not entries and not (group in groups.nccl_backends() and (holders() or _is_half_done())):
         original(group)
         return
     timeout = _timeout_of(entries or holders())
@@ -191,8 +203,7 @@ def _end(original: Method, group: ProcessGroup, *, is_abort: bool) -> None:
     except BaseException:  # also the Ctrl-C that a shield held back until the end was over
         _guard_leftovers(timeout)
         raise
-    if (leftover := _leftovers.pop(group, None)) is not None:
-        leftover.unpatch()
+    _unguard(group)
 
 
 _patches = Patches(

@@ -23,28 +23,36 @@ def start(end: Method, group: ProcessGroup) -> Future[object]:
 
     torch would make the second wait for it, and an abort would then pass NCCL a freed communicator.
     """
+
+    def run() -> None:
+        try:
+            end(group)
+        except BaseException:
+            with _lock:
+                del _endings[group]
+            raise
+
     with _lock:
         if (ending := end_of(group)) is None:
-            ending = _endings[group] = in_background(lambda: end(group))
+            ending = _endings[group] = in_background(run)
     return ending
 
 
 def end_of(group: ProcessGroup) -> Future[object] | None:
-    """Running or done. One that has failed may be tried again."""
-    ending = _endings.get(group)
-    return None if ending is None or (ending.done() and ending.exception()) else ending
+    """Running or done. One that has failed is forgotten, and may be tried again."""
+    return _endings.get(group)
 
 
-def stalled(among: Iterable[ProcessGroup], timeout: float) -> list[ProcessGroup]:
-    """Those whose own eager collectives do not end in time. The device is not asked."""
-    deadline, late = Deadline(max(timeout, GRACE)), []  # torch looks only ten times a second
+def drain(among: Iterable[ProcessGroup], timeout: float) -> bool:
+    """Whether the groups' own eager collectives end in time. The device is not asked."""
+    deadline = Deadline(max(timeout, GRACE))  # torch looks only ten times a second
     drains = {g: in_background(g._wait_for_pending_works) for g in among if end_of(g) is None}
     for group, draining in drains.items():
         if not deadline.wait(draining):
-            late.append(group)
-        elif (error := draining.exception()) is not None:  # its default backend is not NCCL
+            return False
+        if (error := draining.exception()) is not None:  # its default backend is not NCCL
             events.info("group.undrained", group=groups.describe(group), error=summarize(error))
-    return late
+    return True
 
 
 def await_end(ending: Future[Any], name: str, timeout: float) -> None:
