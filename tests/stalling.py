@@ -39,13 +39,14 @@ class StandIn:
         self._patch(groups, "nccl_backends", lambda: dict.fromkeys(listed))
         stack.callback(self.is_free.set)
 
-    def stall(self, what="kernel"):
+    def stall(self, what="kernel", of=None):
         def wait(device, deadline):
             if not self.is_free.wait(60 if what == "driver" else deadline.remaining):
                 raise DeadlineExceeded("busy")
 
         def drain(group):
-            self.is_free.wait(60)
+            if of in (None, group):
+                self.is_free.wait(60)
 
         self._patch(CpuDevice, "synchronize", wait)
         if what == "own collective":

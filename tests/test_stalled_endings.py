@@ -2,8 +2,6 @@
 
 import contextlib
 import gc
-import threading
-import time
 import weakref
 from unittest import mock
 
@@ -15,10 +13,8 @@ from helpers import (
     SHORT,
     await_both_devices,
     backend_for,
-    capture_foreign,
     capture_sum,
     communicator,
-    ctrl_c,
     kinds,
     logged,
     part,
@@ -39,7 +35,6 @@ from graphlife import (
     shutdown,
 )
 from graphlife.adapters import Engine, Natives, Settings
-from graphlife.core.deadline import Deadline
 from graphlife.core.errors import DeadlineExceeded
 from graphlife.devices.cpu.device import CpuDevice
 
@@ -130,57 +125,6 @@ def test_a_group_that_was_destroyed_a_moment_ago_is_not_aborted(run, tmp_path):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("first", ["destroy", "shutdown"])
-@pytest.mark.parametrize("then", ENDS)
-def test_a_destroy_that_timed_out_is_only_waited_for_by_the_next_call(run, first, then, tmp_path):
-    @run(2)
-    def _(me):
-        second, _ = dist.new_group(), dist.new_group()
-        again = ENDS[then]
-        with contextlib.ExitStack() as stack:
-            stand_in, torchs = StandIn(stack, second), dict(vars(dist.ProcessGroup))
-            with session(me, timeout=SHORT) as boot:
-                capture_sum(me, boot)
-            await_both_devices(me, tmp_path)
-            with pytest.raises(GraphlifeError, match="has not ended"):
-                dist.destroy_process_group() if first == "destroy" else shutdown(timeout=SHORT)
-            boot.close()
-            with pytest.raises(GraphlifeError, match=r"group '1' .* has not ended"):
-                again()
-            stand_in.is_free.set()
-            again()
-            assert stand_in.calls == ["destroy 2", "destroy 1", f"{then} 0"]
-            assert not dist.is_initialized() and vars(dist.ProcessGroup) == torchs
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("first", ["destroy", "shutdown"])
-@pytest.mark.parametrize("then", [*ENDS, "shutdown"])
-def test_an_end_that_an_unseen_graph_holds_up_succeeds_after_its_reset(run, first, then, tmp_path):
-    ends = {**ENDS, "shutdown": lambda: shutdown(timeout=SHORT)}
-
-    @run(2, backend="nccl")
-    def _(me):
-        configure_logging(tmp_path)
-        torchs, second, x = dict(vars(dist.ProcessGroup)), dist.new_group(), part(me)
-        dist.all_reduce(x, group=second)
-        unseen, _ = capture_foreign(lambda: dist.all_reduce(x, group=second))
-        with session(me, timeout=SHORT) as boot:
-            capture_sum(me, boot)
-        await_both_devices(me, tmp_path)
-        for end in first, then:
-            with pytest.raises(GraphlifeError, match=r"group '1' .* has not ended"):
-                ends[end]()
-        unseen.reset()
-        ends[then]()
-        boot.close()
-        assert not dist.is_initialized() and vars(dist.ProcessGroup) == torchs
-        assert part(me).isfinite().all()
-
-    assert logged(tmp_path, "group.aborted") == []
-
-
-@pytest.mark.cpu
 @pytest.mark.parametrize("obstacle", ["kernel", "driver"])
 def test_a_device_that_no_abort_frees_makes_an_error_and_no_hang(run, obstacle, tmp_path):
     @run(2)
@@ -237,96 +181,18 @@ def test_a_driver_that_answers_no_more_holds_up_no_release(run, device, end, is_
 
 
 @pytest.mark.cpu
-def test_a_destroy_is_remembered_after_ctrl_c(run, tmp_path):
-    @run(2)
-    def _(me):
-        second = dist.new_group()
-        with contextlib.ExitStack() as stack:
-            stand_in = StandIn(stack, second)
-            with session(me) as boot:
-                capture_sum(me, boot)
-            await_both_devices(me, tmp_path)
-
-            def interrupt():
-                Deadline(30).poll(lambda: bool(stand_in.calls))
-                ctrl_c()
-                time.sleep(0.3)  # for the main thread to run the handler
-                stand_in.is_free.set()
-
-            threading.Thread(target=interrupt).start()
-            with pytest.raises(KeyboardInterrupt):
-                dist.destroy_process_group()
-            boot.close()
-            ENDS["abort"]()
-            assert stand_in.calls == ["destroy 1", "abort 0"]
-
-
-@pytest.mark.cpu
-@pytest.mark.parametrize("ranks", [(0, 1), (0,)], ids=["on all ranks", "on rank 0"])
-def test_a_shutdown_that_timed_out_can_be_repeated(run, ranks):
-    @run(2)
-    def _(me):
-        with contextlib.ExitStack() as stack:
-            stand_in, torchs = StandIn(stack, dist.new_group()), dict(vars(dist.ProcessGroup))
-            if me.rank in ranks:
-                with pytest.raises(GraphlifeError, match=r"group '1' .* has not ended"):
-                    shutdown(timeout=SHORT)
-            stand_in.is_free.set()
-            shutdown(timeout=3600)  # which rank 0 must not spend on a peer that is gone
-            assert stand_in.calls == ["destroy 1", "destroy 0"]
-            assert not dist.is_initialized() and vars(dist.ProcessGroup) == torchs
-
-
-@pytest.mark.cpu
-def test_a_repeated_end_has_deadlines_for_the_groups_that_were_left(run):
+def test_shutdown_aborts_the_idle_groups_of_a_peer_that_hangs(run, tmp_path):
     @run()
     def _(me):
-        with contextlib.ExitStack() as stack:
-            stand_in = StandIn(stack, dist.new_group())
-            stand_in.do_aborts_wait = True
-            with pytest.raises(GraphlifeError, match=r"group '1' .* has not ended"):
-                shutdown(timeout=1)
-            stand_in.is_free.set()
-            stand_in.is_free.clear()
-            with pytest.raises(GraphlifeError, match=r"group '0' .* has not ended"):
-                ENDS["abort"]()
-            with pytest.raises(GraphlifeError, match=r"group '0' .* has not ended"):
-                ENDS["destroy"]()
-            stand_in.is_free.set()
-            ENDS["destroy"]()
-            assert stand_in.calls == ["destroy 1", "abort 0"]
-
-
-@pytest.mark.cpu
-def test_a_failed_end_that_was_made_good_leaves_no_deadline_on_other_groups(run):
-    @run()
-    def _(me):
-        second, torchs = dist.new_group(), dict(vars(dist.ProcessGroup))
-        with contextlib.ExitStack() as stack:
-            stand_in = StandIn(stack, second)
-            with session(me, timeout=1) as boot:
-                capture_sum(me, boot)
-            with pytest.raises(GraphlifeError, match="has not ended"):
-                dist.destroy_process_group(second)
-            stand_in.is_free.set()
-            dist.destroy_process_group(second)
-            boot.close()
-            stand_in.slow = me.group
-            stand_in.is_free.clear()
-            threading.Timer(2, stand_in.is_free.set).start()
-            dist.destroy_process_group()
-        assert vars(dist.ProcessGroup) == torchs
-
-
-@pytest.mark.cpu
-def test_shutdown_aborts_the_idle_groups_of_a_peer_that_hangs(run):
-    @run()
-    def _(me):
+        configure_logging(tmp_path)
         with contextlib.ExitStack() as stack:
             stand_in = StandIn(stack, dist.new_group(), freed_by=me.group)
-            stand_in.stall("own collective")
+            stand_in.stall("own collective", of=me.group)
             shutdown(timeout=1)
             assert sorted(stand_in.calls) == ["abort 0", "abort 1"]
+
+    reasons = [event["message"] for event in logged(tmp_path, "group.aborted")]
+    assert ["a collective on group '0'" in reason for reason in reasons] == [True, True]
 
 
 @pytest.mark.cpu

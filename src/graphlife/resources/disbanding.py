@@ -134,10 +134,10 @@ def _end_held(original: Method, group: ProcessGroup, timeout: float, is_abort: b
 @shielded
 def _end_unheld(original: Method, group: ProcessGroup, timeout: float, is_abort: bool) -> None:
     name, devices = groups.describe(group), devices_of(holders())
-    if is_abort or not devices or endings.drain([group], timeout):
+    if is_abort or not devices or (stall := endings.find_stall([group], timeout)) is None:
         ending = endings.start(original, group)
     else:  # now or never: a destroy would wait for that collective, and keep any abort out
-        ending = abort(group, f"a collective on it is still running after {timeout:g} s")
+        ending = abort(group, stall)
     # NCCL frees device memory as it ends a group, which waits for the kernels of all others.
     if devices and not Deadline(timeout).wait(ending) and _seem_busy(devices):
         stalls.stop_our_kernels(timeout)
@@ -171,7 +171,7 @@ def _give_up_others(group: ProcessGroup, devices: set[Device], timeout: float) -
 
 def _is_half_done() -> bool:
     """torch lists a group until the call that ends it has succeeded."""
-    return any(map(endings.end_of, groups.nccl_backends()))
+    return any(map(endings.was_begun, groups.nccl_backends()))
 
 
 @shielded

@@ -14,7 +14,7 @@ from graphlife.core.errors import DeadlineExceeded, summarize
 from graphlife.devices.patches import Method
 from graphlife.resources import groups
 
-_endings: weakref.WeakKeyDictionary[ProcessGroup, Future[object]] = weakref.WeakKeyDictionary()
+_endings = weakref.WeakKeyDictionary[ProcessGroup, Future[object] | None]()
 _lock = threading.Lock()
 
 
@@ -23,13 +23,16 @@ def start(end: Method, group: ProcessGroup) -> Future[object]:
 
     torch would make the second wait for it, and an abort would then pass NCCL a freed communicator.
     """
+    name = groups.describe(group)
 
     def run() -> None:
         try:
             end(group)
-        except BaseException:
+        except BaseException as error:  # whoever waited for this may have given up
             with _lock:
-                del _endings[group]
+                _endings[group] = None
+            message = f"the end of {name} failed with {summarize(error)}"
+            events.warning("group.unended", message, group=name, error=summarize(error))
             raise
 
     with _lock:
@@ -39,20 +42,24 @@ def start(end: Method, group: ProcessGroup) -> Future[object]:
 
 
 def end_of(group: ProcessGroup) -> Future[object] | None:
-    """Running or done. One that has failed is forgotten, and may be tried again."""
+    """Running or done. One that has failed does not count, and may be tried again."""
     return _endings.get(group)
 
 
-def drain(among: Iterable[ProcessGroup], timeout: float) -> bool:
-    """Whether the groups' own eager collectives end in time. The device is not asked."""
+def was_begun(group: ProcessGroup) -> bool:
+    return group in _endings
+
+
+def find_stall(among: Iterable[ProcessGroup], timeout: float) -> str | None:
+    """Say whose own eager collectives do not end in time, if any. The device is not asked."""
     deadline = Deadline(max(timeout, GRACE))  # torch looks only ten times a second
     drains = {g: in_background(g._wait_for_pending_works) for g in among if end_of(g) is None}
     for group, draining in drains.items():
         if not deadline.wait(draining):
-            return False
+            return f"a collective on {groups.describe(group)} is still running after {timeout:g} s"
         if (error := draining.exception()) is not None:  # its default backend is not NCCL
             events.info("group.undrained", group=groups.describe(group), error=summarize(error))
-    return True
+    return None
 
 
 def await_end(ending: Future[Any], name: str, timeout: float) -> None:

@@ -43,16 +43,17 @@ def shutdown(*, destroy_groups: bool = True, timeout: float = DEFAULT_TIMEOUT) -
         raise UsageError(f"destroy_groups of shutdown() is {destroy_groups!r}. Pass True or False.")
     owners = _closable()
     is_stuck = stalls.are_stuck({o.device for root in owners for o in root.tree()}, timeout)
-    if destroy_groups and not is_stuck:  # with no session left, no device was asked
-        is_stuck = not endings.drain(groups.nccl_backends(), timeout)
-    if destroy_groups and is_stuck:  # even an idle group's destroy may wait for a peer that hangs
+    if destroy_groups and is_stuck:
         disbanding.abort_all(f"the device is still busy after {timeout:g} s")
+    elif destroy_groups and (stall := endings.find_stall(groups.nccl_backends(), timeout)):
+        disbanding.abort_all(stall)  # even an idle group's destroy may wait for a peer that hangs
+        is_stuck = True
     problems = _release(owners, min(timeout, _AT_EXIT) if is_stuck else timeout)
 
     if dist.is_initialized() and dist.group.WORLD is not None:
         team = team_of(dist.group.WORLD, "shutdown()")
-        # A repeated call is in a hurry too: peers whose first one succeeded do not come again.
-        is_hurried = problems or is_stuck or team.absent or team.has_left
+        # If only groups were left to end, peers whose first call succeeded do not come again.
+        is_hurried = problems or is_stuck or team.absent or (team.has_left and not owners)
         if not team.part(Deadline(GRACE if is_hurried else timeout)):
             events.info("store.unread")
         if destroy_groups:
