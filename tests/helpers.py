@@ -208,6 +208,13 @@ def refused(match):
     return pytest.raises(UsageError, match=rf"^\[rank \d\] .*{match}")
 
 
+def list_as_installed(folder, name, release):
+    """Returns ``folder``, which must then come first on the path."""
+    (info := folder / f"{name}-{release}.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Name: {name}\nVersion: {release}\n")
+    return folder
+
+
 def logged(folder, name):
     return [event for event in read_events(folder, 0) if event["event"] == name]
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import python
+from helpers import list_as_installed, python
 
 from graphlife.cli.doctor import configuration, engines, machine, trial
 
@@ -42,6 +42,14 @@ def test_the_preview_of_nccls_policy_changes_nothing(monkeypatch):
     assert first == again and [text.split()[0] for text in first] == ["on", "off"]
 
 
+@pytest.mark.parametrize(("release", "is_old"), [("0.0.9.post1", True), ("0.0.10", False)])
+def test_a_memory_saver_that_cannot_free_a_pool_is_named(tmp_path, monkeypatch, release, is_old):
+    monkeypatch.syspath_prepend(list_as_installed(tmp_path, "torch_memory_saver", release))
+    found = [check for check in configuration.allocator() if "cannot free" in check.text]
+    assert [check.status for check in found] == ["warning"] * is_old
+    assert all(release in check.text and ">=0.0.10" in check.remedy for check in found)
+
+
 def test_a_self_test_that_fails_says_why(monkeypatch):
     monkeypatch.setenv("GRAPHLIFE_AUDIT", "loud")
     (check,) = trial.run(2, "cpu")
@@ -50,9 +58,7 @@ def test_a_self_test_that_fails_says_why(monkeypatch):
 
 def test_a_package_whose_import_kills_the_process_is_a_finding(tmp_path, monkeypatch):
     (tmp_path / "b12x.py").write_text("import os; print('no such GPU', flush=True); os._exit(7)")
-    (tmp_path / "b12x-9.dist-info").mkdir()
-    (tmp_path / "b12x-9.dist-info" / "METADATA").write_text("Name: b12x\nVersion: 9\n")
-    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.syspath_prepend(list_as_installed(tmp_path, "b12x", "9"))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     *_, check = engines.installed()
     assert check[:2] == ("FAILED", "b12x cannot be imported (exit status 7): no such GPU")

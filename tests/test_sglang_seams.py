@@ -11,6 +11,7 @@ import pytest
 import torch
 from engines import sglang_cpu
 from forks import forked
+from helpers import list_as_installed
 
 from graphlife import GraphlifeError
 from graphlife.adapters import Engine, Natives, Settings
@@ -203,6 +204,16 @@ def test_an_explicit_value_wins_with_a_warning(tmp_path):
         launch(tmp_path, **SAVER)
         (line,) = said
         assert os.environ[NAME] == "1" and "although the graph pool is pausable" in line
+
+
+@pytest.mark.parametrize("env", [COVERS, {}], ids=["pausable pool", "ordinary pool"])
+def test_the_launcher_warns_of_a_memory_saver_that_cannot_free_the_pool(tmp_path, env):
+    @forked(GRAPHLIFE="1", **env)
+    def _():
+        sys.path.insert(0, str(list_as_installed(tmp_path, "torch_memory_saver", "0.0.9.post1")))
+        said = warnings()
+        launch(tmp_path, **SAVER)
+        assert ["0.0.9.post1 cannot free" in line for line in said] == [True] * len(env)
 
 
 def test_mla_gathers_its_latent_with_the_rotary_part_and_merges_the_latent(tmp_path):

@@ -7,6 +7,7 @@ from typing import Any
 from graphlife import GraphlifeError
 from graphlife.adapters import Hook, Seam, Settings, Survey, describe, is_nvidia, survey
 from graphlife.adapters.features import CAPTURE, SLEEP
+from graphlife.adapters.saver import SAVER_REMEDY, saver_trouble
 from graphlife.nccl import configure_graph_registration
 from graphlife_sglang import capture, dispatch, lifecycle, rank, recapture, releases
 
@@ -45,7 +46,10 @@ def _launch(entries: Survey, original: Hook, server_args: Any) -> Any:
     entries.confirm()
     if len(entries.off) > known:
         entries.announce(rank.logger)
-    configure_graph_registration(pausable_pool=releases.has_pausable_pool(server_args))
+    is_pausable = releases.has_pausable_pool(server_args)
+    configure_graph_registration(pausable_pool=is_pausable)
+    if is_pausable and (trouble := saver_trouble()):
+        rank.logger.warning("graphlife: %s. %s", trouble, SAVER_REMEDY)
     return result
 
 

@@ -8,7 +8,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from graphlife.cli.versions import release_of
+from graphlife.core.versions import release_of
 
 _COMMANDS = {
     "demo": "discard, fail and commit captures of a small tensor-parallel decoder, then decode",

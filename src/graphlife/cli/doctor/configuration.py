@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from graphlife.adapters import Settings
+from graphlife.adapters.saver import SAVER_REMEDY, saver_trouble
 from graphlife.cli.doctor.check import Check, failed, ok, warning
 from graphlife.core.auditing import default_mode
 from graphlife.core.errors import UsageError
@@ -31,6 +32,8 @@ def allocator() -> Iterator[Check]:
             yield ok(f"{name}={value}")
     if os.environ.get(_NO_CACHE) == "1":
         yield failed(f"{_NO_CACHE}=1", "Unset it: a capture can allocate only from torch's cache.")
+    if trouble := saver_trouble():
+        yield warning(trouble, SAVER_REMEDY)
 
 
 def registration() -> Iterator[Check]:

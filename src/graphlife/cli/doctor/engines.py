@@ -12,7 +12,7 @@ from pathlib import Path
 
 from graphlife.adapters import describe
 from graphlife.cli.doctor.check import Check, failed, ok, warning
-from graphlife.cli.versions import release_of
+from graphlife.core.versions import release_of
 
 _ENGINES = {"vllm": "vLLM", "sglang": "SGLang", "b12x": "b12x"}
 _PLUGINS = {

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from graphlife.cli.doctor.check import Check, failed, ok, warning
-from graphlife.cli.versions import release_of
 from graphlife.core.errors import summarize
+from graphlife.core.versions import release_of
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _READS_GRAPHS = 12040
