@@ -1,6 +1,7 @@
 """The end of an NCCL group is tried again after it has failed."""
 
 import contextlib
+import signal
 import threading
 import time
 from unittest import mock
@@ -86,6 +87,7 @@ def test_an_end_that_an_unseen_graph_holds_up_succeeds_after_its_reset(run, firs
 def test_a_destroy_is_remembered_after_ctrl_c(run, tmp_path):
     @run(2)
     def _(me):
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         second = dist.new_group()
         with contextlib.ExitStack() as stack:
             stand_in = StandIn(stack, second)
