@@ -42,7 +42,9 @@ def test_the_preview_of_nccls_policy_changes_nothing(monkeypatch):
     assert first == again and [text.split()[0] for text in first] == ["on", "off"]
 
 
-@pytest.mark.parametrize(("release", "is_old"), [("0.0.9.post1", True), ("0.0.10", False)])
+@pytest.mark.parametrize(
+    ("release", "is_old"), [("0.0.9.post1", True), ("0.0.10b1", False), ("0.0.10", False)]
+)
 def test_a_memory_saver_that_cannot_free_a_pool_is_named(tmp_path, monkeypatch, release, is_old):
     monkeypatch.syspath_prepend(list_as_installed(tmp_path, "torch_memory_saver", release))
     found = [check for check in configuration.allocator() if "cannot free" in check.text]

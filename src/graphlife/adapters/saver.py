@@ -4,15 +4,15 @@ from packaging.version import Version
 
 from graphlife.core.versions import release_of
 
-_OLDEST = "0.0.10"
+_FIRST_FIXED = Version("0.0.10b1")
 """Outside a region, the hook in 0.0.9.post1 passes its own blocks on to CUDA's ``cudaFree``."""
 
-SAVER_REMEDY = f'Run: pip install "torch_memory_saver>={_OLDEST}"'
+SAVER_REMEDY = 'Run: pip install "torch_memory_saver>=0.0.10"'
 
 
 def saver_trouble() -> str | None:
     release = release_of("torch_memory_saver")
-    if release is None or Version(release) >= Version(_OLDEST):
+    if release is None or Version(release) >= _FIRST_FIXED:
         return None
     return (
         f"torch_memory_saver {release} cannot free a pausable graph pool, so closing or "
