@@ -26,8 +26,10 @@ from graphlife import (
     GraphlifeError,
     configure_logging,
     shutdown,
+    watch,
 )
 from graphlife.core.deadline import GRACE, Deadline
+from graphlife.core.device import resolve
 from graphlife.core.errors import DeadlineExceeded
 from graphlife.devices.cpu.device import CpuDevice
 
@@ -123,6 +125,22 @@ def test_a_shutdown_that_timed_out_can_be_repeated(run, ranks):
             shutdown(timeout=3600)  # which rank 0 must not spend on a peer that is gone
             assert stand_in.calls == ["destroy 1", "destroy 0"]
             assert not dist.is_initialized() and vars(dist.ProcessGroup) == torchs
+
+
+@pytest.mark.cpu
+def test_a_watch_does_not_make_a_repeated_shutdown_wait_for_peers_that_are_gone(run):
+    @run(2)
+    def _(me):
+        with watch() as watching, contextlib.ExitStack() as stack:
+            with mock.patch("graphlife.audit.watch.resolve", return_value=resolve("cpu", "a test")):
+                watching._owner()  # as its first CUDA capture does
+            stand_in = StandIn(stack, dist.new_group())
+            if me.rank == 0:
+                with pytest.raises(GraphlifeError, match=r"group '1' .* has not ended"):
+                    shutdown(timeout=SHORT)
+            stand_in.is_free.set()
+            shutdown(timeout=3600)
+            assert not dist.is_initialized()
 
 
 @pytest.mark.cpu

@@ -53,7 +53,8 @@ def shutdown(*, destroy_groups: bool = True, timeout: float = DEFAULT_TIMEOUT) -
     if dist.is_initialized() and dist.group.WORLD is not None:
         team = team_of(dist.group.WORLD, "shutdown()")
         # If only groups were left to end, peers whose first call succeeded do not come again.
-        is_hurried = problems or is_stuck or team.absent or (team.has_left and not owners)
+        is_alone = team.has_left and all(owner.is_watch for owner in owners)
+        is_hurried = problems or is_stuck or team.absent or is_alone
         if not team.part(Deadline(GRACE if is_hurried else timeout)):
             events.info("store.unread")
         if destroy_groups:
