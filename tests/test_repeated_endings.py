@@ -32,6 +32,7 @@ from graphlife.core.deadline import GRACE, Deadline
 from graphlife.core.device import resolve
 from graphlife.core.errors import DeadlineExceeded
 from graphlife.devices.cpu.device import CpuDevice
+from graphlife.resources import groups
 
 
 @pytest.mark.cpu
@@ -230,3 +231,19 @@ def test_rank_0_keeps_the_store_for_peers_that_repeat_their_shutdown_later(run, 
             (tmp_path / "came").touch()
         shutdown(timeout=60)
         assert (tmp_path / "came").exists() and not dist.is_initialized()
+
+
+@pytest.mark.cpu
+def test_a_repeated_shutdown_waits_for_the_destroy_of_a_group_that_is_not_nccls(run):
+    @run()
+    def _(me):
+        dist.new_group()
+        with contextlib.ExitStack() as stack:
+            stand_in = StandIn(stack, me.group)
+            stack.enter_context(mock.patch.object(groups, "nccl_backends", dict))
+            for _ in range(2):
+                with pytest.raises(GraphlifeError, match="a process group has not ended"):
+                    shutdown(timeout=1)
+            threading.Timer(1, stand_in.is_free.set).start()
+            shutdown(timeout=60)
+            assert stand_in.calls == ["destroy 1", "destroy 0"] and not dist.is_initialized()

@@ -1,6 +1,7 @@
 """The end of everything in the process: by `shutdown`, or as the interpreter exits."""
 
 import os
+import threading
 
 import torch.distributed as dist
 
@@ -22,6 +23,8 @@ from graphlife.resources import disbanding, endings, groups, stalls
 
 _AT_EXIT = 5.0
 """Seconds that running work gets, once the interpreter exits."""
+
+_destroying = threading.Lock()
 
 
 @shielded
@@ -120,7 +123,9 @@ def _destroy_groups(timeout: float) -> list[Problem]:
         # gloo's destructor waits for its collectives. Within torch's clean-up, it could leave the
         # rest of that to run after the deadline, on a world that has been made since.
         listed = list(dist.distributed_c10d._world.pg_map)
-        dist.destroy_process_group()
+        with _destroying:
+            if dist.group.WORLD in listed:  # else a destroy that had timed out has ended them
+                dist.destroy_process_group()
         listed.clear()
 
     try:
