@@ -247,3 +247,19 @@ def test_a_repeated_shutdown_waits_for_the_destroy_of_a_group_that_is_not_nccls(
             threading.Timer(1, stand_in.is_free.set).start()
             shutdown(timeout=60)
             assert stand_in.calls == ["destroy 1", "destroy 0"] and not dist.is_initialized()
+
+
+@pytest.mark.cpu
+def test_a_stuck_destroy_does_not_hold_up_the_shutdown_of_a_later_world(run):
+    @run()
+    def _(me):
+        with contextlib.ExitStack() as stack:
+            StandIn(stack, me.group)
+            stack.enter_context(mock.patch.object(groups, "nccl_backends", dict))
+            with pytest.raises(GraphlifeError, match="a process group has not ended"):
+                shutdown(timeout=1)
+            ENDS["abort"]()
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            for _ in range(2):
+                shutdown(timeout=SHORT)
+                assert not dist.is_initialized()

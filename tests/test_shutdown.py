@@ -191,8 +191,9 @@ def test_a_gloo_collective_that_no_peer_joins_spoils_no_later_world(run, is_defa
             return
         dist.all_reduce(part(me), group=groups.pop(), async_op=True)
         before = set(threading.enumerate())
-        with pytest.raises(GraphlifeError, match="may also wait for a peer"):
-            shutdown(timeout=1)
+        for _ in range(2):
+            with pytest.raises(GraphlifeError, match="may also wait for a peer"):
+                shutdown(timeout=1)
         join("second", 1)
         made = [dist.new_group()]
         (tmp_path / "made").touch()

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any
 
+import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from graphlife.core import events
+from graphlife.core import events, faults
 from graphlife.core.deadline import GRACE, Deadline, in_background
 from graphlife.core.errors import DeadlineExceeded, summarize
 from graphlife.devices.patches import Method
@@ -16,6 +17,7 @@ from graphlife.resources import groups
 
 _endings = weakref.WeakKeyDictionary[ProcessGroup, Future[object] | None]()
 _lock = threading.Lock()
+_world_destroy: dict[Future[None], weakref.ref[Any]] = {}
 
 
 def start(end: Method, group: ProcessGroup) -> Future[object]:
@@ -48,6 +50,34 @@ def end_of(group: ProcessGroup) -> Future[object] | None:
 
 def was_begun(group: ProcessGroup) -> bool:
     return group in _endings
+
+
+def start_world_destroy() -> Future[None]:
+    """torch's own destroy of every group that it lists."""
+
+    def run() -> None:
+        faults.reach("shutdown.groups")
+        # gloo's destructor waits for its collectives. Within torch's clean-up, it could leave the
+        # rest of that to run after the deadline, on a world that has been made since.
+        listed = list(dist.distributed_c10d._world.pg_map)
+        dist.destroy_process_group()
+        listed.clear()
+
+    world = weakref.ref(dist.group.WORLD)
+    destroying = in_background(run)
+    _world_destroy.clear()
+    _world_destroy[destroying] = world
+    # A future that has failed holds the groups, through its traceback.
+    destroying.add_done_callback(lambda done: _world_destroy.pop(done, None))
+    return destroying
+
+
+def running_world_destroy() -> Future[None] | None:
+    """One that has outlasted its wait, unless another world has been made since."""
+    for destroying, world in _world_destroy.copy().items():
+        if dist.group.WORLD in (None, world()):
+            return destroying
+    return None
 
 
 def find_stall(among: Iterable[ProcessGroup], timeout: float) -> str | None:

@@ -1,18 +1,12 @@
 """The end of everything in the process: by `shutdown`, or as the interpreter exits."""
 
 import os
-import threading
+from concurrent.futures import Future
 
 import torch.distributed as dist
 
-from graphlife.core import events, faults, ledger, transaction
-from graphlife.core.deadline import (
-    DEFAULT_TIMEOUT,
-    GRACE,
-    Deadline,
-    checked_timeout,
-    in_background,
-)
+from graphlife.core import events, ledger, transaction
+from graphlife.core.deadline import DEFAULT_TIMEOUT, GRACE, Deadline, checked_timeout
 from graphlife.core.errors import GraphlifeError, UsageError, summarize
 from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import Phase
@@ -24,7 +18,7 @@ from graphlife.resources import disbanding, endings, groups, stalls
 _AT_EXIT = 5.0
 """Seconds that running work gets, once the interpreter exits."""
 
-_destroying = threading.Lock()
+_GROUPS = "the process groups"
 
 
 @shielded
@@ -53,7 +47,9 @@ def shutdown(*, destroy_groups: bool = True, timeout: float = DEFAULT_TIMEOUT) -
         is_stuck = True
     problems = _release(owners, min(timeout, _AT_EXIT) if is_stuck else timeout)
 
-    if dist.is_initialized() and dist.group.WORLD is not None:
+    if destroy_groups and (destroying := endings.running_world_destroy()):
+        problems += _await_destroy(destroying, timeout)
+    elif dist.is_initialized() and dist.group.WORLD is not None:
         team = team_of(dist.group.WORLD, "shutdown()")
         # If only groups were left to end, peers whose first call succeeded do not come again.
         is_alone = team.has_left and all(owner.is_watch for owner in owners)
@@ -112,25 +108,21 @@ def _release(owners: list[Owner], timeout: float) -> list[Problem]:
 
 
 def _destroy_groups(timeout: float) -> list[Problem]:
-    what = "the process groups"
     if survivors := groups.uses():
-        return [Problem(what, GraphlifeError(f"{survivors[0]} still holds one"))]
+        return [Problem(_GROUPS, GraphlifeError(f"{survivors[0]} still holds one"))]
     for entry in disbanding.holders():  # a registration ends with its communicator
         entry.close()
 
-    def destroy_the_rest() -> None:
-        faults.reach("shutdown.groups")
-        # gloo's destructor waits for its collectives. Within torch's clean-up, it could leave the
-        # rest of that to run after the deadline, on a world that has been made since.
-        listed = list(dist.distributed_c10d._world.pg_map)
-        with _destroying:
-            if dist.group.WORLD in listed:  # else a destroy that had timed out has ended them
-                dist.destroy_process_group()
-        listed.clear()
-
     try:
         disbanding.destroy_nccl_groups(timeout)
-        endings.await_end(in_background(destroy_the_rest), "a process group", timeout)
     except RuntimeError as error:
-        return [Problem(what, error)]
+        return [Problem(_GROUPS, error)]
+    return _await_destroy(endings.start_world_destroy(), timeout)
+
+
+def _await_destroy(destroying: Future[None], timeout: float) -> list[Problem]:
+    try:
+        endings.await_end(destroying, "a process group", timeout)
+    except RuntimeError as error:
+        return [Problem(_GROUPS, error)]
     return []
