@@ -288,3 +288,40 @@ def test_the_interpreter_exits(device, ending, tmp_path):
         for done in pool.map(start, range(2)):
             assert "atexit" not in done.stderr
             assert ("shut down" in done.stdout) == (ending == "shutdown at exit")
+
+
+MISSED = """
+import pathlib, sys, time
+import torch, torch.distributed as dist
+import graphlife
+
+rank, folder = int(sys.argv[1]), pathlib.Path(sys.argv[2])
+dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+x, group = torch.ones(64), dist.group.WORLD
+with graphlife.CaptureSession("boot", group=group, device="cpu", timeout=3) as boot:
+    with boot.capture("sum") as graph:
+        dist.all_reduce(x)
+if rank == 0:
+    try:
+        graph.replay()
+    except graphlife.ChannelBroken as error:
+        print(error)
+    graphlife.shutdown(timeout=1)
+    time.sleep(1)  # gloo's thread aborts the process if it drops a tensor while Python ends
+while rank == 1 and not (folder / "exited").exists():
+    time.sleep(0.1)
+"""
+
+
+@pytest.mark.cpu
+def test_the_interpreter_exits_after_a_replay_that_a_living_peer_missed(tmp_path):
+    def start(rank):
+        env = {"GLOO_SOCKET_IFNAME": "lo"}
+        try:
+            return python("-c", MISSED, rank, tmp_path, env=env, timeout=60 + 30 * rank)
+        finally:
+            (tmp_path / "exited").touch()
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        alone, _ = pool.map(start, range(2))
+    assert "failed in a replay" in alone.stdout

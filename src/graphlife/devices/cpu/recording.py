@@ -8,6 +8,7 @@ import collections
 import contextlib
 import datetime
 import functools
+import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -152,6 +153,9 @@ class CpuRecording:
 
     def _record_collective(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """A ``torch.distributed`` call returns its work handle, after its first argument if any."""
+        # Else gloo would wait on for the group's timeout, and its destructor with it.
+        if any(argument.name == "timeout" for argument in op._schema.arguments[len(args) :]):
+            kwargs = {**kwargs, "timeout": math.ceil(self._timeout.total_seconds() * 1000)}
 
         def run() -> None:
             handle = tree_leaves(op(*args, **kwargs))[-1]
