@@ -291,16 +291,19 @@ def test_the_interpreter_exits(device, ending, tmp_path):
 
 
 MISSED = """
-import pathlib, sys, time
+import datetime, pathlib, sys, time
 import torch, torch.distributed as dist
 import graphlife
 
 rank, folder = int(sys.argv[1]), pathlib.Path(sys.argv[2])
 dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
 x, group = torch.ones(64), dist.group.WORLD
+options = dist.AllreduceOptions()
+if sys.argv[3] == "its own":
+    options.timeout = datetime.timedelta(hours=1)
 with graphlife.CaptureSession("boot", group=group, device="cpu", timeout=3) as boot:
     with boot.capture("sum") as graph:
-        dist.all_reduce(x)
+        group.allreduce([x], options).wait()
 if rank == 0:
     try:
         graph.replay()
@@ -314,11 +317,12 @@ while rank == 1 and not (folder / "exited").exists():
 
 
 @pytest.mark.cpu
-def test_the_interpreter_exits_after_a_replay_that_a_living_peer_missed(tmp_path):
+@pytest.mark.parametrize("whose_timeout", ["the group's", "its own"])
+def test_the_interpreter_exits_after_a_replay_that_a_living_peer_missed(whose_timeout, tmp_path):
     def start(rank):
-        env = {"GLOO_SOCKET_IFNAME": "lo"}
+        words, env = ("-c", MISSED, rank, tmp_path, whose_timeout), {"GLOO_SOCKET_IFNAME": "lo"}
         try:
-            return python("-c", MISSED, rank, tmp_path, env=env, timeout=60 + 30 * rank)
+            return python(*words, env=env, timeout=60 + 30 * rank)
         finally:
             (tmp_path / "exited").touch()
 

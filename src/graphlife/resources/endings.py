@@ -73,7 +73,7 @@ def start_world_destroy() -> Future[None]:
 
 
 def running_world_destroy() -> Future[None] | None:
-    """One that has outlasted its wait, unless another world has been made since."""
+    """One that has outlasted its wait, unless another world exists or has been shut down since."""
     for destroying, world in _world_destroy.copy().items():
         if dist.group.WORLD in (None, world()):
             return destroying

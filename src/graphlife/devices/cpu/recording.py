@@ -154,8 +154,11 @@ class CpuRecording:
     def _record_collective(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """A ``torch.distributed`` call returns its work handle, after its first argument if any."""
         # Else gloo would wait on for the group's timeout, and its destructor with it.
-        if any(argument.name == "timeout" for argument in op._schema.arguments[len(args) :]):
-            kwargs = {**kwargs, "timeout": math.ceil(self._timeout.total_seconds() * 1000)}
+        *others, last = op._schema.arguments
+        if last.name == "timeout":
+            limit = math.ceil(self._timeout.total_seconds() * 1000)
+            own = [milliseconds for milliseconds in args[len(others) :] if milliseconds > 0]
+            args, kwargs = args[: len(others)], {**kwargs, "timeout": min([limit, *own])}
 
         def run() -> None:
             handle = tree_leaves(op(*args, **kwargs))[-1]
