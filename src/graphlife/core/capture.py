@@ -2,10 +2,11 @@
 
 import collections
 import contextlib
+import contextvars
 import ctypes
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import TracebackType
 
 from graphlife.core import auditing, collector, events, faults
@@ -20,6 +21,8 @@ from graphlife.core.owner import Owner, current_owner
 followers: list[Callable[["Capture"], contextlib.AbstractContextManager[object]]] = []
 """What the layers above enter around each capture."""
 
+_foreign_name = contextvars.ContextVar[str | None]("graphlife_foreign_name", default=None)
+
 
 def prepare(owner: Owner, what: str) -> None:
     """Refuse a capture that cannot start, and get the process ready for one that can."""
@@ -30,8 +33,23 @@ def prepare(owner: Owner, what: str) -> None:
 
 def foreign_label(owner: Owner) -> str:
     """A label that ranks agree on, however many earlier foreign graphs each has dropped."""
-    labels = (f"foreign/{number}" for number in itertools.count(len(owner.graphs)))
+    if (name := _foreign_name.get()) is None:
+        labels = (f"foreign/{number}" for number in itertools.count(len(owner.graphs)))
+    else:
+        numbers = itertools.count(owner.name_counts[name] + 1)
+        labels = (f"{name}#{number}" if number > 1 else name for number in numbers)
+        owner.name_counts[name] += 1
     return next(label for label in labels if label not in owner.graphs)
+
+
+@contextlib.contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Label the foreign graphs that are captured inside ``name``, ``name#2``, and so on."""
+    token = _foreign_name.set(name)
+    try:
+        yield
+    finally:
+        _foreign_name.reset(token)
 
 
 def locate(device: Device, what: str, needs: str) -> tuple[Owner | None, "Capture | None"]:

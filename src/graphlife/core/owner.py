@@ -3,6 +3,7 @@
 This is the side that devices and communicators talk to. `graphlife.core.transaction` ends it.
 """
 
+import collections
 import contextlib
 import contextvars
 import enum
@@ -75,6 +76,7 @@ class Owner:
         abort: Why it can no longer commit, if so.
         is_announced: Whether the peers' rounds already hold that abort.
         is_watch: Whether it stands in for a ``CaptureSession`` that the program never opened.
+        name_counts: How many foreign graphs have been given each name.
         reports_losses: Whether buffers that a pause empties are findings.
         settings: What must be equal at its commit, on the ranks that have it.
         while_open: Undoes what is in force only until it commits or rolls back.
@@ -98,6 +100,7 @@ class Owner:
         self.children: list[Owner] = []
         self.entries: list[Entry] = []
         self.graphs: dict[str, tuple[Graph, Entry]] = {}
+        self.name_counts: collections.Counter[str] = collections.Counter()
         self.manifest: list[Item] = []
         self.settings: dict[str, str] = {}
         self.suspension: Suspension | None = None
