@@ -103,9 +103,9 @@ def run_pausable(run):
     library = utils.get_binary_path_from_package("torch_memory_saver_hook_mode_preload")
     search = library_path_with_cuda()
 
-    def on_ranks(world_size=1, *, env=None, **options):
+    def on_ranks(world_size=1, *, env=None, backend="nccl", **options):
         env = {"LD_PRELOAD": str(library), "LD_LIBRARY_PATH": search, **(env or {})}
-        return run(world_size, backend="nccl", env=env, **options)
+        return run(world_size, backend=backend, env=env, **options)
 
     return on_ranks
 

@@ -10,18 +10,21 @@ import torch
 import torch.distributed as dist
 from helpers import capture_sum, refused, session
 
+from graphlife import _torch_compat
 from graphlife.nccl import configure_graph_registration
 from graphlife.resources import nccl_variable
 
-NAME = "NCCL_GRAPH_REGISTER"
+NAME, LOCAL = "NCCL_GRAPH_REGISTER", "NCCL_LOCAL_REGISTER"
 
 
 @pytest.fixture(autouse=True)
 def files(monkeypatch, tmp_path):
     """NCCL's three files, none of which exists yet."""
-    for name in (NAME, "NCCL_CONF_FILE", "NCCL_LOCAL_REGISTER", "WORLD_SIZE"):
+    for name in (NAME, "NCCL_CONF_FILE", LOCAL, "WORLD_SIZE"):
         monkeypatch.setenv(name, "")  # so that what the policy sets is undone
         monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(nccl_variable, "frozen", {})
     monkeypatch.setattr(pwd, "getpwuid", lambda uid: types.SimpleNamespace(pw_dir=str(tmp_path)))
     monkeypatch.setattr(nccl_variable, "SYSTEM_FILE", tmp_path / "system.conf")
     names = {"home": ".nccl.conf", "system": "system.conf", "chosen": "chosen.conf"}
@@ -101,6 +104,35 @@ def test_the_first_place_that_has_the_variable_wins(files, monkeypatch):
     assert is_on()
 
 
+@pytest.mark.parametrize(("version", "is_on"), [((2, 29, 7), False), ((2, 30, 3), True)])
+def test_the_home_folder_is_the_one_that_this_nccl_takes(version, is_on, files, monkeypatch):
+    files["home"].write_text(f"{NAME}=0")
+    (elsewhere := files["home"].with_name("elsewhere")).mkdir()
+    (elsewhere / ".nccl.conf").write_text(f"{NAME}=1")
+    monkeypatch.setenv("HOME", str(elsewhere))
+    monkeypatch.setattr(_torch_compat, "nccl_version", lambda: version)
+    assert configure_graph_registration(pausable_pool=True).enabled == is_on
+
+
+@pytest.mark.parametrize("is_nccl2", [False, True])
+@pytest.mark.parametrize("is_pausable", [False, True])
+@pytest.mark.parametrize("graph", [None, "0"])
+@pytest.mark.parametrize("local", [None, "1"])
+def test_nccl2_is_kept_from_registering_a_pausable_pool(
+    is_nccl2, is_pausable, graph, local, monkeypatch, caplog
+):
+    monkeypatch.setattr(_torch_compat, "is_nccl2_the_default", lambda: is_nccl2)
+    for name, value in {NAME: graph, LOCAL: local}.items():
+        if value:
+            monkeypatch.setenv(name, value)
+    decision = configure_graph_registration(pausable_pool=is_pausable)
+    is_needed = is_nccl2 and is_pausable
+    assert os.environ.get(LOCAL) == (local or ("0" if is_needed else None))
+    is_overruled = is_needed and local == "1"
+    assert decision.enabled == (is_overruled or not (is_pausable or graph))
+    assert (f"{LOCAL}='1'" in caplog.text) == bool(caplog.text) == is_overruled
+
+
 def test_a_launcher_can_tell_that_there_is_one_rank(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "1")
     assert configure_graph_registration(pausable_pool=False, off_if_multi_rank=True).enabled
@@ -113,6 +145,23 @@ def test_bad_arguments_change_nothing(options):
     with refused(f"{next(iter(options))} of the NCCL policy"):
         configure_graph_registration(**{"pausable_pool": True, **options})
     assert NAME not in os.environ
+
+
+@pytest.mark.cuda
+def test_nccl_takes_the_same_home_folder(run, tmp_path):
+    (tmp_path / ".nccl.conf").write_text("NCCL_BUFFSIZE=1048576\n")
+    env = {
+        "NCCL_DEBUG": "INFO",
+        "NCCL_DEBUG_SUBSYS": "ENV",
+        "NCCL_DEBUG_FILE": f"{tmp_path}/%p.log",
+    }
+
+    @run(2, backend="nccl", env=env)
+    def sources(me):
+        return nccl_variable.read("NCCL_BUFFSIZE").source
+
+    told = "".join(path.read_text() for path in tmp_path.glob("*.log"))
+    assert ("NCCL_BUFFSIZE set by environment to 1048576" in told) == (sources[0] is not None)
 
 
 @pytest.mark.cuda
@@ -153,5 +202,5 @@ def test_a_late_call_says_so(run, when):
         return decision.enabled, decision.reason
 
     for is_enabled, reason in decisions:
-        assert is_enabled == (when != "connected")
+        assert is_enabled == (when != "connected" or _torch_compat.is_nccl2_the_default())
         assert ("too late to change" if is_enabled else "too late if") in reason

@@ -16,7 +16,8 @@ from helpers import (
     session,
 )
 
-from graphlife import CaptureAborted, GraphlifeError, configure_logging, nccl
+from graphlife import CaptureAborted, GraphlifeError, configure_logging, nccl, shutdown
+from graphlife.resources import collectives, groups
 from graphlife.testing import inject
 
 
@@ -39,8 +40,11 @@ def test_the_ledger_has_the_groups_that_graphs_hold(run, device, style, tmp_path
         assert of_kind("group", boot) == ["group '0' of ranks [0, 1], graph registration off"]
         boot.close()
 
+    entries = [e["serial"] for e in logged(tmp_path, "resource.recorded") if e["kind"] == "group"]
+    holding = [{*event["holds"]} & {*entries} for event in logged(tmp_path, "capture.finished")]
+    assert holding == [{entries[0]}, {entries[0]}, {entries[1]}]
     held = [event["groups"] for event in logged(tmp_path, "group.held")]
-    assert held == [[f"group '{name}' of ranks [0, 1]"] for name in "001"]
+    assert held == [[f"group '{name}' of ranks [0, 1]"] for name in "01"]
 
 
 @pytest.mark.cuda
@@ -56,6 +60,70 @@ def test_sends_and_receives_hold_their_group(run, audit):
         assert of_kind("group", boot) == ["group '0' of ranks [0, 1], graph registration on"]
         assert vars(dist.ProcessGroup)["send"] is send
         boot.close()
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not hasattr(dist, "ProcessGroupNCCL2"), reason="needs torch 2.14")
+@pytest.mark.parametrize("backend", ["nccl2", "nccl-lazy"])
+def test_the_new_back_ends_are_known_by_name(run, backend):
+    @run(2, backend=backend)
+    def _(me):
+        x, reduce = part(me), communicator(me)
+        message = dist.recv if me.rank else dist.send
+        message(x, 1 - me.rank)
+        with session(me, audit="off") as boot:
+            reduce.warmup()
+            graph, result = capture_sum(me, boot)
+            with boot.capture("message"):
+                message(x, 1 - me.rank)
+            with boot.capture("neither"):
+                x.add_(1)
+            if hasattr(me.group._get_backend(me.device), "register_mem_pool"):
+                Pool(me).register()
+                assert len(of_kind("registration", boot)) == 1
+        graph.replay()
+        assert result.eq(2).all() and groups.unknown_backends() == []
+        dist.destroy_process_group()
+        assert list(boot.graphs) == ["neither"]
+        shutdown()
+
+
+@pytest.mark.cpu
+def test_an_unknown_back_end_is_named_and_warned_of_once(run, tmp_path):
+    @run()
+    def _(me):
+        configure_logging(tmp_path)
+        assert groups.unknown_backends() == []
+        dist.Backend.register_backend("novel", dist.ProcessGroupGloo, devices=["cpu", "cuda"])
+        dist.Backend.register_backend("hostly", dist.ProcessGroupGloo, devices=["cpu"])
+        for backend in ("novel", "hostly", "novel"):
+            dist.new_group(backend=backend)
+        assert groups.unknown_backends() == ["novel"]
+        shutdown()
+
+    (event,) = logged(tmp_path, "group.unknown")
+    assert (event["level"], event["backend"]) == ("warning", "novel")
+
+
+@pytest.mark.cpu
+def test_a_capture_sees_the_groups_that_it_uses_and_no_others(run):
+    """Each torch release's way to tell, on gloo."""
+
+    @run(2)
+    def _(me):
+        everyone = [me.group, dist.new_group(), dist.new_group()]
+        backends = {group: group._get_backend(me.device) for group in everyone}
+        x, torchs = part(me), dict(vars(dist.ProcessGroup))
+        with session(me, disposable=True) as boot:
+            with collectives.noting(boot._owner, backends) as used:
+                dist.all_reduce(x, group=everyone[2])
+                (dist.recv if me.rank else dist.send)(x, 1 - me.rank)
+            assert used == [everyone[0], everyone[2]]
+            dist.all_reduce(x)
+            with collectives.noting(boot._owner, backends) as used:
+                dist.broadcast(x, 0, group=everyone[1])
+            assert used == [everyone[1]]
+        assert vars(dist.ProcessGroup) == torchs
 
 
 @pytest.mark.cuda
@@ -172,7 +240,8 @@ def test_torchs_debugging_wrapper_hides_nothing(run):
     def _(me):
         dist.set_debug_level(dist.DebugLevel.DETAIL)
         dist.all_reduce(part(me), group=dist.new_group())
-        assert "NCCL is running" in nccl.configure_graph_registration(pausable_pool=True).reason
+        assert "too late" in nccl.configure_graph_registration(pausable_pool=True).reason
+        assert len(groups.nccl_backends()) == 2 and groups.unknown_backends() == []
 
 
 @pytest.mark.cuda

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -10,12 +11,13 @@ import torch.distributed as dist
 from helpers import communicator, logged, part, refused, session, total
 
 import graphlife
-from graphlife import CaptureAborted, StaleGraph, Workspace, configure_logging
+from graphlife import CaptureAborted, StaleGraph, Workspace, _torch_compat, configure_logging
 from graphlife.testing import assert_no_leaks, usage
 
 pytestmark = pytest.mark.cuda
 
-OFF = {"NCCL_GRAPH_REGISTER": "0"}
+NCCL2_OFF = {"NCCL_LOCAL_REGISTER": "0"} if _torch_compat.is_nccl2_the_default() else {}
+OFF = {"NCCL_GRAPH_REGISTER": "0", **NCCL2_OFF}
 ON = {"NCCL_GRAPH_REGISTER": "1"}
 LARGE = 1 << 24
 
@@ -48,10 +50,13 @@ def asleep(boot):
 
 
 def test_the_policy_keeps_100_cycles_right_and_memory_flat(run_pausable, tmp_path):
-    @run_pausable(2, timeout=400)
+    with mock.patch.dict(os.environ):  # as a launcher does, since nccl2 connects as it is made
+        assert not graphlife.nccl.configure_graph_registration(pausable_pool=True).enabled
+        inherited = {name: value for name, value in os.environ.items() if name.endswith("REGISTER")}
+
+    @run_pausable(2, env=inherited, timeout=400)
     def _(me):
         configure_logging(tmp_path)
-        assert not graphlife.nccl.configure_graph_registration(pausable_pool=True).enabled
         reduce, scratch, x = communicator(me), Workspace("scratch"), part(me)
         with saver().region("weights", enable_cpu_backup=True):
             weight = torch.full((64,), 2.0, device=me.device)
@@ -141,6 +146,19 @@ def test_a_pause_that_would_leave_a_stale_registration_is_an_error(run_pausable,
             with refused("holds NCCL on pausable memory.*configure_graph_registration"):
                 boot.suspend()
         assert boot.state == "committed"
+        graph.replay()
+        assert result.eq(2).all()
+        boot.close()
+
+
+@pytest.mark.skipif(not hasattr(dist, "ProcessGroupNCCL2"), reason="needs torch 2.14")
+def test_a_pool_that_nccl2_has_registered_rules_out_the_pause(run_pausable):
+    @run_pausable(2, backend="nccl2", env={"NCCL_GRAPH_REGISTER": "0"})
+    def _(me):
+        with session(me) as boot:
+            graph, result = capture_pausable(lambda: summed(torch.ones(64, device=me.device)))
+        with refused("holds NCCL on pausable memory.*with NCCL_LOCAL_REGISTER=0"):
+            boot.suspend()
         graph.replay()
         assert result.eq(2).all()
         boot.close()

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import gc
-import threading
 import time
 
 import pytest
@@ -126,19 +125,6 @@ def test_a_failed_farewell_to_the_store_is_logged(run, tmp_path):
     assert "injected at shutdown.store" in event["error"]
 
 
-@pytest.mark.cuda
-def test_a_graph_that_we_never_saw_makes_an_error_and_no_hang(run):
-    @run(2, backend="nccl")
-    def _(me):
-        x = part(me)
-        unseen = capture_foreign(lambda: dist.all_reduce(x))
-        began = time.monotonic()
-        with pytest.raises(GraphlifeError, match="made outside any CaptureSession"):
-            shutdown(timeout=SHORT)
-        assert time.monotonic() - began < 2 * SHORT + SLACK
-        unseen[0].reset()
-
-
 @pytest.mark.parametrize("end", ["shutdown", "destroy"])
 @pytest.mark.parametrize("is_replaying", [False, True], ids=["idle", "replaying"])
 def test_a_dead_peer_costs_only_the_deadline(run, device, end, is_replaying, tmp_path):
@@ -174,33 +160,36 @@ def test_a_dead_peer_costs_only_the_deadline(run, device, end, is_replaying, tmp
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("is_default", [True, False], ids=["default", "second"])
-def test_a_gloo_collective_that_no_peer_joins_spoils_no_later_world(run, is_default, tmp_path):
+def test_a_gloo_collective_that_no_peer_joins_makes_an_error_and_no_hang(run, tmp_path):
     @run(2)
     def _(me):
-        def join(name, size):
-            store = f"file://{tmp_path}/{name}"
-            dist.init_process_group("gloo", init_method=store, rank=me.rank, world_size=size)
-
-        dist.destroy_process_group()  # the harness holds on to that one
-        join("first", 2)
-        groups = [None if is_default else dist.new_group()]
+        groups = [dist.new_group()]
         if me.rank == 1:
-            wait_for(tmp_path / "made")
+            wait_for(tmp_path / "refused")
             dist.all_reduce(part(me), group=groups.pop())
             return
         dist.all_reduce(part(me), group=groups.pop(), async_op=True)
-        before = set(threading.enumerate())
         for _ in range(2):
-            with pytest.raises(GraphlifeError, match="may also wait for a peer"):
+            with pytest.raises(GraphlifeError, match=r"wait for a peer.*restart the process"):
                 shutdown(timeout=1)
-        join("second", 1)
-        made = [dist.new_group()]
-        (tmp_path / "made").touch()
-        for thread in set(threading.enumerate()) - before:
-            thread.join(30)
-        made += [dist.new_group(), dist.new_group()]
-        assert [group.group_name for group in made] == ["1", "2", "3"]
+        (tmp_path / "refused").touch()
+
+
+@pytest.mark.cpu
+def test_rank_0_keeps_the_store_for_peers_that_repeat_their_shutdown_later(run, tmp_path):
+    @run(3)
+    def _(me):
+        group = [dist.new_group([0]), dist.new_group([1, 2])][me.rank > 0]
+        with CaptureSession("boot", group=group, device=me.device, timeout=60) as boot:
+            capture_sum(me, boot, group=group)
+        dist.barrier()
+        with inject("release.wait"), pytest.raises(GraphlifeError, match="still holds one"):
+            shutdown(timeout=1)
+        if me.rank > 0:
+            time.sleep(SHORT)
+            (tmp_path / "came").touch()
+        shutdown(timeout=60)
+        assert (tmp_path / "came").exists() and not dist.is_initialized()
 
 
 def test_a_last_reference_dropped_after_the_group_only_warns(run, device, tmp_path):
@@ -281,6 +270,7 @@ def test_the_interpreter_exits(device, ending, tmp_path):
     def start(rank):
         env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
         env["NCCL_HOSTID"] = f"rank-{rank}"
+        env["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # else nccl2 kills a rank whose peer has left
         words = "-c", PROGRAM, rank, device, ending, tmp_path
         return python(*words, status=int(ending == "raise"), env=env, timeout=100)
 

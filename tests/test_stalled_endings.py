@@ -1,21 +1,25 @@
-"""The end of an NCCL group stalls."""
+"""The end of a group stalls. A hung device gets a recovery; what fails beyond that, an error."""
 
 import contextlib
 import gc
+import signal
+import threading
+import time
 import weakref
 from unittest import mock
 
 import pytest
-import torch
 import torch.distributed as dist
 from helpers import (
     ENDS,
     SHORT,
+    SLACK,
     await_both_devices,
     backend_for,
+    capture_foreign,
     capture_sum,
     communicator,
-    kinds,
+    ctrl_c,
     logged,
     part,
     python,
@@ -24,19 +28,13 @@ from helpers import (
 )
 from stalling import StandIn, stuck_beyond_rescue
 
-from graphlife import (
-    CaptureSession,
-    ChannelBroken,
-    GraphlifeError,
-    StaleGraph,
-    Workspace,
-    configure_logging,
-    current_session,
-    shutdown,
-)
-from graphlife.adapters import Engine, Natives, Settings
+from graphlife import GraphlifeError, StaleGraph, configure_logging, shutdown
+from graphlife.core.deadline import Deadline
 from graphlife.core.errors import DeadlineExceeded
 from graphlife.devices.cpu.device import CpuDevice
+from graphlife.testing import inject
+
+EVERY_END = {**ENDS, "shutdown": lambda: shutdown(timeout=1)}
 
 
 def test_a_group_that_waits_in_its_own_collective_is_aborted_alone(run, device, tmp_path):
@@ -53,7 +51,7 @@ def test_a_group_that_waits_in_its_own_collective_is_aborted_alone(run, device, 
             await_both_devices(me, tmp_path)
             if me.rank == 0:
                 if stand_in:
-                    stand_in.stall("own collective")
+                    stand_in.stall()
                 else:
                     dist.all_reduce(part(me), group=second)
                 dist.destroy_process_group(second)
@@ -71,128 +69,87 @@ def test_a_group_that_waits_in_its_own_collective_is_aborted_alone(run, device, 
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("obstacle", ["none", "capture", "peer", "kernel", "driver"])
-def test_other_groups_are_aborted_only_if_a_kernel_holds_up_the_end(run, obstacle, tmp_path):
-    is_stuck = obstacle in ("kernel", "driver")
-
-    @run(2)
-    def _(me):
-        configure_logging(tmp_path)
-        second = dist.new_group()
-        with contextlib.ExitStack() as stack:
-            stand_in = StandIn(stack, None if obstacle == "none" else second, freed_by=me.group)
-            with session(me, timeout=SHORT) as boot:
-                kept = capture_sum(me, boot)
-            await_both_devices(me, tmp_path)
-            with contextlib.ExitStack() as scene:
-                if obstacle == "capture":
-                    later = scene.enter_context(CaptureSession("later"))
-                    scene.enter_context(later.capture("a"))
-                    stack.callback(later.close)
-                    scene.callback(stand_in.is_free.set)
-                if obstacle != "peer":
-                    stand_in.stall(obstacle)
-                if obstacle in ("capture", "peer"):
-                    scene.enter_context(pytest.raises(GraphlifeError, match="on all its ranks"))
-                dist.destroy_process_group(second)
-            stand_in.is_free.set()
-            assert list(boot.graphs.values()) == ([] if is_stuck else [kept[0]])
-            if obstacle in ("capture", "peer"):
-                dist.destroy_process_group(second)
-            boot.close()
-
-    aborted = [event["group"] for event in logged(tmp_path, "group.aborted")]
-    assert aborted == ["group '0' of ranks [0, 1]"] * is_stuck
-    assert len(logged(tmp_path, "group.ending")) == is_stuck
-
-
-@pytest.mark.cpu
-def test_a_group_that_was_destroyed_a_moment_ago_is_not_aborted(run, tmp_path):
+def test_a_device_that_stays_busy_aborts_the_other_groups_and_ends_none_twice(run, tmp_path):
     """torch lists every group until it has destroyed the last."""
 
-    @run(2)
-    def _(me):
-        second, _ = dist.new_group(), dist.new_group()
-        with contextlib.ExitStack() as stack:
-            stand_in = StandIn(stack, second, freed_by=me.group)
-            with session(me, timeout=SHORT) as boot:
-                capture_sum(me, boot)
-            await_both_devices(me, tmp_path)
-            stand_in.stall()
-            dist.destroy_process_group()
-            assert stand_in.calls == ["destroy 2", "destroy 1", "abort 0", "destroy 0"]
-            boot.close()
-
-
-@pytest.mark.cpu
-@pytest.mark.parametrize("obstacle", ["kernel", "driver"])
-def test_a_device_that_no_abort_frees_makes_an_error_and_no_hang(run, obstacle, tmp_path):
-    @run(2)
-    def _(me):
-        configure_logging(tmp_path)
-        second, reduce = dist.new_group(), communicator(me)
-        with contextlib.ExitStack() as stack:
-            stand_in = StandIn(stack, second)
-            with session(me, timeout=SHORT) as boot:
-                graph, _ = capture_sum(me, boot)
-            reduce.all_reduce(part(me))
-            await_both_devices(me, tmp_path)
-            stand_in.stall(obstacle)
-            with pytest.raises(GraphlifeError, match="although every other NCCL group"):
-                dist.destroy_process_group(second)
-            with pytest.raises(StaleGraph):
-                graph.replay()
-            with pytest.raises(ChannelBroken):
-                reduce.all_reduce(part(me))
-            stand_in.is_free.set()
-            dist.destroy_process_group(second)
-            boot.close()
-        reduce.close()
-
-    (event,) = logged(tmp_path, "device.stuck")
-    assert event["level"] == "warning" and len(event["serials"]) == 1
-
-
-@pytest.mark.parametrize("end", [*ENDS, "shutdown"])
-@pytest.mark.parametrize("is_held", [True, False], ids=["held", "eager"])
-def test_a_driver_that_answers_no_more_holds_up_no_release(run, device, end, is_held, tmp_path):
-    @run(2, backend=backend_for(device), timeout=100)
-    def _(me):
-        second, reduce, scratch = dist.new_group(), communicator(me), Workspace("w", device=device)
-        with contextlib.ExitStack() as stack:
-            stand_in = device == "cpu" and StandIn(stack, second)
-            with session(me) as boot:
-                reduce.warmup()
-                scratch.get(8, torch.uint8)
-                graph, _ = capture_sum(me, boot, group=second if is_held else None)
-            dist.all_reduce(part(me), group=second)
-            await_both_devices(me, tmp_path)
-            boot._owner.timeout = 1
-            with stuck_beyond_rescue(stand_in):
-                with pytest.raises(GraphlifeError, match=r"still (busy|waits)"):
-                    shutdown(timeout=1) if end == "shutdown" else ENDS[end]()
-                with pytest.raises(GraphlifeError, match="still busy after 1 s"):
-                    boot.close()
-                with pytest.raises(StaleGraph):
-                    graph.replay()
-                assert boot.state == "broken" and "graph" in kinds(boot.resources)
-            shutdown(timeout=30)
-        assert boot.state == "closed" and not dist.is_initialized()
-
-
-@pytest.mark.cpu
-def test_shutdown_aborts_the_idle_groups_of_a_peer_that_hangs(run, tmp_path):
     @run()
     def _(me):
         configure_logging(tmp_path)
+        _, last = dist.new_group(), dist.new_group()
         with contextlib.ExitStack() as stack:
-            stand_in = StandIn(stack, dist.new_group(), freed_by=me.group)
-            stand_in.stall("own collective", of=me.group)
-            shutdown(timeout=1)
-            assert sorted(stand_in.calls) == ["abort 0", "abort 1"]
+            stand_in = StandIn(stack, freed_by=me.group)
+            with session(me, timeout=1) as boot:
+                graph, _ = capture_sum(me, boot)
+            last.shutdown()
+            stand_in.stall()
+            dist.destroy_process_group()
+            assert sorted(stand_in.calls) == ["abort 0", "abort 1", "destroy 2"]
+            with pytest.raises(StaleGraph):
+                graph.replay()
+            boot.close()
 
-    reasons = [event["message"] for event in logged(tmp_path, "group.aborted")]
-    assert ["a collective on group '0'" in reason for reason in reasons] == [True, True]
+    assert len(logged(tmp_path, "group.aborted")) == 2
+
+
+@pytest.mark.cpu
+def test_a_running_capture_is_not_spoilt_by_a_wait_for_the_device(run):
+    @run()
+    def _(me):
+        second = dist.new_group()
+        with contextlib.ExitStack() as stack:
+            stand_in = StandIn(stack)
+            with session(me, timeout=1) as boot:
+                capture_sum(me, boot)
+                with boot.capture("a"):
+                    stand_in.stall()
+                    dist.destroy_process_group(second)
+                    stand_in.is_free.set()
+            assert stand_in.calls == ["destroy 1"]
+            boot.close()
+
+
+@pytest.mark.cuda
+def test_shutdown_aborts_a_stuck_collective_although_no_session_is_left(run, tmp_path):
+    @run(2, backend="nccl")
+    def _(me):
+        configure_logging(tmp_path)
+        dist.all_reduce(part(me), group=dist.new_group())
+        dist.all_reduce(part(me))
+        await_both_devices(me, tmp_path)
+        if me.rank == 1:
+            wait_for(tmp_path / "ended")
+            return
+        dist.all_reduce(part(me))
+        shutdown(timeout=SHORT)
+        assert not dist.is_initialized() and part(me).isfinite().all()
+        (tmp_path / "ended").touch()
+
+    assert len(logged(tmp_path, "group.aborted")) == 2
+
+
+@pytest.mark.cpu
+def test_a_destroy_is_remembered_after_ctrl_c(run):
+    @run()
+    def _(me):
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+        second = dist.new_group()
+        with contextlib.ExitStack() as stack:
+            stand_in = StandIn(stack, second)
+            with session(me) as boot:
+                capture_sum(me, boot)
+
+            def interrupt():
+                Deadline(30).poll(lambda: bool(stand_in.calls))
+                ctrl_c()
+                time.sleep(0.3)  # for the main thread to run the handler
+                stand_in.is_free.set()
+
+            threading.Thread(target=interrupt).start()
+            with pytest.raises(KeyboardInterrupt):
+                dist.destroy_process_group()
+            boot.close()
+            ENDS["abort"]()
+            assert stand_in.calls == ["destroy 1", "abort 0"]
 
 
 @pytest.mark.cpu
@@ -217,51 +174,59 @@ def test_a_shutdown_on_a_busy_device_keeps_nothing_of_its_callers(run):
         assert tensor() is None and not errors
 
 
-def test_an_engine_closes_beside_an_abort_that_has_not_ended(run, device, tmp_path):
-    """That abort holds the group's lock, and waits for the graphs that the engine will release."""
+def assert_that_only_a_restart_is_left(cause, first):
+    with pytest.raises(GraphlifeError, match=rf"^\[rank \d\] .*{cause}.*restart the process"):
+        EVERY_END[first]()
+    for again in EVERY_END.values():
+        with pytest.raises(GraphlifeError, match=rf"{cause}.*restart the process"):
+            again()
 
-    @run(2, backend=backend_for(device), timeout=100)
+
+@pytest.mark.parametrize("end", EVERY_END)
+def test_a_device_that_no_abort_frees_asks_for_a_restart(run, device, end, tmp_path):
+    @run(2, backend=backend_for(device), leaks=True)
     def _(me):
         configure_logging(tmp_path)
-        second = dist.new_group()
-        engine = Engine(Settings(timeout=SHORT), me.device, Natives(list, print))
         with contextlib.ExitStack() as stack:
-            stand_in = device == "cpu" and StandIn(stack, second)
-            with engine.transaction("boot", me.group, me.group):
-                capture_sum(me, boot := current_session())
-            dist.all_reduce(part(me), group=second)
+            stand_in = device == "cpu" and StandIn(stack)
+            with session(me) as boot:
+                graph, _ = capture_sum(me, boot)
             await_both_devices(me, tmp_path)
             boot._owner.timeout = 1
             with stuck_beyond_rescue(stand_in):
-                with pytest.raises(GraphlifeError, match="still waits"):
-                    dist.destroy_process_group(second)
-                engine.close()
-            shutdown(timeout=30)
+                assert_that_only_a_restart_is_left("could not be released", end)
+                with pytest.raises(StaleGraph):
+                    graph.replay()
 
-    assert (
-        len(logged(tmp_path, "group.aborted")) == len(logged(tmp_path, "adapter.unreleased")) == 1
-    )
+    assert len(logged(tmp_path, "group.unended")) == 1
 
 
-def test_shutdown_aborts_a_stuck_collective_although_no_session_is_left(run, device, tmp_path):
-    @run(2, backend=backend_for(device))
+@pytest.mark.parametrize("end", ["destroy", "shutdown"])
+def test_a_graph_that_we_never_saw_asks_for_a_restart(run, device, end, tmp_path):
+    @run(2, backend=backend_for(device), leaks=True)
     def _(me):
-        configure_logging(tmp_path)
-        dist.all_reduce(part(me))
-        await_both_devices(me, tmp_path)
+        second, x = dist.new_group(), part(me)
+        dist.all_reduce(x, group=second)
         with contextlib.ExitStack() as stack:
-            if me.rank == 1:
-                wait_for(tmp_path / "ended")
-                return
-            if device == "cpu":
-                StandIn(stack, me.group, freed_by=me.group).stall("own collective")
-            else:
-                dist.all_reduce(part(me))
-            shutdown(timeout=SHORT)
-        assert not dist.is_initialized() and part(me).isfinite().all()
-        (tmp_path / "ended").touch()
+            if not (stand_in := device == "cpu" and StandIn(stack, second)):
+                unseen, _ = capture_foreign(lambda: dist.all_reduce(x, group=second))
+                stack.callback(unseen.reset)
+            with session(me) as boot:
+                capture_sum(me, boot)
+            await_both_devices(me, tmp_path)
+            boot._owner.timeout = 1
+            began = time.monotonic()
+            assert_that_only_a_restart_is_left("made outside any CaptureSession", end)
+            assert time.monotonic() - began < SHORT + SLACK
+            assert not stand_in or stand_in.calls == ["destroy 1"]
 
-    assert len(logged(tmp_path, "group.aborted")) == 1
+
+@pytest.mark.cpu
+def test_an_end_that_raises_asks_for_a_restart(run):
+    @run()
+    def _(me):
+        with inject("shutdown.groups"):
+            assert_that_only_a_restart_is_left("failed with .*injected", "shutdown")
 
 
 UNFINISHED = """
@@ -285,4 +250,4 @@ except graphlife.GraphlifeError as error:
 @pytest.mark.cpu
 def test_the_interpreter_exits_cleanly_beside_an_unfinished_destroy(tmp_path):
     done = python("-c", UNFINISHED, tmp_path, env={"GLOO_SOCKET_IFNAME": "lo"})
-    assert "has not ended" in done.stdout and "Traceback" not in done.stderr
+    assert "restart the process" in done.stdout and "Traceback" not in done.stderr

@@ -15,11 +15,7 @@ from graphlife.devices.cuda.allocator import Block, Blocks
 from graphlife.devices.cuda.memory import Allocation, allocations
 from graphlife.devices.cuda.pages import Kind
 from graphlife.resources import groups, nccl_variable, registrations
-
-_AT_CAPTURE = (
-    "NCCL's graph registration was on when it was captured. Start again with "
-    "NCCL_GRAPH_REGISTER=0, as nccl.configure_graph_registration(pausable_pool=True) sets it"
-)
+from graphlife.resources.nccl_variable import GRAPH_REGISTER
 
 
 class PageMap:
@@ -129,6 +125,14 @@ def needs_of(graphs: Iterable[tuple[Owner, Graph]], then: PageMap) -> list[Needs
     return [_needs(owner, graph, footprints.get(graph), then) for owner, graph in graphs]
 
 
+def _registered_at_capture(variables: Iterable[str]) -> str:
+    settings = " and ".join(f"{name}=0" for name in variables)
+    return (
+        f"NCCL's buffer registration was on when it was captured. Start again with {settings}, or "
+        "call nccl.configure_graph_registration(pausable_pool=True) before any group is made"
+    )
+
+
 def _needs(owner: Owner, graph: Graph, traced: Footprint | None, then: PageMap) -> Needs:
     pool = then.of_pool(graph._pool)
     buffers: dict[int, Target | None] = dict.fromkeys(pool)
@@ -140,11 +144,12 @@ def _needs(owner: Owner, graph: Graph, traced: Footprint | None, then: PageMap) 
     registered: dict[int, str] = {}
     if (use := groups.use_of(graph)) is None:
         # Unread, it may have NCCL's kernels from a communicator that torch does not know.
-        if traced is None and len(owner.ranks) > 1 and nccl_variable.in_force().is_on:
-            registered = dict.fromkeys(pool, _AT_CAPTURE)
-    elif use.is_registered:
+        if traced is None and len(owner.ranks) > 1 and nccl_variable.in_force(GRAPH_REGISTER).is_on:
+            registered = dict.fromkeys(pool, _registered_at_capture([GRAPH_REGISTER]))
+    elif use.registered_by:
         passed = filter(None, map(then.blocks.at, sorted(use.words or ())))
-        registered = dict.fromkeys([*then.movable(b.address for b in passed), *pool], _AT_CAPTURE)
+        addresses = [*then.movable(block.address for block in passed), *pool]
+        registered = dict.fromkeys(addresses, _registered_at_capture(use.registered_by))
     for registration in registrations.live():
         if use in registration.users:
             cause = f"It captured {registration}. Allocate that pool outside the memory saver"

@@ -1,6 +1,7 @@
 """The group's own collectives, for what the kernels cannot take."""
 
 import datetime
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
 
+from graphlife import _torch_compat
 from graphlife.core.capture import Capture
 from graphlife.core.device import Device
 from graphlife.core.errors import ChannelBroken, UsageError, summarize
@@ -34,7 +35,7 @@ class Site(NamedTuple):
 
 
 class Fallback:
-    """``backend`` names the group's backend for the device, if it has one."""
+    """``backend`` names the group's backend for the device, if it has one: any NCCL is "nccl"."""
 
     def __init__(
         self, group: dist.ProcessGroup, ranks: Ranks, device: Device, timeout: float
@@ -44,11 +45,9 @@ class Fallback:
         self._device = device
         self._timeout = datetime.timedelta(seconds=timeout)
         self._captured: weakref.WeakKeyDictionary[Owner, set[str]] = weakref.WeakKeyDictionary()
-        self.backend: str | None
-        try:
-            self.backend = group._get_backend(device.name).name()
-        except RuntimeError:
-            self.backend = None
+        backend = _torch_compat.backend_of(group, device.name.type)
+        is_nccl = isinstance(backend, _torch_compat.NCCL_BACKENDS)
+        self.backend: str | None = "nccl" if is_nccl else backend and backend.name()
 
     def admit(self, name: str, reason: str, site: Site) -> None:
         device = self._device.name
@@ -64,14 +63,15 @@ class Fallback:
         """In place."""
         if len(self._ranks) > 1:
             real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-            self._run(site, c10d.AllreduceOptions(), self._group.allreduce, [real])
+            self._run(site, _torch_compat.AllreduceOptions(), self._group.allreduce, [real])
 
     def all_gather(self, site: Site, row: Tensor) -> Tensor:
         """Every rank's flat ``row``, stacked."""
         if len(self._ranks) == 1:
             return row.unsqueeze(0)
         rows = row.new_empty(len(self._ranks), len(row))
-        self._run(site, c10d.AllgatherOptions(), self._group._allgather_base, rows.view(-1), row)
+        gather = functools.partial(_torch_compat.all_gather_single, self._group)
+        self._run(site, _torch_compat.AllgatherOptions(), gather, rows.view(-1), row)
         return rows
 
     def all_to_all(self, site: Site, rows: Tensor) -> Tensor:
@@ -79,7 +79,8 @@ class Fallback:
         if len(self._ranks) == 1:
             return rows
         received = torch.empty_like(rows)
-        self._run(site, c10d.AllToAllOptions(), self._group.alltoall_base, received, rows, [], [])
+        options = _torch_compat.AllToAllOptions()
+        self._run(site, options, self._group.alltoall_base, received, rows, [], [])
         return received
 
     def _run(self, site: Site, options: Any, start: Callable[..., Any], *arguments: object) -> None:
@@ -92,7 +93,7 @@ class Fallback:
             if capture is not None:
                 self._captured.setdefault(owner, set()).add(text)
         options.asyncOp = False
-        if capture is None:
+        if capture is None and self.backend != "nccl":  # nccl2 would end the process at a timeout
             options.timeout = self._timeout
         try:
             with self._device.setting_up():  # NCCL connects at its first call, even a captured one

@@ -8,8 +8,8 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
 
+from graphlife._torch_compat import Store
 from graphlife.core import events, faults
 from graphlife.core.deadline import GRACE, Deadline, in_background
 from graphlife.core.errors import DeadlineExceeded, GraphlifeError, UsageError, summarize
@@ -30,7 +30,6 @@ class Team:
         ranks: Global ranks, in the group's order.
         absent: Ranks that missed a deadline and have not been heard from since.
         has_failed: Whether the store has left a question open, and answered none since.
-        has_left: Whether this rank has parted from the others in order to end its groups.
     """
 
     def __init__(self, ranks: tuple[int, ...], rank: int, store: Store | None) -> None:
@@ -38,7 +37,6 @@ class Team:
         self.rank = rank
         self.absent: set[int] = set()
         self.has_failed = False
-        self.has_left = False
         self._store = store
         self._idle: list[Store] = []
         self._uses: collections.Counter[str] = collections.Counter()

@@ -23,7 +23,7 @@ class Patches:
     def __init__(self, wrappers: dict[tuple[object, str], Method]) -> None:
         self._wrappers = wrappers
         self._installed: dict[tuple[object, str], _Patch] = {}
-        self._users = 0
+        self._users: set[object] = set()
         self._lock = threading.RLock()  # a finaliser may leave while this thread enters
 
     def original(self, host: object, name: str) -> Method:
@@ -31,26 +31,29 @@ class Patches:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        with self._lock:
-            self._users += 1
-            for (host, name), wrapper in self._wrappers.items():
-                if (host, name) not in self._installed:
-                    self._install(host, name, wrapper)
+        unpatch = self.apply()
         try:
             yield
         finally:
-            with self._lock:
-                self._users -= 1
-                for (host, name), (_, patched, stored) in list(self._installed.items()):
-                    if not self._users and getattr(host, name) is patched:
-                        setattr(host, name, stored)
-                        del self._installed[host, name]
+            unpatch()
 
     def apply(self) -> Callable[[], None]:
-        """Returns what ends this use of them."""
-        use = contextlib.ExitStack()
-        use.enter_context(self.applied())
-        return use.close
+        """Install the wrappers if need be, and return what ends this use of them."""
+        user = object()
+        with self._lock:
+            self._users.add(user)
+            for (host, name), wrapper in self._wrappers.items():
+                if (host, name) not in self._installed:
+                    self._install(host, name, wrapper)
+        return functools.partial(self._leave, user)
+
+    def _leave(self, user: object) -> None:
+        with self._lock:
+            self._users.discard(user)
+            for (host, name), (_, patched, stored) in list(self._installed.items()):
+                if not self._users and getattr(host, name) is patched:
+                    setattr(host, name, stored)
+                    del self._installed[host, name]
 
     def _install(self, host: object, name: str, wrapper: Method) -> None:
         original, stored = getattr(host, name), inspect.getattr_static(host, name)

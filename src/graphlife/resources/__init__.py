@@ -12,5 +12,4 @@ def register() -> None:
     owner.while_open.append(registrations.watching)
     groups.observers.append(lambda use: disbanding.put_first(use.entry, use.groups))
     groups.observers.append(registrations.note)
-    disbanding.before_abort.append(registrations.forget)
     atexit.register(teardown.at_exit, os.getpid())

@@ -1,34 +1,36 @@
-"""Makes graphs and registrations go before their process group, whoever ends that."""
+"""Destroys and aborts process groups under a deadline, after the graphs that hold them.
+
+One fault gets a recovery: if the device hangs, groups are aborted. If a destroy or abort then
+does not finish, nobody knows NCCL's state, so that call and all later ones raise `failure`.
+"""
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from graphlife.core import events, transaction
-from graphlife.core.deadline import DEFAULT_TIMEOUT, GRACE, Deadline
+from graphlife import _torch_compat
+from graphlife.core import events, faults, transaction
+from graphlife.core.deadline import DEFAULT_TIMEOUT, Deadline, in_background
 from graphlife.core.device import Device
-from graphlife.core.errors import DeadlineExceeded
+from graphlife.core.errors import GraphlifeError, summarize
 from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import Entry
 from graphlife.core.owner import roots
-from graphlife.core.release import as_error
 from graphlife.devices.patches import Method, Patches
-from graphlife.resources import endings, groups, stalls
+from graphlife.resources import groups, stalls
 
-
-class _Leftover(NamedTuple):
-    timeout: float
-    unpatch: Callable[[], None]
-
+failure: str | None = None
+"""Why this process can end no more groups, if so."""
 
 _first: dict[Entry, weakref.WeakSet[ProcessGroup]] = {}
-_leftovers: dict[ProcessGroup, _Leftover] = {}
-before_abort: list[Callable[[ProcessGroup], None]] = []
+_ends: weakref.WeakKeyDictionary[ProcessGroup, Future[object]] = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
 
 
 def put_first(entry: Entry, held: Iterable[ProcessGroup]) -> None:
@@ -39,7 +41,7 @@ def put_first(entry: Entry, held: Iterable[ProcessGroup]) -> None:
 
 
 def holders(group: ProcessGroup | None = None) -> list[Entry]:
-    """What must go before ``group``, or before any."""
+    """Return what must be released before ``group``, or before any."""
     is_default = group is not None and group is dist.group.WORLD
     pairs = _first.copy().items()
     return [e for e, held in pairs if group is None or group in held or (is_default and not held)]
@@ -49,161 +51,134 @@ def devices_of(entries: Iterable[Entry]) -> set[Device]:
     return {entry.owner.device for entry in entries if entry.owner is not None}
 
 
-def destroy_nccl_groups(timeout: float) -> None:
-    """In torch's order. They stay listed, and a destroy of all will find nothing to wait for."""
-    with _patches.applied():
-        destroy = _patches.original(ProcessGroup, "shutdown")
-        try:
-            for group in sorted(groups.nccl_backends(), key=lambda g: g.group_name, reverse=True):
-                endings.await_end(endings.start(destroy, group), groups.describe(group), timeout)
-        finally:
-            _guard_leftovers(timeout)
-
-
-def abort(group: ProcessGroup, why: str) -> Future[object]:
-    """Stop the group's kernels now. The future ends only once its graphs are gone."""
-    if endings.end_of(group) is None:
-        name = groups.describe(group)
-        events.warning("group.aborted", f"aborting {name}, because {why}.", group=name)
-    return _start_abort(group)
+def is_ending(group: ProcessGroup) -> bool:
+    """Return whether graphlife has begun, or finished, to destroy or abort ``group``."""
+    return group in _ends
 
 
 def abort_all(why: str) -> dict[ProcessGroup, Future[object]]:
-    """Every NCCL group whose end has not begun. Returns the ends of all."""
-    return {group: abort(group, why) for group in groups.nccl_backends()}
+    """Stop the kernels of all NCCL groups now. A future ends once its group's graphs are gone."""
+    return {} if failure else {group: _abort(group, why) for group in groups.nccl_backends()}
 
 
-def _start_abort(group: ProcessGroup) -> Future[object]:
-    for prepare in before_abort:
-        prepare(group)
-    with _patches.applied():
-        return endings.start(_patches.original(ProcessGroup, "abort"), group)
+def destroy_all(timeout: float) -> None:
+    """Run ``destroy_process_group()``, and wait for at most ``timeout``."""
+
+    def destroy() -> None:
+        faults.reach("shutdown.groups")
+        # gloo's destructor waits for its collectives, so it must run after torch's clean-up.
+        listed = _torch_compat.process_groups()
+        dist.destroy_process_group()
+        listed.clear()
+
+    _wait([_in_background(destroy)], "the process groups", timeout)
 
 
-def _unstick(
-    group: ProcessGroup, devices: set[Device], timeout: float, *, is_abort: bool
-) -> dict[ProcessGroup, Future[object]]:
-    """Abort no more than it takes. torch ends groups in turn, so the stuck one may come later."""
-    why = f"the device is still busy after {timeout:g} s"
-    if not is_abort and not stalls.are_stuck(devices, timeout):
-        return {}
-    aborts = {group: _start_abort(group) if is_abort else abort(group, why)}
-    if stalls.are_stuck(devices, timeout):
-        aborts |= abort_all(why)
-    return aborts
+def give_up(why: str) -> GraphlifeError:
+    """Refuse to end any group from now on, and return the error that says so."""
+    global failure
+    if failure is None:
+        failure = f"{why}. No process group can be ended safely any more: restart the process."
+        _keep_patches()
+        events.error("group.unended", failure)
+    return GraphlifeError(failure)
 
 
-def _timeout_of(entries: list[Entry]) -> float:
-    timeouts = [entry.owner.timeout for entry in entries if entry.owner]
-    timeouts = timeouts or [leftover.timeout for leftover in _leftovers.copy().values()]
-    return max(timeouts, default=DEFAULT_TIMEOUT)
+def _abort(group: ProcessGroup, why: str) -> Future[object]:
+    _keep_patches()
+    if not is_ending(group):
+        name = groups.describe(group)
+        events.warning("group.aborted", f"aborting {name}, because {why}.", group=name)
+    return _start(_patches.original(ProcessGroup, "abort"), group)
 
 
-def _holders_of(ending: Iterable[ProcessGroup]) -> list[Entry]:
-    return list(dict.fromkeys(entry for group in ending for entry in holders(group)))
+@functools.cache
+def _keep_patches() -> None:
+    """Keep the wrappers for good, since torch still lists groups that `_start` has ended."""
+    _patches.apply()
 
 
-def _announce(entries: list[Entry], name: str) -> None:
-    for entry in entries:
-        if entry.owner is not None:
-            entry.owner.require_no_capture(f"end {name}")
+def _start(end: Method, group: ProcessGroup) -> Future[object]:
+    """Destroy or abort ``group``, unless that has begun: NCCL would get a freed communicator."""
+    with _lock:
+        if group not in _ends:
+            _ends[group] = _in_background(lambda: end(group))
+        return _ends[group]
+
+
+def _in_background(end: Callable[[], object]) -> Future[object]:
+    """NCCL takes no timeout. A new thread starts on GPU 0, where NCCL would make a context."""
+    gpus = _torch_compat.gpus_in_use()
+
+    def run() -> object:
+        if gpus:
+            torch.cuda.set_device(gpus[0])
+        return end()
+
+    return in_background(run)
+
+
+def _wait(ends: Iterable[Future[object]], name: str, timeout: float) -> None:
+    deadline = Deadline(timeout)
+    for end in ends:
+        if not deadline.wait(end):
+            raise give_up(
+                f"{name} did not end within the timeout of {timeout:g} s. NCCL waits for every "
+                "graph that captured a group, also one made outside any CaptureSession, and a back "
+                "end may wait for a peer that is still using it"
+            )
+        if (error := end.exception()) is not None:
+            raise give_up(f"the end of {name} failed with {summarize(error)}") from error
+
+
+def _release(entries: list[Entry], name: str, timeout: float) -> None:
     first = f"{entries[0].info.kind} {entries[0].info.name!r} of {entries[0].info.owner!r}"
     more = f" and {len(entries) - 1} more" if len(entries) > 1 else ""
     message = f"releasing {first}{more}, since {name} is ending. Call graphlife.shutdown() first."
     events.warning("group.ending", message, group=name, serials=[e.serial for e in entries])
-
-
-def _release(entries: list[Entry], name: str, timeout: float) -> None:
     problems = transaction.release_early(entries, timeout)
     if any(entry.is_live and entry.info.kind == "graph" for entry in entries):
-        raise as_error(name, problems)
+        cause = str(problems[0]).rstrip(".") if problems else "another call is releasing them"
+        raise give_up(f"the graphs that hold {name} could not be released, because of {cause}")
     for entry in entries:  # a registration ends with its communicator
         entry.close()
 
 
 @shielded
-def _end_held(original: Method, group: ProcessGroup, timeout: float, is_abort: bool) -> None:
-    name, entries = groups.describe(group), holders(group)
-    _announce(entries, name)
-    aborts = _unstick(group, devices_of(entries), timeout, is_abort=is_abort)
-    _release(_holders_of([group, *aborts]), name, timeout)
-    for ending in aborts.values() or [endings.start(original, group)]:
-        endings.await_end(ending, name, timeout)
-
-
-@shielded
-def _end_unheld(original: Method, group: ProcessGroup, timeout: float, is_abort: bool) -> None:
-    name, devices = groups.describe(group), devices_of(holders())
-    if is_abort or not devices or (stall := endings.find_stall([group], timeout)) is None:
-        ending = endings.start(original, group)
-    else:  # now or never: a destroy would wait for that collective, and keep any abort out
-        ending = abort(group, stall)
-    # NCCL frees device memory as it ends a group, which waits for the kernels of all others.
-    if devices and not Deadline(timeout).wait(ending) and _seem_busy(devices):
-        stalls.stop_our_kernels(timeout)
-        if not Deadline(GRACE).wait(ending):
-            _give_up_others(group, devices, timeout)
-    endings.await_end(ending, name, timeout)
-
-
-def _seem_busy(devices: set[Device]) -> bool:
-    if any(inner.capture for root in list(roots) for inner in root.tree()):
-        return False  # the question would spoil that capture
-    return stalls.are_busy(devices, GRACE)
-
-
-def _give_up_others(group: ProcessGroup, devices: set[Device], timeout: float) -> None:
-    name = groups.describe(group)
-    aborts = abort_all(f"{name} has waited {timeout:g} s for the device")
-    for entry in (entries := _holders_of(aborts)):
-        entry.retire()
-    if stalls.are_busy(devices, timeout):
-        raise DeadlineExceeded(
-            f"{name} still waits for the device, although every other NCCL group is aborted. "
-            "Abort the communicators that are not torch's, or restart the process."
-        )
-    if entries:
-        _announce(entries, name)
+def _end_in_order(original: Method, group: ProcessGroup, is_abort: bool) -> None:
+    """Abort what hangs the device, release the graphs of all that ends, then wait for the end."""
+    name, held = groups.describe(group), holders(group) or holders()
+    timeout = max((e.owner.timeout for e in held if e.owner), default=DEFAULT_TIMEOUT)
+    is_capturing = any(inner.capture for root in list(roots) for inner in root.tree())
+    devices = set() if is_capturing else devices_of(held)  # a wait would spoil that capture
+    why = f"the device is still busy after {timeout:g} s"
+    ends = {}
+    if is_abort:
+        ends[group] = _start(original, group)
+    elif stalls.are_busy(devices, timeout):
+        ends[group] = _abort(group, why)
+    # As NCCL frees a group's memory, it waits for the kernels of all other groups too.
+    if ends and stalls.are_stuck(devices, timeout):
+        ends |= abort_all(why)
+    if entries := list(dict.fromkeys(e for each in (group, *ends) for e in holders(each))):
         _release(entries, name, timeout)
-    for ending in aborts.values():
-        endings.await_end(ending, name, timeout)
-
-
-def _is_half_done() -> bool:
-    """torch lists a group until the call that ends it has succeeded."""
-    return any(map(endings.was_begun, groups.nccl_backends()))
-
-
-@shielded
-def _guard_leftovers(timeout: float) -> None:
-    """A repeated call must end no listed group twice, and needs deadlines for the rest."""
-    if not _is_half_done():
-        return
-    for group in groups.nccl_backends():
-        if group not in _leftovers:
-            _leftovers[group] = _Leftover(timeout, _patches.apply())
-
-
-def _unguard(*guarded: ProcessGroup) -> None:
-    for group in guarded:
-        if (leftover := _leftovers.pop(group, None)) is not None:
-            leftover.unpatch()
+    _wait(ends.values() or [_start(original, group)], name, timeout)
 
 
 def _end(original: Method, group: ProcessGroup, *, is_abort: bool) -> None:
-    if not _is_half_done():  # the end that failed has since been made good
-        _unguard(*_leftovers)
+    if failure is not None:
+        raise GraphlifeError(failure)
     entries = holders(group)
-    if not entries and not (group in groups.nccl_backends() and (holders() or _is_half_done())):
+    if not (entries or is_ending(group) or (holders() and group in groups.nccl_backends())):
         original(group)
         return
-    timeout = _timeout_of(entries or holders())
+    for owner in {entry.owner for entry in entries if entry.owner is not None}:
+        owner.require_no_capture(f"end {groups.describe(group)}")
     try:
-        (_end_held if entries else _end_unheld)(original, group, timeout, is_abort)
-    except BaseException:  # also the Ctrl-C that a shield held back until the end was over
-        _guard_leftovers(timeout)
+        _end_in_order(original, group, is_abort)
+    except BaseException:  # also a Ctrl-C that was held back until the group had ended
+        _keep_patches()
         raise
-    _unguard(group)
 
 
 _patches = Patches(

@@ -6,20 +6,24 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
-import torch
-import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from graphlife import _torch_compat
 from graphlife.core import events
 from graphlife.core.capture import Capture
 from graphlife.core.graph import Graph
 from graphlife.core.ledger import Entry, ResourceInfo
 from graphlife.devices.cpu.recording import CpuRecording
-from graphlife.devices.patches import Method, Patches
-from graphlife.resources import holds, nccl_variable
+from graphlife.resources import collectives, holds, nccl_variable
+from graphlife.resources.nccl_variable import GRAPH_REGISTER, LOCAL_REGISTER
 
 GROUP = "group"
+OFF_FOR_UNKNOWN_BACKENDS = (
+    "graphs are not released before such a group ends, a hung one is not aborted, "
+    "and suspend() does not know what it registers"
+)
 _UNNAMED = "NCCL outside torch.distributed"
+_NEVER_CAPTURED = ("gloo", "fake")
 
 
 @attrs.frozen(eq=False)
@@ -28,14 +32,14 @@ class Use:
 
     Attributes:
         groups: Empty if it has NCCL's kernels from a communicator that is not torch's.
-        is_registered: Whether NCCL's graph registration was on.
+        registered_by: The variables of NCCL's, on at its capture, that register its buffers.
         words: What its NCCL kernels were passed, if the audit has read them.
     """
 
     graph: Graph
     entry: Entry
     groups: weakref.WeakSet[ProcessGroup]
-    is_registered: bool
+    registered_by: tuple[str, ...]
     words: set[int] | None
 
     def __str__(self) -> str:
@@ -44,7 +48,8 @@ class Use:
 
 observers: list[Callable[[Use], None]] = []
 _uses: dict[Graph, Use] = {}
-_messaged: list[set[ProcessGroup]] = []
+_backends: weakref.WeakKeyDictionary[ProcessGroup, Any] = weakref.WeakKeyDictionary()
+_warned_of: set[str] = set()
 
 
 def uses() -> list[Use]:
@@ -56,83 +61,98 @@ def use_of(graph: Graph) -> Use | None:
 
 
 def describe(group: ProcessGroup) -> str:
-    ranks = dist.distributed_c10d._world.pg_group_ranks.get(group, ())
-    return f"group {group.group_name!r} of ranks {list(ranks)}" if ranks else "a process group"
+    ranks = _torch_compat.global_ranks(group)
+    return f"group {group.group_name!r} of ranks {ranks}" if ranks else "a process group"
 
 
 def nccl_backends() -> dict[ProcessGroup, Any]:
-    """Of the groups that torch lists."""
-    if not dist.is_nccl_available():
-        return {}
-    cuda, listed = torch.device("cuda"), list(dist.distributed_c10d._world.pg_map)
-    found = {group: group._get_backend(cuda) for group in listed if cuda in group._device_types}
-    # TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper around each.
-    return {g: getattr(b, "wrapped_pg", b) for g, b in found.items() if b.name() == "nccl"}
+    """Return the NCCL groups that torch lists, each with its back end."""
+    found = {}
+    for group in _torch_compat.process_groups():
+        try:
+            backend = _backends[group]
+        except KeyError:
+            backend = _backends[group] = _find_nccl_backend(group)
+        if backend is not None:
+            found[group] = backend
+    return found
 
 
-def is_nccl_connected() -> bool:
-    return any(backend._is_initialized() for backend in nccl_backends().values())
+def unknown_backends() -> list[str]:
+    """Return the names of this process's back ends for CUDA tensors that graphlife does not know.
+
+    `OFF_FOR_UNKNOWN_BACKENDS` says what their groups go without.
+    """
+    known = nccl_backends()
+    others = (group for group in _torch_compat.process_groups() if group not in known)
+    names = {_torch_compat.configured_backend(group, "cuda") for group in others}
+    return sorted(name for name in names if name and name not in _NEVER_CAPTURED)
+
+
+def is_nccl2(backend: object) -> bool:
+    """Such a back end registers torch's memory pools with NCCL, graph pools included."""
+    return isinstance(backend, _torch_compat.NCCL2_BACKENDS)
 
 
 @contextlib.contextmanager
 def follow(capture: Capture) -> Iterator[None]:
-    is_cpu = isinstance(capture.recording, CpuRecording)
-    backends = {} if is_cpu else nccl_backends()
-    before = {group: b._get_sequence_number_for_group() for group, b in backends.items()}
-    messaged: set[ProcessGroup] = set()
-    with _noting_messages(messaged) if backends else contextlib.nullcontext():
-        yield
-    used = [
-        group
-        for group, backend in backends.items()
-        if group in messaged or backend._get_sequence_number_for_group() != before[group]
-    ]
-    used = [group for group in used if group.size() > 1]  # else NCCL only copies
-    if used or capture.nccl_words:
-        nccl_variable.freeze()
+    """Around a capture: tie its graph to the groups that it used."""
+    backends = {}
     if isinstance(capture.recording, CpuRecording):
+        yield
         used = list(dict.fromkeys(capture.recording.groups))
-    if capture.entry is not None and (used or capture.nccl_words):
-        _hold(capture, capture.entry, used)
+    else:
+        backends = nccl_backends()
+        with collectives.noting(capture.owner, backends) as used:
+            yield
+        used = [group for group in used if group.size() > 1]  # else NCCL only copies
+    if not used and not capture.nccl_words:
+        return
+    variables = [GRAPH_REGISTER]
+    if any(is_nccl2(backends.get(group)) for group in used):
+        variables.append(LOCAL_REGISTER)
+    if backends or capture.nccl_words:
+        for name in variables:
+            nccl_variable.freeze(name)
+    if capture.entry is not None:
+        _hold(capture, capture.entry, used, variables)
 
 
-def _hold(capture: Capture, entry: Entry, used: list[ProcessGroup]) -> None:
-    owner, graph, setting = capture.owner, capture.graph, nccl_variable.in_force()
-    use = _uses[graph] = Use(graph, entry, weakref.WeakSet(used), setting.is_on, capture.nccl_words)
+def _find_nccl_backend(group: ProcessGroup) -> Any | None:
+    """Warn, once for each name, if the group has a back end that is unknown instead."""
+    if isinstance(backend := _torch_compat.backend_of(group, "cuda"), _torch_compat.NCCL_BACKENDS):
+        return backend
+    name = _torch_compat.configured_backend(group, "cuda")
+    if name is not None and name not in (*_NEVER_CAPTURED, *_warned_of):
+        _warned_of.add(name)
+        message = f"the process-group back end {name!r} is unknown: {OFF_FOR_UNKNOWN_BACKENDS}."
+        events.warning("group.unknown", message, backend=name)
+    return None
+
+
+def _hold(capture: Capture, entry: Entry, used: list[ProcessGroup], variables: list[str]) -> None:
+    owner, graph = capture.owner, capture.graph
+    settings = {name: nccl_variable.in_force(name) for name in variables}
+    registered_by = tuple(name for name, setting in settings.items() if setting.is_on)
+    use = _uses[graph] = Use(graph, entry, weakref.WeakSet(used), registered_by, capture.nccl_words)
     entry.on_close.append(lambda: _uses.pop(graph))
     for outer in owner.lineage():
-        outer.settings[nccl_variable.NAME] = str(setting)
-    names = [*map(describe, used)] or [_UNNAMED]
+        outer.settings |= {name: str(setting) for name, setting in settings.items()}
+    new = []
     with holds.lock:
-        for name in names:
-            key, text = (owner, name), f"{name}, graph registration {setting}"
-            info = ResourceInfo(GROUP, text, 0, owner.name)
-            (holds.find(key) or holds.Hold(key, info, owner, _nothing)).serve(graph, entry.on_close)
-    fields = {"session": owner.name, "graph": graph.label}
-    events.info("group.held", groups=names, registration=setting.is_on, **fields)
+        for name in [*map(describe, used)] or [_UNNAMED]:
+            if (hold := holds.find((owner, name))) is None:
+                text = f"{name}, graph registration {settings[GRAPH_REGISTER]}"
+                info = ResourceInfo(GROUP, text, 0, owner.name)
+                hold = holds.Hold((owner, name), info, owner, _nothing)
+                new.append(name)
+            hold.serve(graph, entry.on_close)
+    if new:  # a later graph's capture.finished lists the same entry
+        fields = {"session": owner.name, "graph": graph.label}
+        events.info("group.held", groups=new, registration=bool(registered_by), **fields)
     for observer in observers:
         observer(use)
 
 
 def _nothing() -> None:
     pass
-
-
-def _message(original: Method, group: ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-    for messaged in _messaged:
-        messaged.add(group)
-    return original(group, *args, **kwargs)
-
-
-_patches = Patches({(ProcessGroup, "send"): _message, (ProcessGroup, "recv"): _message})
-
-
-@contextlib.contextmanager
-def _noting_messages(messaged: set[ProcessGroup]) -> Iterator[None]:
-    """torch counts a group's collectives, but shows no count of its sends and receives."""
-    _messaged.append(messaged)
-    try:
-        with _patches.applied():
-            yield
-    finally:
-        _messaged[:] = (other for other in _messaged if other is not messaged)

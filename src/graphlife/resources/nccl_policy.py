@@ -5,10 +5,11 @@ import os
 import attrs
 import torch.distributed as dist
 
+from graphlife import _torch_compat
 from graphlife.core import events
 from graphlife.core.errors import UsageError
 from graphlife.resources import groups, nccl_variable
-from graphlife.resources.nccl_variable import NAME, Setting
+from graphlife.resources.nccl_variable import GRAPH_REGISTER, LOCAL_REGISTER, Setting
 
 _PAUSABLE = "the graph pool is pausable, and a registration would describe pages that are gone"
 _MULTI_RANK = "several ranks capture, and registration is known to hang some collectives"
@@ -28,7 +29,9 @@ def configure_graph_registration(
 ) -> Decision:
     """Set ``NCCL_GRAPH_REGISTER=0`` where registration is a hazard, unless it is set already.
 
-    Call it before any process group is made, or before the ranks are started: they inherit it.
+    Where torch's back end is ``nccl2``, which registers graph pools by itself, the same goes for
+    ``NCCL_LOCAL_REGISTER``. Call this before any process group is made, or before the ranks are
+    started: they inherit the variables.
 
     Args:
         pausable_pool: Whether a memory saver is on, and covers the graphs' pools.
@@ -53,25 +56,39 @@ def configure_graph_registration(
 
 def preview(*, pausable_pool: bool) -> tuple[Decision, str | None]:
     """What a new process would decide and warn of. This one's environment stays as it is."""
-    before = os.environ.get(NAME)
+    before = {name: os.environ.get(name) for name in (GRAPH_REGISTER, LOCAL_REGISTER)}
     try:
         return _apply(_PAUSABLE if pausable_pool else None)
     finally:
-        os.environ.pop(NAME, None)
-        os.environ.update({} if before is None else {NAME: before})
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
 
 
 def _apply(hazard: str | None) -> tuple[Decision, str | None]:
-    """The decision, and a remedy if it deserves a warning."""
-    is_connected = groups.is_nccl_connected()
-    if is_connected and not nccl_variable.read("NCCL_LOCAL_REGISTER").is_on:
-        nccl_variable.freeze()  # NCCL then reads it as it connects
-    chosen, frozen = nccl_variable.read(NAME), nccl_variable.frozen
-    if hazard is not None and chosen.source is None:
-        os.environ[NAME] = "0"  # even if it is too late here, processes started later inherit it
+    """Return the decision, and a remedy if it deserves a warning."""
+    backends = groups.nccl_backends().values()
+    is_connected = any(map(_torch_compat.may_be_connected, backends))
+    if is_connected and not nccl_variable.in_force(LOCAL_REGISTER).is_on:
+        nccl_variable.freeze(GRAPH_REGISTER)  # NCCL then reads it as it connects
+    if has_nccl2 := any(map(groups.is_nccl2, backends)):
+        nccl_variable.freeze(LOCAL_REGISTER)
+    decision, remedy = _turn_off(GRAPH_REGISTER, hazard, is_connected)
+    if hazard and not decision.enabled and (has_nccl2 or _torch_compat.is_nccl2_the_default()):
+        pools, its_remedy = _turn_off(LOCAL_REGISTER, hazard, is_connected)
+        if pools.enabled:
+            return Decision(True, f"nccl2 registers graph pools, and {pools.reason}"), its_remedy
+    return decision, remedy
 
-    if frozen is not None and frozen.is_on and not nccl_variable.read(NAME).is_on:
-        reason = f"it is too late to change it, since NCCL may have read {NAME} in this process"
+
+def _turn_off(name: str, hazard: str | None, is_connected: bool) -> tuple[Decision, str | None]:
+    """Set one variable to 0 if there is a hazard, and the user has not chosen a value."""
+    chosen = nccl_variable.read(name)
+    if hazard is not None and chosen.source is None:
+        os.environ[name] = "0"  # even if it is too late here, processes started later inherit it
+
+    if nccl_variable.in_force(name).is_on and not nccl_variable.read(name).is_on:
+        reason = f"it is too late to change it, since NCCL may have read {name} in this process"
         return Decision(True, reason), _EARLY
     if chosen.source is not None:
         reason = f"it follows {chosen.source}"

@@ -1,4 +1,4 @@
-"""``NCCL_GRAPH_REGISTER`` as NCCL reads it: once, from the environment or else from its files."""
+"""NCCL's two registration switches as it reads them: once, from the environment or its files."""
 
 import ctypes
 import errno
@@ -7,7 +7,12 @@ import pwd
 from pathlib import Path
 from typing import NamedTuple
 
-NAME = "NCCL_GRAPH_REGISTER"
+from graphlife import _torch_compat
+
+GRAPH_REGISTER = "NCCL_GRAPH_REGISTER"
+"""Whether NCCL registers the buffers of a collective that is being captured."""
+LOCAL_REGISTER = "NCCL_LOCAL_REGISTER"
+"""Whether ``ncclCommRegister`` does anything. ``nccl2`` calls it for every graph pool."""
 SYSTEM_FILE = Path("/etc/nccl.conf")
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -25,18 +30,17 @@ class Setting(NamedTuple):
         return "on" if self.is_on else "off"
 
 
-frozen: Setting | None = None
-"""What it was when NCCL first had cause to read it. Small collectives put the reading off."""
+frozen: dict[str, Setting] = {}
+"""What each was when NCCL first had cause to read it. Small collectives put the reading off."""
 
 
-def in_force() -> Setting:
+def in_force(name: str) -> Setting:
     """On, if NCCL has read that or yet may."""
-    return frozen if frozen is not None and frozen.is_on else read(NAME)
+    return frozen[name] if name in frozen and frozen[name].is_on else read(name)
 
 
-def freeze() -> None:
-    global frozen
-    frozen = in_force()
+def freeze(name: str) -> None:
+    frozen[name] = in_force(name)
 
 
 def read(name: str) -> Setting:
@@ -65,8 +69,16 @@ def _find(name: bytes) -> tuple[bytes | None, str]:
 def _files() -> list[Path]:
     if chosen := os.environ.get("NCCL_CONF_FILE"):
         return [Path(chosen), SYSTEM_FILE]
+    home = _home()
+    return [SYSTEM_FILE] if home is None else [Path(f"{home}/.nccl.conf"), SYSTEM_FILE]
+
+
+def _home() -> str | None:
+    """NCCL asks the password database before 2.30.3, and ``$HOME`` alone from then on."""
+    version = _torch_compat.nccl_version()
+    if version is None or version >= (2, 30, 3):
+        return os.environ.get("HOME")
     try:
-        home = pwd.getpwuid(os.getuid()).pw_dir  # NCCL ignores $HOME
+        return pwd.getpwuid(os.getuid()).pw_dir
     except KeyError:
-        return [SYSTEM_FILE]
-    return [Path(home, ".nccl.conf"), SYSTEM_FILE]
+        return None

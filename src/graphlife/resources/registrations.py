@@ -6,6 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from graphlife import _torch_compat
 from graphlife.core import events
 from graphlife.core.deadline import Deadline
 from graphlife.core.errors import GraphlifeError, UsageError
@@ -19,8 +20,9 @@ from graphlife.resources.groups import Use
 
 REGISTRATION = "registration"
 
-_Backend: Any = getattr(dist, "ProcessGroupNCCL", None)
+_BACKENDS = [each for each in _torch_compat.NCCL_BACKENDS if hasattr(each, "register_mem_pool")]
 _live: dict[tuple[int, object], "Registration"] = {}
+"""By the ``id`` of the back end, which each keeps alive, and the pool's."""
 
 
 class Registration:
@@ -28,7 +30,6 @@ class Registration:
 
     Attributes:
         users: Graphs that have captured NCCL on it. They keep handles that nothing can renew.
-        is_aborted: Whether its communicator is. torch then crashes on any call about its pools.
     """
 
     def __init__(
@@ -39,7 +40,6 @@ class Registration:
         self.pool = pool
         self.users: set[Use] = set()
         self.is_active = True
-        self.is_aborted = False
         self.is_symmetric = is_symmetric
         self.ranks = _ranks_of(group, owner)
         self._backend = backend
@@ -50,7 +50,7 @@ class Registration:
             [Step(Phase.REGISTRATIONS, self._release)],
             subject=pool,
         )
-        key, unpatch = (backend.uid, pool.id), _patches.apply()
+        key, unpatch = (id(backend), pool.id), _patches.apply()
         _live[key] = self
         self.entry.on_close += (lambda: _live.pop(key), unpatch)
         owner.add(self.entry)
@@ -58,14 +58,13 @@ class Registration:
 
     def drop(self) -> None:
         if self.is_active and self._has_communicator():
-            _patches.original(_Backend, "deregister_mem_pool")(self._backend, self.pool)
+            self._torchs("deregister_mem_pool")(self._backend, self.pool)
             self.is_active = False
             events.info("registration.dropped", **self.entry.fields())
 
     def redo(self) -> None:
         if not self.is_active and self._has_communicator():
-            register = _patches.original(_Backend, "register_mem_pool")
-            register(self._backend, self.pool, self.is_symmetric)
+            self._torchs("register_mem_pool")(self._backend, self.pool, self.is_symmetric)
             self.is_active = True
             events.info("registration.redone", **self.entry.fields())
 
@@ -82,9 +81,13 @@ class Registration:
     def __str__(self) -> str:
         return f"the registration of {self.entry.info.name} in {self.owner.name!r}"
 
+    def _torchs(self, method: str) -> Method:
+        host = next(each for each in _BACKENDS if isinstance(self._backend, each))
+        return _patches.original(host, method)
+
     def _has_communicator(self) -> bool:
-        """torch's watchdog aborts one after an error, and tells nobody."""
-        return not self.is_aborted and not int(self._backend.get_error())
+        """Without one, torch crashes on any call about a pool. Its watchdog aborts on errors."""
+        return not disbanding.is_ending(self.group) and not int(self._backend.get_error())
 
     def _blocks(self) -> Any:
         from graphlife.devices.cuda.allocator import Blocks  # only CUDA needs NVIDIA's packages
@@ -106,14 +109,8 @@ def note(use: Use) -> None:
         registration.note(use)
 
 
-def forget(group: ProcessGroup) -> None:
-    for registration in live():
-        registration.is_aborted |= registration.group is group
-
-
 def watching(owner: Owner) -> contextlib.AbstractContextManager[object]:
-    is_needed = _Backend is not None and owner.device.name.type == "cuda"
-    return _patches.applied() if is_needed else contextlib.nullcontext()
+    return _patches.applied() if owner.device.name.type == "cuda" else contextlib.nullcontext()
 
 
 def _ranks_of(group: ProcessGroup, owner: Owner) -> Ranks:
@@ -124,7 +121,7 @@ def _ranks_of(group: ProcessGroup, owner: Owner) -> Ranks:
 def _register(original: Method, backend: Any, pool: Any, symm: bool = False) -> None:
     owner = current_owner()
     group = next((g for g, its in groups.nccl_backends().items() if its is backend), None)
-    if known := _live.get((backend.uid, getattr(pool, "id", None))):
+    if known := _live.get((id(backend), getattr(pool, "id", None))):
         original(backend, pool, symm)
         known.is_active = True
     elif owner is None or group is None or owner.device.name.type != "cuda":
@@ -142,7 +139,7 @@ def _register(original: Method, backend: Any, pool: Any, symm: bool = False) -> 
 
 @shielded
 def _deregister(original: Method, backend: Any, pool: Any) -> None:
-    if (known := _live.get((backend.uid, getattr(pool, "id", None)))) is None:
+    if (known := _live.get((id(backend), getattr(pool, "id", None)))) is None:
         original(backend, pool)
     elif users := sorted(map(str, known.users.copy())):
         raise UsageError(f"cannot end {known}: {users[0]} uses it. Close or drop that graph first.")
@@ -152,5 +149,6 @@ def _deregister(original: Method, backend: Any, pool: Any) -> None:
 
 
 _patches = Patches(
-    {(_Backend, "register_mem_pool"): _register, (_Backend, "deregister_mem_pool"): _deregister}
+    {(each, "register_mem_pool"): _register for each in _BACKENDS}
+    | {(each, "deregister_mem_pool"): _deregister for each in _BACKENDS}
 )

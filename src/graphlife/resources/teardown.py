@@ -1,24 +1,23 @@
 """The end of everything in the process: by `shutdown`, or as the interpreter exits."""
 
 import os
-from concurrent.futures import Future
 
 import torch.distributed as dist
 
+from graphlife import _torch_compat
 from graphlife.core import events, ledger, transaction
 from graphlife.core.deadline import DEFAULT_TIMEOUT, GRACE, Deadline, checked_timeout
+from graphlife.core.device import resolve
 from graphlife.core.errors import GraphlifeError, UsageError, summarize
 from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import Phase
 from graphlife.core.owner import ENDED, Owner, State, roots
 from graphlife.core.release import Problem, as_error
 from graphlife.core.team import team_of
-from graphlife.resources import disbanding, endings, groups, stalls
+from graphlife.resources import disbanding, groups, stalls
 
 _AT_EXIT = 5.0
-"""Seconds that running work gets, once the interpreter exits."""
-
-_GROUPS = "the process groups"
+"""Seconds that running work gets, once the interpreter exits or the groups are aborted."""
 
 
 @shielded
@@ -33,33 +32,30 @@ def shutdown(*, destroy_groups: bool = True, timeout: float = DEFAULT_TIMEOUT) -
 
     Raises:
         GraphlifeError: Something is kept, as it must be if a peer has died; all else is released.
-            Or a group has not ended, and those after it are left for the next call.
+            Or the groups did not end, and the process must be restarted.
     """
     timeout = checked_timeout(timeout, "shutdown()")
     if not isinstance(destroy_groups, bool):
         raise UsageError(f"destroy_groups of shutdown() is {destroy_groups!r}. Pass True or False.")
+    if destroy_groups and disbanding.failure is not None:
+        raise GraphlifeError(disbanding.failure)
     owners = _closable()
-    is_stuck = stalls.are_stuck({o.device for root in owners for o in root.tree()}, timeout)
-    if destroy_groups and is_stuck:
+    devices = {inner.device for root in owners for inner in root.tree()}
+    if destroy_groups and groups.nccl_backends():  # an eager collective may hang too
+        devices |= {resolve(index, "shutdown()") for index in _torch_compat.gpus_in_use()}
+    if (is_stuck := stalls.are_stuck(devices, timeout)) and destroy_groups:
         disbanding.abort_all(f"the device is still busy after {timeout:g} s")
-    elif destroy_groups and (stall := endings.find_stall(groups.nccl_backends(), timeout)):
-        disbanding.abort_all(stall)  # even an idle group's destroy may wait for a peer that hangs
-        is_stuck = True
     problems = _release(owners, min(timeout, _AT_EXIT) if is_stuck else timeout)
 
-    if destroy_groups and (destroying := endings.running_world_destroy()):
-        problems += _await_destroy(destroying, timeout)
-    elif dist.is_initialized() and dist.group.WORLD is not None:
-        team = team_of(dist.group.WORLD, "shutdown()")
-        # If only groups were left to end, peers whose first call succeeded do not come again.
-        is_alone = team.has_left and all(owner.is_watch for owner in owners)
-        is_hurried = problems or is_stuck or team.absent or is_alone
-        if not team.part(Deadline(GRACE if is_hurried else timeout)):
-            events.info("store.unread")
-        if destroy_groups:
-            team.has_left = True
-            problems += _destroy_groups(timeout)
-    events.info("shutdown.finished", kept=len(ledger.live_entries()))
+    try:
+        if dist.is_initialized() and dist.group.WORLD is not None:
+            team = team_of(dist.group.WORLD, "shutdown()")
+            if not team.part(Deadline(GRACE if problems or is_stuck or team.absent else timeout)):
+                events.info("store.unread")
+            if destroy_groups:
+                _destroy_groups(problems, timeout)
+    finally:
+        events.info("shutdown.finished", kept=len(ledger.live_entries()))
     if problems:
         raise as_error("the process", problems)
 
@@ -70,8 +66,10 @@ def at_exit(pid: int) -> None:
         return
     held = [entry for entry in ledger.live_entries() if entry.ranks] + disbanding.holders()
     on_gpus = [entry for entry in held if entry.owner and entry.owner.device.name.type == "cuda"]
-    # A graph that is still running is freed when it stops, and NCCL's destructor stops it.
-    stalls.are_stuck(disbanding.devices_of(on_gpus), _AT_EXIT)
+    devices, aborts = disbanding.devices_of(on_gpus), {}
+    if stalls.are_stuck(devices, _AT_EXIT):
+        aborts = disbanding.abort_all(f"the device is still busy {_AT_EXIT:g} s into the exit")
+        stalls.are_busy(devices, _AT_EXIT)
     for entry in on_gpus:
         if entry.steps and entry.steps[0].phase is Phase.GRAPHS:
             entry.retire()
@@ -82,6 +80,9 @@ def at_exit(pid: int) -> None:
                 events.warning("resource.kept", message, **entry.fields())
             else:
                 entry.close()
+    deadline = Deadline(_AT_EXIT)
+    for abort in aborts.values():  # its thread must be out of torch before Python ends
+        deadline.wait(abort)
 
 
 def _closable() -> list[Owner]:
@@ -107,22 +108,15 @@ def _release(owners: list[Owner], timeout: float) -> list[Problem]:
     return problems
 
 
-def _destroy_groups(timeout: float) -> list[Problem]:
-    if survivors := groups.uses():
-        return [Problem(_GROUPS, GraphlifeError(f"{survivors[0]} still holds one"))]
-    for entry in disbanding.holders():  # a registration ends with its communicator
-        entry.close()
-
-    try:
-        disbanding.destroy_nccl_groups(timeout)
-    except RuntimeError as error:
-        return [Problem(_GROUPS, error)]
-    return _await_destroy(endings.start_world_destroy(), timeout)
-
-
-def _await_destroy(destroying: Future[None], timeout: float) -> list[Problem]:
-    try:
-        endings.await_end(destroying, "a process group", timeout)
-    except RuntimeError as error:
-        return [Problem(_GROUPS, error)]
-    return []
+def _destroy_groups(problems: list[Problem], timeout: float) -> None:
+    """A graph that survives keeps the groups for the next call, unless they have been aborted."""
+    if not (survivors := groups.uses()):
+        for entry in disbanding.holders():  # a registration ends with its communicator
+            entry.close()
+        disbanding.destroy_all(timeout)
+    elif any(map(disbanding.is_ending, groups.nccl_backends())):
+        why = f"{survivors[0]} could not be released, although the NCCL groups were aborted"
+        raise disbanding.give_up(why) from as_error("the process", problems) if problems else None
+    else:
+        still_held = GraphlifeError(f"{survivors[0]} still holds one")
+        problems.append(Problem("the process groups", still_held))

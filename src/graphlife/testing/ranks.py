@@ -20,8 +20,8 @@ import attrs
 import cloudpickle
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import TCPStore
 
+from graphlife import _torch_compat
 from graphlife.core.deadline import Deadline, checked_timeout
 from graphlife.core.errors import GraphlifeError, UsageError
 
@@ -75,11 +75,12 @@ def run_ranks(
     Args:
         function: May be a closure or a lambda.
         device: ``"cpu"`` or ``"cuda"``. Each rank has a GPU of its own while there are enough.
-        backend: ``"gloo"`` or ``"nccl"``.
+        backend: ``"gloo"``, ``"nccl"``, or another of torch's names.
         timeout: Seconds until the ranks print their stacks and are killed.
         env: Variables to set in the ranks before they start CUDA. With the loader's, such as
             ``LD_PRELOAD``, each rank starts a new interpreter, which is slower.
-        may_die: Ranks that the test kills. Their result is ``None``.
+        may_die: Ranks that the test kills. Their result is ``None``. torch's NCCL watchdog is
+            told not to end the other ranks for that.
 
     Raises:
         RanksFailed: A rank raised, died unexpectedly or ran out of time.
@@ -98,6 +99,8 @@ def run_ranks(
     try:
         with socket.create_server((_LOOPBACK, 0)) as listener:
             payload, environment = cloudpickle.dumps(function), {**os.environ, **(env or {})}
+            if may_die:
+                environment.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
             port = listener.getsockname()[1]
             plan = _Plan(payload, world_size, device, backend, timeout, environment, port)
             for rank in range(world_size):
@@ -196,7 +199,7 @@ def _join_group(plan: _Plan, rank: int, listener: socket.socket | None) -> Rank:
         if plan.world_size > torch.cuda.device_count():
             os.environ["NCCL_HOSTID"] = f"rank-{rank}"  # NCCL refuses two ranks on one host's GPU
     timeout = datetime.timedelta(seconds=plan.timeout)
-    store = TCPStore(
+    store = _torch_compat.TCPStore(
         _LOOPBACK,
         plan.port,
         plan.world_size,
@@ -207,4 +210,4 @@ def _join_group(plan: _Plan, rank: int, listener: socket.socket | None) -> Rank:
     dist.init_process_group(
         plan.backend, store=store, rank=rank, world_size=plan.world_size, timeout=timeout
     )
-    return Rank(rank, plan.world_size, device, dist.distributed_c10d._get_default_group())
+    return Rank(rank, plan.world_size, device, _torch_compat.default_group())
