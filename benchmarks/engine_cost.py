@@ -1,105 +1,241 @@
-"""What the engine adapters add to capture and to decoding, with our communicators off."""
+"""What the engine adapters cost, with our communicators off.
 
+Capture is timed in the real HTTP servers, on a Llama of 8B's shape with dummy weights. They all
+start at once, since imports take long, and then have the GPU to themselves one after the other.
+"""
+
+import argparse
+import collections
 import concurrent.futures
+import contextlib
+import fcntl
+import importlib.metadata
 import importlib.util
+import itertools
 import json
+import re
+import sys
 import tempfile
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
+from typing import NamedTuple
 
-from engines import sglang_launch, vllm_launch
+from engines import servers, stopwatch, vllm_launch
 
-WAYS = {
-    "bare": {"GRAPHLIFE": ""},
-    "audit on": {"GRAPHLIFE_LOG_DIR": ""},
-    "audit off": {"GRAPHLIFE_LOG_DIR": "", "GRAPHLIFE_AUDIT": "off"},
+CAPTURE_TARGET, CACHE_TARGET, DECODE_TARGET = 0.25, 0.005, 0.01
+STOCK = "stock"
+WAYS = {  # stock comes last, so that a cache which is still cold counts against graphlife
+    "graphlife": {"GRAPHLIFE": "1"},
+    "audit off": {"GRAPHLIFE": "1", "GRAPHLIFE_AUDIT": "off"},
+    STOCK: {"GRAPHLIFE": ""},
 }
-COPIES = 3
-CAPTURE_TARGET, DECODE_TARGET = 0.10, 0.01
-LLAMA_1B = {
+LLAMA_8B = {
     "model_type": "llama",
     "architectures": ["LlamaForCausalLM"],
+    "dtype": "bfloat16",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+}
+LLAMA_1B = LLAMA_8B | {
     "vocab_size": 32000,
     "hidden_size": 2048,
     "intermediate_size": 8192,
     "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
 }
-VLLM = {
-    "load_format": "dummy",
-    "max_num_seqs": 64,
-    "kv_cache_memory_bytes": 1 << 30,
-    "compilation_config": {},
-}
-SGLANG = {
-    "load_format": "dummy",
-    "max_running_requests": 64,
-    "max_total_tokens": 16384,
-    "cuda_graph_bs_decode": [1, 2, 4, *range(8, 65, 8)],
+DUMMY = {"load_format": "dummy", "skip_tokenizer_init": True}
+
+
+class Engine(NamedTuple):
+    """No option bears on graphs or batch sizes. ``small`` has those for a rehearsal's KV cache."""
+
+    server: type[servers.Server]
+    model_flag: str
+    options: dict
+    small: dict
+    cache_line: str
+
+
+ENGINES = {
+    "vllm": Engine(
+        servers.Vllm,
+        "model",
+        # With a budget, the cache does not depend on what else is on the GPU.
+        {"attention_backend": "FLASH_ATTN", "gpu_memory_utilization": 0.9},
+        {"kv_cache_memory_bytes": 2 << 30, "gpu_memory_utilization": 0.1},
+        r"KV cache size: ([\d,]+) tokens",
+    ),
+    "sglang": Engine(
+        servers.Sglang,
+        "model_path",
+        {"attention_backend": "triton", "sampling_backend": "pytorch", "grammar_backend": "none"},
+        {"max_total_tokens": 16384, "mem_fraction_static": 0.9},
+        r"max_total_num_tokens=(\d+)",
+    ),
 }
 
 
-def _time(launch, folder, **arguments):
+class Boot(NamedTuple):
+    """``graphs`` has each one's kind, and the seconds from its beginning to the next one's."""
+
+    seconds: float
+    graphs: list[tuple[str, float]]
+    cache: int
+
+
+def capture(name, *, rounds=3, ways=WAYS, rehearse=True, profile=None, logs=None, options=None):
+    """A rehearsal fills the compilers' caches. It is the boot that is profiled, and not timed."""
+    if not importlib.util.find_spec(name):
+        yield f"{name}: it is not installed", None
+        return
+    engine, boots = ENGINES[name], collections.defaultdict(list)
+    with contextlib.ExitStack() as stack:
+        root = logs or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        # Runs for both engines may start together. Neither measures until both have imported.
+        turn = stack.enter_context(Path(tempfile.gettempdir(), "graphlife-bench.lock").open("a"))
+        fcntl.flock(turn, fcntl.LOCK_SH)
+
+        def start(label, env, **more):
+            _write_config(folder := root / label, LLAMA_8B)
+            chosen = {engine.model_flag: "target", **DUMMY, **engine.options, **(options or {})}
+            server = engine.server(folder, chosen | more, env, is_timed=True)
+            return stack.enter_context(server)
+
+        queue = []
+        if rehearse or profile:
+            env = WAYS["graphlife"] | ({stopwatch.PROFILE: str(profile)} if profile else {})
+            queue.append((None, start("rehearsal", env, **engine.small)))
+        for number, way in itertools.product(range(rounds), ways):
+            queue.append((way, start(f"{way} {number}", WAYS[way])))
+        for _, server in queue:
+            server.wait_for("rank", (server.folder / stopwatch.WAITING).exists)
+        fcntl.flock(turn, fcntl.LOCK_UN)
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        for way, server in queue:
+            boots[way].append(_boot(engine, server, is_on=way != STOCK))
+    if rounds:
+        yield from _figures(f"{name} {importlib.metadata.version(name)}", boots, ways)
+
+
+def _write_config(folder, config):
     (folder / "target").mkdir(parents=True)
-    (folder / "target" / "config.json").write_text(json.dumps(LLAMA_1B))
-    if launch(folder, **arguments).returncode:
-        (output,) = folder.glob("output*.txt")
-        raise RuntimeError(f"the engine failed:\n{output.read_text()[-4000:]}")
-    return json.loads((folder / "times.json").read_text())
+    (folder / "target" / "config.json").write_text(json.dumps(config))
 
 
-def _vllm_rank(folder, **arguments):
-    (done,) = vllm_launch.launch(folder, **arguments)
-    return done
+def _boot(engine, server, is_on):
+    with server:
+        (server.folder / stopwatch.GO).touch()
+        cache = server.wait_for("KV cache", lambda: re.search(engine.cache_line, server.output))
+        server.wait_for("capture", (server.folder / stopwatch.TIMES).exists)
+    if bool(re.search(r"graphlife on rank [^;\n]*capture", server.output)) != is_on:
+        raise RuntimeError(f"graphlife is {'off' if is_on else 'on'}:\n{server.output[-6000:]}")
+    times = json.loads((server.folder / stopwatch.TIMES).read_text())
+    graphs = [(kind, end - at) for (kind, at), (_, end) in itertools.pairwise(times["graphs"])]
+    return Boot(times["seconds"], graphs, int(cache[1].replace(",", "")))
 
 
-def _verdict(what, bare, ours, target):
-    growth = median(ours) / median(bare) - 1
-    without, within = (f"{1e3 * min(s):.4g} to {1e3 * max(s):.4g} ms" for s in (bare, ours))
+def _figures(engine, boots, ways):
+    stock = boots[STOCK]
+    for way in (way for way in ways if way != STOCK):
+        what, ours = f"{engine}, {way}", boots[way]
+        seconds = ([boot.seconds for boot in side] for side in (stock, ours))
+        graphs = f"{len(ours[0].graphs) + 1:,} graphs"
+        yield _verdict(f"{what}: capture of {graphs}", *seconds, CAPTURE_TARGET, "s")
+        without, within = (median(boot.cache for boot in side) for side in (stock, ours))
+        loss = 1 - within / without
+        line = f"{what}: KV cache of {within:,.0f} tokens against {without:,.0f}; {loss:.2%} less"
+        yield f"{line} (target: at most {CACHE_TARGET:.1%})", loss <= CACHE_TARGET
+    for way in ways:
+        yield from _ends(f"{engine}, {way}", boots[way])
+
+
+def _ends(what, boots):
+    """The last graphs of a boot are of a larger kind, so the commonest kind is also shown alone."""
+    ((commonest, _),) = collections.Counter(kind for kind, _ in boots[0].graphs).most_common(1)
+    for only, words in ((None, "graphs"), (commonest, f"graphs of {commonest}.py")):
+        costs = [[s for kind, s in boot.graphs if only in (None, kind)] for boot in boots]
+        if len(costs[0]) >= 200:
+            first, last = (
+                1e3 * median(mean(each[end]) for each in costs)
+                for end in (slice(100), slice(-100, None))
+            )
+            yield (
+                f"{what}: the first 100 {words} take {first:.2f} ms each, the last {last:.2f}",
+                None,
+            )
+
+
+def _verdict(what, stock, ours, target, unit):
+    growth = median(ours) / median(stock) - 1
+    without, within = (f"{min(side):.2f} to {max(side):.2f} {unit}" for side in (stock, ours))
     line = f"{what}: {within} against {without}; adds {growth:.1%} (target: at most {target:.0%})"
     return line, growth <= target
 
 
-def vllm():
+def decode(copies=3):
+    """A step of vLLM with and without our hooks, in engines that take turns at being timed."""
     if not importlib.util.find_spec("vllm"):
         yield "vllm: it is not installed", None
         return
+    options = {"max_num_seqs": 64, "kv_cache_memory_bytes": 1 << 30, "compilation_config": {}}
+    engines = copies * len(WAYS)
     with (
         tempfile.TemporaryDirectory() as shared,
-        concurrent.futures.ThreadPoolExecutor(COPIES * len(WAYS)) as pool,
+        concurrent.futures.ThreadPoolExecutor(engines) as pool,
     ):
-        plan = {"program": "vllm_timed", "shared": shared, "engines": COPIES * len(WAYS)}
 
-        def start(way, copy):
-            folder = Path(shared, f"{way} {copy}")
-            return pool.submit(_time, _vllm_rank, folder, options=VLLM, env=WAYS[way], **plan)
+        def time_steps(way, copy):
+            _write_config(folder := Path(shared, f"{way} {copy}"), LLAMA_1B)
+            plan = {"program": "vllm_timed", "shared": shared, "engines": engines}
+            env = {"GRAPHLIFE_LOG_DIR": "", **WAYS[way]}
+            (done,) = vllm_launch.launch(folder, options=DUMMY | options, env=env, **plan)
+            if done.returncode:
+                raise RuntimeError(f"the engine failed:\n{done.stderr[-4000:]}")
+            return json.loads((folder / "times.json").read_text())
 
-        jobs = {way: [start(way, copy) for copy in range(COPIES)] for way in WAYS}
-        times = {way: [job.result() for job in copies] for way, copies in jobs.items()}
-
-    def all_of(way, what):
-        return [seconds for copy in times[way] for seconds in copy[what]]
-
-    for way in ("audit on", "audit off"):
-        captures = all_of("bare", "capture"), all_of(way, "capture")
-        yield _verdict(f"vllm capture, {way}", *captures, CAPTURE_TARGET)
-    for way in WAYS:  # in a bare engine both kinds of turn are alike, which shows the noise
-        steps = all_of(way, "unhooked step"), all_of(way, "step")
-        line, is_met = _verdict(f"vllm decode step, {way}", *steps, DECODE_TARGET)
-        yield line, None if way == "bare" else is_met
+        jobs = {way: [pool.submit(time_steps, way, n) for n in range(copies)] for way in WAYS}
+    for way, each in jobs.items():  # in a stock engine both turns are alike, which shows the noise
+        steps = (
+            [1e3 * seconds for job in each for seconds in job.result()[turn]]
+            for turn in ("unhooked step", "step")
+        )
+        line, is_met = _verdict(f"vllm decode step, {way}", *steps, DECODE_TARGET, "ms")
+        yield line, None if way == STOCK else is_met
 
 
-def sglang():
-    if not importlib.util.find_spec("sglang"):
-        yield "sglang: it is not installed", None
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        env, steps = {"GRAPHLIFE": "", "GRAPHLIFE_LOG_DIR": ""}, [("time_captures", {"rounds": 5})]
-        times = _time(sglang_launch.launch, Path(folder), options=SGLANG, env=env, steps=steps)
-    for way in ("audit on", "audit off"):
-        yield _verdict(f"sglang capture, {way}", times["bare"], times[way], CAPTURE_TARGET)
-    yield (
-        f"sglang, one search of the heap by the audit: {1e3 * median(times['search']):.0f} ms",
-        None,
+def main():
+    def path(text):
+        return Path(text).resolve()
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("engine", choices=ENGINES)
+    add("--rounds", type=int, default=3, help="boots of each kind (default: 3)")
+    add("--audit-off", action="store_true", help="also boot with the audit off")
+    add("--no-rehearsal", action="store_true", help="an earlier run has filled the caches")
+    add("--profile", type=path, metavar="FILE", help="write a cProfile of graphlife's capture")
+    add("--logs", type=path, metavar="FOLDER", help="keep each server's output and times")
+    add("--options", type=json.loads, metavar="JSON", help="more flags, by their Python names")
+    chosen = parser.parse_args()
+    figures = capture(
+        chosen.engine,
+        rounds=chosen.rounds,
+        ways=[way for way in WAYS if chosen.audit_off or way != "audit off"],
+        rehearse=not chosen.no_rehearsal,
+        profile=chosen.profile,
+        logs=chosen.logs,
+        options=chosen.options,
     )
+    is_met = True
+    for figure, meets_target in figures:
+        print(f"{figure}{' MISSED' if meets_target is False else ''}")
+        is_met &= meets_target is not False
+    return 0 if is_met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

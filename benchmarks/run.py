@@ -24,8 +24,9 @@ BENCHMARKS = {
     "dcp": dcp.latency,
     "store": store.load,
     "report": reporting.million,
-    "vllm": engine_cost.vllm,
-    "sglang": engine_cost.sglang,
+    "vllm": lambda: engine_cost.capture("vllm"),
+    "sglang": lambda: engine_cost.capture("sglang"),
+    "vllm-decode": engine_cost.decode,
 }
 MARKS = {True: "ok    ", False: "MISSED", None: "      "}
 

@@ -21,7 +21,7 @@ if IS_CPU:  # here, since each of SGLang's processes imports this file
     sglang_cpu.make_importable()
 
 
-def run_scheduler(server_args, ports, gpu_id, tp_rank, *more):
+def run_scheduler(server_args, ports, gpu_id, tp_rank, *more, **named):
     from sglang.srt.managers.scheduler import run_scheduler_process
 
     if IS_CPU:
@@ -33,7 +33,7 @@ def run_scheduler(server_args, ports, gpu_id, tp_rank, *more):
     sglang_probes.attach()
     fault = PLAN.get("fault")
     with inject("capture.end", rank=1, skip=fault) if fault else contextlib.nullcontext():
-        run_scheduler_process(server_args, ports, gpu_id, tp_rank, *more)
+        run_scheduler_process(server_args, ports, gpu_id, tp_rank, *more, **named)
 
 
 def take(engine, number, verb, arguments):
@@ -46,8 +46,7 @@ def take(engine, number, verb, arguments):
         getattr(engine, f"{verb}_memory_occupation")(**arguments)
     elif verb != "idle":
         engine.collective_rpc(verb, **arguments)
-    if os.environ["GRAPHLIFE"]:
-        engine.collective_rpc("look", step=number)
+    engine.collective_rpc("look", step=number)
 
 
 def stop_gracefully(engine):

@@ -25,8 +25,6 @@ OPTIONS = {
     "log_level": "info",
 }
 ENVIRONMENT = {
-    "GRAPHLIFE": "1",
-    "GRAPHLIFE_STRICT": "1",
     # Nothing leaves this machine.
     "SGLANG_HOST_IP": "127.0.0.1",
     **dict.fromkeys(("HF_HUB_OFFLINE", "DO_NOT_TRACK", "NCCL_IB_DISABLE"), "1"),
@@ -45,7 +43,8 @@ def launch(folder, ranks=1, *, options=None, env=None, **plan):
         env = {"SGLANG_CPU_OMP_THREADS_BIND": "|".join("0" * ranks), **(env or {})}
         options |= {"device": "cpu", "attention_backend": attention}
     script = Path(__file__).with_name("sglang_engine.py")
-    variables = {**ENVIRONMENT, "GRAPHLIFE_LOG_DIR": str(folder), **(env or {})}
+    ours = {"GRAPHLIFE": "1", "GRAPHLIFE_STRICT": "1", "GRAPHLIFE_LOG_DIR": str(folder)}
+    variables = ENVIRONMENT | ours | (env or {})
     # `timeout` ends the schedulers too, which are in its process group.
     words = "timeout", "-k5", "300", sys.executable, script, json.dumps([options, plan])
     with (output := folder / "output.txt").open("w") as sink:

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import json
-import os
 import pkgutil
 import time
 import traceback
@@ -12,7 +11,6 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from sglang_dcp import compare_dcp
-from sglang_timed import time_captures
 from watching import epochs
 
 import graphlife
@@ -76,9 +74,7 @@ def move_a_weight(scheduler):
 
 
 _FAULTS = spoil_the_next_forward, run_short_of_memory, move_a_weight
-PROBES = {
-    probe.__name__: probe for probe in (look, recapture, compare_dcp, time_captures, *_FAULTS)
-}
+PROBES = {probe.__name__: probe for probe in (look, recapture, compare_dcp, *_FAULTS)}
 
 
 def _counted(replay):
@@ -107,7 +103,7 @@ def attach():
         return RpcReqOutput(success=True, message="")
 
     Scheduler.handle_rpc_request = handle_rpc_request
-    for kind in ("Full", "Breakable") if os.environ["GRAPHLIFE"] else ():
+    for kind in ("Full", "Breakable"):
         module = f"sglang.srt.model_executor.runner_backend.{kind.lower()}_cuda_graph_backend"
         backend = pkgutil.resolve_name(f"{module}:{kind}CudaGraphBackend")
         backend.replay = _counted(backend.replay)

@@ -24,21 +24,17 @@ OPTIONS = {
     "compilation_config": SIZES,
 }
 ENVIRONMENT = {
-    "GRAPHLIFE": "1",
-    "GRAPHLIFE_STRICT": "1",
     # Nothing leaves this machine.
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_OFFLINE": "1",
     "NCCL_IB_DISABLE": "1",
     **dict.fromkeys(("VLLM_HOST_IP", "MASTER_ADDR"), "127.0.0.1"),
     **dict.fromkeys(("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"), "lo"),
-    # One process for each rank, with few threads and no optional package.
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "VLLM_DISABLE_COMPILE_CACHE": "1",
+    # Few threads, and no optional package.
+    "VLLM_USE_DEEP_GEMM": "0",
     "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
-    "VLLM_SKIP_P2P_CHECK": "0",
-    **dict.fromkeys(("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"), "1"),
+    **dict.fromkeys(("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS", "PYTHONUNBUFFERED"), "1"),
 }
 
 
@@ -58,6 +54,11 @@ def launch(folder, ranks=1, *, options=None, env=None, program="vllm_rank", **pl
     def start(rank):
         variables = {
             **ENVIRONMENT,
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+            "VLLM_DISABLE_COMPILE_CACHE": "1",
+            "VLLM_SKIP_P2P_CHECK": "0",
+            "GRAPHLIFE": "1",
+            "GRAPHLIFE_STRICT": "1",
             "GRAPHLIFE_LOG_DIR": str(folder),
             "VLLM_CACHE_ROOT": str(folder),
             "MASTER_PORT": str(port),

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 from filelock import FileLock
-from vllm_rank import generate, pass_for_a_later_torch
+from vllm_rank import generate
 
 PATIENCE = 300
 ROUNDS, STEPS, BATCH = 8, 100, 8
@@ -28,13 +28,11 @@ def meet(plan, place):
 
 
 @contextlib.contextmanager
-def timed_alone(plan, place, seconds):
-    meet(plan, f"before {place}")
+def alone(plan):
+    meet(plan, "before")
     with FileLock(Path(plan["shared"], "turn"), timeout=PATIENCE):
-        began = time.perf_counter()
         yield
-        seconds.append(time.perf_counter() - began)
-    meet(plan, f"after {place}")
+    meet(plan, "after")
 
 
 @contextlib.contextmanager
@@ -54,23 +52,13 @@ def unhooked():
 
 
 def main(options, plan):
-    pass_for_a_later_torch()
     from vllm import LLM
-    from vllm.v1.worker.gpu_worker import Worker
 
-    captures, warm_up = [], Worker.compile_or_warm_up_model
-
-    def with_timed_capture(worker):
-        runner = worker.model_runner
-        runner.capture_model = timed_alone(plan, "capture", captures)(runner.capture_model)
-        return warm_up(worker)
-
-    Worker.compile_or_warm_up_model = with_timed_capture
     llm, prompts = LLM(**options), [[token] for token in range(BATCH)]
     generate(llm, prompts, STEPS)
-    times = {"capture": captures, "step": [], "unhooked step": []}
+    times = {"step": [], "unhooked step": []}
     turns = [("step", contextlib.nullcontext), ("unhooked step", unhooked)]
-    with timed_alone(plan, "decode", []):  # engines differ by more than 1%, so each is its own pair
+    with alone(plan):  # engines differ by more than 1%, so each is its own pair
         for what, state in (turns + turns[::-1]) * (ROUNDS // 2):
             with state():
                 began = time.perf_counter()
