@@ -91,22 +91,9 @@ def ran(before, after):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        ({}, ["boot/decode"]),
-        (EAGLE, RUNNERS),
-        (
-            {"disable_prefill_cuda_graph": False, "cuda_graph_bs_prefill": [4, 8, 64]},
-            ["boot/decode", "boot/prefill"],
-        ),
-    ],
-    ids=["plain", "EAGLE", "prefill"],
-)
-def test_one_rank(tmp_path, options, expected):
-    run = serve(tmp_path, {"first": GENERATE}, options=options, env=OUR_SUM)
-    assert owners(run.seen["first"]) == replayed(run.seen["first"]) == expected
-    assert "all-reduce is off: there is one" in run.line
+def test_eagle_on_one_rank(tmp_path):
+    run = serve(tmp_path, {"first": GENERATE}, options=EAGLE)
+    assert owners(run.seen["first"]) == replayed(run.seen["first"]) == RUNNERS
     assert_quiet(run)
 
 

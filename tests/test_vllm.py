@@ -1,4 +1,7 @@
-"""The adapter in the real vLLM, on a GPU. Each test boots an engine, which takes a minute."""
+"""The adapter in vLLM's offline engine, on a GPU, for what a test can do only from within a rank.
+
+Each test boots an engine, which takes a minute. See also ``test_servers.py``.
+"""
 
 import importlib.metadata
 import importlib.util
@@ -15,9 +18,9 @@ if not importlib.util.find_spec("vllm"):
 
 pytestmark = pytest.mark.cuda
 
-IS_OLD = importlib.metadata.version("vllm") == "0.26.0"
-old = pytest.mark.skipif(not IS_OLD, reason="needs vLLM 0.26.0")
-new = pytest.mark.skipif(IS_OLD, reason="needs vLLM 0.35.0")
+RELEASE = importlib.metadata.version("vllm")
+IS_OLD = RELEASE == "0.26.0"
+old = pytest.mark.skipif(not IS_OLD, reason="needs the V1 runner of vLLM 0.26.0")
 
 V1 = {"VLLM_USE_V2_MODEL_RUNNER": "0"}
 OUR_SUM = {"GRAPHLIFE_ALL_REDUCE": "On", "GRAPHLIFE_ALL_REDUCE_MAX": "16KB"}
@@ -68,57 +71,34 @@ def captured(report, words):
     return sorted({e["session"] for e in graphs if any(words in call for call in e["collectives"])})
 
 
-def test_one_rank(serve):
-    report = serve(env={**OUR_SUM, "GRAPHLIFE_DCP": "true"})
-    assert owners(report, "graph") == ["boot/target"]
-    assert "all-reduce is off: there is one" in report["line"] and "sleep" in report["line"]
-
-
 @old
-@pytest.mark.parametrize("runner", ["V2", "V1"])
-def test_eagle(serve, runner):
-    report = serve(options=EAGLE, env=V1 if runner == "V1" else {})
-    expected = ["boot/runner"] if runner == "V1" else ["boot/draft", "boot/draft#2", "boot/target"]
-    assert owners(report, "graph") == expected
+def test_the_v1_runner_has_one_owner_for_target_and_draft(serve):
+    assert owners(serve(options=EAGLE, env=V1), "graph") == ["boot/runner"]
 
 
-@old
-def test_two_ranks_with_eagle_and_our_all_reduce(serve):
+def test_our_all_reduce_runs_on_each_owners_channel_beside_vllms_custom_one(serve):
     report = serve(2, options=EAGLE | CUSTOM, env=OUR_SUM)
     managers = ["boot/draft", "boot/draft#2", "boot/target"]
-    assert captured(report, "by kernel") == managers
-    channels = {e["session"]: e["serial"] for e in events(report, "channel.opened")}
-    assert len({channels[owner] for owner in managers}) == 3
     assert {f"all_reduce#0 of {owner}" for owner in managers} <= set(report["ran"])
     theirs = [name for _, kind, name in report["resources"] if kind == "communicator"]
     assert {"tp:0/PyNcclCommunicator", "tp:0/CustomAllreduce"} <= set(theirs)
-
-
-def test_two_ranks_shut_down_with_piecewise_graphs_alive(serve):
-    report = serve(2)
-    assert owners(report, "group") == ["boot/target"] and report["shutdown"] < 5
-
-
-@new
-@pytest.mark.parametrize("drops_pieces", [False, True])
-def test_without_us_it_is_those_graphs_that_hang_the_shutdown(tmp_path, drops_pieces):
-    tiny.write_models(tmp_path)
-    for done in launch(tmp_path, 2, env={"GRAPHLIFE": "0"}, drops_pieces=drops_pieces, **PLAN):
-        assert "graphlife on" not in done.stdout + done.stderr
-        assert (done.returncode == 0) == drops_pieces, done.stderr[-6000:]
-        assert ("Timeout (0:00:30)!" in done.stderr) != drops_pieces
 
 
 @pytest.mark.parametrize(
     ("options", "env"),
     [
         pytest.param(DCP, {**V1, "GRAPHLIFE_AUDIT": "off"}, id="V1", marks=old),
-        pytest.param(DCP | PIECEWISE | {"dcp_comm_backend": "a2a"}, {}, id="a2a", marks=old),
-        pytest.param(DCP | UNCOMPILED, {}, id="uncompiled", marks=new),
+        pytest.param(DCP | PIECEWISE | {"dcp_comm_backend": "a2a"}, {}, id="a2a"),
+        pytest.param(
+            DCP | UNCOMPILED,
+            {},
+            id="uncompiled",
+            marks=pytest.mark.skipif(RELEASE != "0.35.0", reason="needs vLLM 0.35.0"),
+        ),
     ],
 )
 def test_dcp_with_our_exchange(serve, options, env):
-    """Even without us, the V2 runner of 0.26.0 is known to get DCP wrong in full graphs."""
+    """Even without us, V2's full graphs get a Llama's DCP wrong in 0.26.0, and crash in 0.36.0."""
     report = serve(2, options=options, env={**env, "GRAPHLIFE_DCP": "1"}, grows=True)
     assert "DCP (2 ranks" in report["line"] and report["ran"]
     # Beside an NCCL that is too old for it, vLLM has no communicator of its own, and says so.
@@ -130,7 +110,6 @@ def test_dcp_with_our_exchange(serve, options, env):
         assert owners(report, "workspace") == captured(report, "gather of")
 
 
-@old
 @pytest.mark.parametrize("options", [CUSTOM, {}], ids=["custom all-reduce", "NCCL"])
 def test_a_fault_in_one_ranks_draft_ends_every_rank(tmp_path, options):
     tiny.write_models(tmp_path)

@@ -1,14 +1,17 @@
-"""A small random Llama with an EAGLE draft, and a check of tokens against transformers."""
+"""Small random models with their drafts, and a check of tokens against transformers."""
+
+import copy
+import json
 
 import torch
 from safetensors.torch import save_file
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import DeepseekV3Config, DeepseekV3ForCausalLM, LlamaConfig, LlamaForCausalLM
 
 PROMPTS = [[5], list(range(9, 20)), list(range(100, 140))]
 TOKENS = 16
 HIDDEN = 256
 TOLERANCE = 0.05
-"""In logits. Between two tokens that are closer than this, fp16 may choose either."""
+"""In logits. Between two tokens that are closer than this, 16 bits may choose either."""
 
 
 def _llama(layers):
@@ -39,6 +42,44 @@ def write_models(folder, draft_architecture="LlamaForCausalLM", has_bias=False):
         weights["fc.bias"] = torch.zeros(HIDDEN, dtype=torch.float16)
     save_file(weights, folder / "draft" / "model.safetensors")
     return target.float().eval()
+
+
+def write_deepseek(folder):
+    """MLA and MoE, in sizes that 2 or 3 ranks can share. Returns the target, in fp32.
+
+    The MTP draft is one more layer in the same checkpoint, which the configuration does not count.
+    """
+    torch.manual_seed(0)
+    config = DeepseekV3Config(
+        vocab_size=768,
+        hidden_size=HIDDEN,
+        intermediate_size=768,
+        num_hidden_layers=3,
+        num_attention_heads=24,
+        num_key_value_heads=24,
+        q_lora_rank=128,
+        first_k_dense_replace=1,
+        moe_intermediate_size=384,
+        n_routed_experts=4,
+        num_experts_per_tok=4,  # all, or else rounding could choose others than the reference does
+        n_group=1,
+        topk_group=1,
+        initializer_range=0.05,
+    )
+    model = DeepseekV3ForCausalLM(config)
+    draft, norm = model.model.layers[-1], model.model.norm
+    draft.embed_tokens = copy.deepcopy(model.model.embed_tokens)
+    draft.enorm, draft.hnorm = copy.deepcopy(norm), copy.deepcopy(norm)
+    draft.eh_proj = torch.nn.Linear(2 * HIDDEN, HIDDEN, bias=False)
+    draft.shared_head = copy.deepcopy(torch.nn.ModuleDict({"norm": norm, "head": model.lm_head}))
+    model.bfloat16().save_pretrained(folder / "target")
+    del model.model.layers[-1]
+
+    file = folder / "target" / "config.json"
+    layers = {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}
+    routing = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
+    file.write_text(json.dumps(json.loads(file.read_text()) | layers | routing))
+    return model.float().eval()
 
 
 @torch.no_grad()

@@ -2,15 +2,12 @@
 
 import contextlib
 import faulthandler
-import inspect
 import json
 import os
 import sys
-import time
 from pathlib import Path
 
 import torch
-import torch.fx.passes.split_module as splitting
 import watching
 
 import graphlife
@@ -19,14 +16,6 @@ from graphlife.testing import inject
 RANK = int(os.environ["RANK"])
 SHUTDOWN = 30
 """Seconds until a shutdown counts as hung."""
-
-
-def pass_for_a_later_torch():
-    """vLLM 0.35.0 is built for torch 2.14. These two are all that it misses in 2.11."""
-    vars(torch.accelerator).setdefault("empty_host_cache", torch._C._host_emptyCache)
-    split = splitting.split_module
-    if "tuple_return" not in inspect.signature(split).parameters:
-        splitting.split_module = lambda *args, tuple_return=False, **kwargs: split(*args, **kwargs)
 
 
 def boot(options, fails=False):
@@ -74,7 +63,6 @@ def outgrow_the_workspace():
 
 
 def main(options, plan):
-    pass_for_a_later_torch()
     llm, report = boot(options, plan.get("fails")), {}
     before = epochs()
     report["answers"] = [generate(llm, plan["prompts"], plan["tokens"])]
@@ -93,14 +81,8 @@ def main(options, plan):
         [f.message for s in engine()._boots for f in s.verify()] if engine() else []
     )
 
-    if plan.get("drops_pieces"):
-        from vllm.compilation.cuda_graph import CUDAGraphWrapper
-
-        CUDAGraphWrapper.clear_all_graphs()
     faulthandler.dump_traceback_later(SHUTDOWN, exit=True)
-    began = time.monotonic()
     llm.llm_engine.engine_core.shutdown()
-    report["shutdown"] = time.monotonic() - began
     report["left"] = [resource.name for resource in graphlife.live_resources()]
     Path(f"report-{RANK}.json").write_text(json.dumps(report))
 

@@ -1,0 +1,237 @@
+"""The adapters behind the real HTTP servers, on a GPU. Each test boots one, so use ``-n``.
+
+To learn whether an engine can run a case at all, run its test with ``GRAPHLIFE=0``. It then checks
+the tokens and the stop, and skips the rest.
+"""
+
+import contextlib
+import importlib.util
+import os
+import re
+import signal
+import time
+
+import pytest
+from engines.servers import Sglang, Vllm
+from helpers import python, read_events
+
+pytestmark = pytest.mark.cuda
+
+IS_STOCK = os.environ.get("GRAPHLIFE") == "0"
+STOP = 60
+"""Seconds for a server to stop."""
+GRACE = 5
+"""Seconds that vLLM gives its workers to end by themselves, before it sends them signals."""
+
+OUR_SUM = {"GRAPHLIFE_ALL_REDUCE": "1"}
+OUR_KERNELS = OUR_SUM | {"GRAPHLIFE_DCP": "1"}
+MLA = {"dtype": "bfloat16", "attention_backend": "FLASH_ATTN_MLA", "moe_backend": "triton"}
+UNCOMPILED = {
+    "compilation_config": {
+        **Vllm.TINY["compilation_config"],
+        "mode": 0,
+        "cudagraph_mode": "FULL_DECODE_ONLY",
+    }
+}
+DEFAULTS = {
+    # With no time to stop in, `vllm serve` answers SIGTERM by killing its workers.
+    Vllm: {"shutdown_timeout": STOP},
+    Sglang: {"disable_prefill_cuda_graph": None, "cuda_graph_bs_prefill": [4, 8, 64]},
+}
+
+
+def needs(engine):
+    is_missing = not importlib.util.find_spec(engine.NAME)
+    return pytest.mark.skipif(is_missing, reason=f"needs {engine.NAME}")
+
+
+@contextlib.contextmanager
+def serving(engine, folder, ranks, options, env):
+    """Yields a server that has given the reference's tokens, in a batch and one by one."""
+    from engines import tiny  # imports transformers, which a skipped test need not wait for
+
+    is_mla = options.get("attention_backend") == MLA["attention_backend"]
+    reference = tiny.write_deepseek(folder) if is_mla else tiny.write_models(folder)
+    env = env | {"GRAPHLIFE": str(int(not IS_STOCK)), "GRAPHLIFE_LOG_DIR": str(folder / "events")}
+    with engine(folder, engine.TINY | DEFAULTS[engine] | options, env, ranks=ranks) as server:
+        try:
+            server.wait_until_healthy()
+            together = server.generate(tiny.PROMPTS, tiny.TOKENS)
+            apart = [server.generate([prompt], tiny.TOKENS)[0] for prompt in tiny.PROMPTS]
+            for answers in (together, apart):
+                assert [*map(len, answers)] == [tiny.TOKENS] * len(tiny.PROMPTS)
+                assert tiny.shortfall(reference, answers) <= tiny.TOLERANCE
+            yield server
+        finally:
+            print(server.output[-12000:])
+
+
+def serve(engine, folder, ranks=1, env=None, off=(), **options):
+    """Runs a server from its boot to its SIGTERM, and returns each rank's events."""
+    with serving(engine, folder, ranks, options, env or {}) as server:
+        if "speculative_config" in options:
+            drafted = re.findall(r"num_draft_tokens_total\{.*\} (\S+)", server.ask("/metrics"))
+            assert sum(map(float, drafted)) > 0
+        mapped = server.shared_memory()
+        server.process.terminate()
+        assert server.survivors(STOP) == set()
+        assert server.process.wait(STOP) == 0
+    assert not re.search(
+        "force killing|workers still running|Schedulers still alive", server.output
+    )
+    assert [file for file in mapped if file.exists()] == []
+    if IS_STOCK:
+        pytest.skip("the stock engine runs this case")
+
+    lines = re.findall(r"graphlife on rank (\d+) of (.*)", server.output)
+    assert sorted(int(rank) for rank, _ in lines) == [*range(ranks)]
+    for _, line in lines:
+        assert "capture" in line and "untested" not in line
+        assert sorted(re.findall(r"; ([^;:]*) is off: ", line)) == sorted(off), line
+    logs = [read_events(folder / "events", rank) for rank in range(ranks)]
+    for log in logs:
+        assert [event for event in log if event["level"] != "info"] == []
+        assert serials(log, "resource.recorded") == serials(log, "resource.released") != set()
+        assert "boot" in {event["session"] for event in named(log, "session.committed")}
+        for names in graphs(log).values():
+            assert all(re.match(r"(?!foreign)[a-z-]+/\d+", name) for name in names), names
+    assert report(folder, status=0).startswith("OK")
+    return logs
+
+
+def report(folder, status):
+    return python("-m", "graphlife", "report", folder / "events", status=status).stdout
+
+
+def named(log, name):
+    return [event for event in log if event["event"] == name]
+
+
+def serials(log, name):
+    return {event["serial"] for event in named(log, name)}
+
+
+def graphs(log):
+    """The names of each owner's."""
+    found = {}
+    for event in named(log, "capture.finished"):
+        found.setdefault(event["session"], set()).add(event["graph"])
+    return found
+
+
+def every_graph(log):
+    return {(event["session"], event["graph"]) for event in named(log, "capture.finished")}
+
+
+def with_our(log, operation):
+    """The graphs in which our kernel does that."""
+    return {
+        (event["session"], event["graph"])
+        for event in named(log, "capture.finished")
+        if any(operation in call and call.endswith("by kernel") for call in event["collectives"])
+    }
+
+
+def assert_target_and_drafts_hold_their_own(log, *communicators):
+    """Each has a channel of each communicator, which its graphs use and no other graph does."""
+    owners = set(graphs(log))
+    drafts = {owner for owner in owners if owner.startswith("boot/draft")}
+    assert drafts and owners == {"boot/target", *drafts}
+    channels = {event["serial"]: event for event in named(log, "channel.opened")}
+    held = {
+        (event["session"], channels[serial]["session"], channels[serial]["name"].partition("#")[0])
+        for event in named(log, "capture.finished")
+        for serial in channels.keys() & event["holds"]
+    }
+    assert held == {(owner, owner, name) for owner in owners for name in communicators}
+
+
+@needs(Vllm)
+def test_vllm_with_one_rank(tmp_path):
+    (log,) = serve(Vllm, tmp_path, env=OUR_KERNELS, off=["all-reduce", "DCP"])
+    assert graphs(log).keys() == {"boot/target"}
+    assert {"full/4", "piecewise/4#2"} <= graphs(log)["boot/target"]
+
+
+@needs(Vllm)
+def test_vllm_with_two_ranks_and_our_all_reduce(tmp_path):
+    for log in serve(Vllm, tmp_path, 2, OUR_SUM, tensor_parallel_size=2):
+        assert with_our(log, "all_reduce") == every_graph(log) >= {("boot/target", "full/4")}
+
+
+@needs(Vllm)
+def test_vllm_with_a_draft_model(tmp_path):
+    eagle = {"method": "eagle", "model": "draft", "num_speculative_tokens": 2}
+    for log in serve(Vllm, tmp_path, 2, OUR_SUM, tensor_parallel_size=2, speculative_config=eagle):
+        assert_target_and_drafts_hold_their_own(log, "all_reduce")
+
+
+@needs(Vllm)
+def test_vllm_with_two_pipeline_stages(tmp_path):
+    for log in serve(Vllm, tmp_path, 2, pipeline_parallel_size=2):
+        ((owner, names),) = graphs(log).items()
+        assert owner.endswith("/target") and "full/4" in names
+        assert [0, 1] in [event["ranks"] for event in named(log, "session.opened")]
+
+
+@needs(Vllm)
+def test_vllm_with_data_and_expert_parallelism(tmp_path):
+    """Its graphs hold the experts' exchanges, so the two engines must commit together."""
+    options = {"data_parallel_size": 2, "enable_expert_parallel": True, "api_server_count": 1}
+    for log in serve(Vllm, tmp_path, 2, **MLA, **options):
+        ((owner, names),) = graphs(log).items()
+        assert owner.endswith("/target") and "full/4" in names
+        assert [0, 1] in [event["ranks"] for event in named(log, "vote.cast")]
+
+
+@needs(Vllm)
+@pytest.mark.parametrize(
+    ("ranks", "options"),
+    [
+        pytest.param(2, {}, id="2"),
+        # The Triton kernel of vLLM's default exchange compiles only for a power of two.
+        pytest.param(3, {"dcp_comm_backend": "a2a", **UNCOMPILED}, id="3"),
+    ],
+)
+def test_vllm_with_mla_mtp_and_dcp_on_our_kernels(tmp_path, ranks, options):
+    options = options | {
+        "tensor_parallel_size": ranks,
+        "decode_context_parallel_size": ranks,
+        "speculative_config": {"method": "mtp", "num_speculative_tokens": 2},
+    }
+    for log in serve(Vllm, tmp_path, ranks, OUR_KERNELS, **MLA, **options):
+        whole = {(owner, name) for owner, name in every_graph(log) if name.startswith("full/")}
+        assert with_our(log, "gather") == with_our(log, "merge") == whole  # pieces lack attention
+        assert with_our(log, "all_reduce") >= whole
+        assert_target_and_drafts_hold_their_own(log, "all_reduce", "dcp")
+
+
+@needs(Vllm)
+def test_vllm_ends_in_its_grace_period_when_a_worker_is_killed(tmp_path):
+    with serving(Vllm, tmp_path, 2, {"tensor_parallel_size": 2, **UNCOMPILED}, OUR_SUM) as server:
+        peer, victim = (
+            int(re.search(rf"Worker_TP{rank} pid=(\d+)", server.output)[1]) for rank in range(2)
+        )
+        os.kill(victim, signal.SIGKILL)
+        killed = time.monotonic()
+        assert server.survivors(STOP, among={peer}) == set()
+        print(f"the peer ended after {time.monotonic() - killed:.1f} s, of {GRACE}")
+        assert server.survivors(STOP) == set()
+    assert "all workers exited gracefully" in server.output
+    if not IS_STOCK:
+        assert "rank 1" in report(tmp_path, status=1)
+
+
+@needs(Sglang)
+def test_sglang_with_one_rank(tmp_path):
+    (log,) = serve(Sglang, tmp_path, env=OUR_KERNELS, off=["all-reduce", "DCP"])
+    assert graphs(log).keys() == {"boot/decode", "boot/prefill"}
+
+
+@needs(Sglang)
+def test_sglang_with_two_ranks_and_our_all_reduce(tmp_path):
+    for log in serve(Sglang, tmp_path, 2, OUR_SUM, tp_size=2):
+        assert {owner for owner, _ in with_our(log, "all_reduce")} == {
+            "boot/decode",
+            "boot/prefill",
+        }
