@@ -15,7 +15,7 @@ OPTIONS = {
     "context_length": 256,
     "max_running_requests": 4,
     "max_total_tokens": 2048,
-    "mem_fraction_static": 0.25,
+    "mem_fraction_static": 0.9,  # a ceiling, against which all that others allocate counts
     "attention_backend": "triton",
     "sampling_backend": "pytorch",
     "grammar_backend": "none",
