@@ -79,7 +79,10 @@ def serve(engine, folder, ranks=1, env=None, off=(), **options):
     assert not re.search(
         "force killing|workers still running|Schedulers still alive", server.output
     )
-    assert [file for file in mapped if file.exists()] == []
+    for file in mapped:
+        if file.name.startswith("sglang_loads_"):  # SGLang's own, which it never removes
+            file.unlink(missing_ok=True)
+        assert not file.exists()
     if IS_STOCK:
         pytest.skip("the stock engine runs this case")
 
