@@ -31,14 +31,51 @@ def boot(me, sizes=(64, 32), name="boot", **options):
     reduce.close()
 
 
-def failing_boot(me, rank=1, skip=2, error=None, **options):
+SIZES = [*range(512, 256, -16), *range(256, 0, -8), 4, 2, 1]
+LAYERS = 33
+
+
+def engine_graphs():
+    """The label, size and layer of each of the 1,718 graphs that vLLM makes for an 8B model."""
+    for size in SIZES:
+        for layer in range(LAYERS):
+            yield f"piecewise/{size}" + f"#{layer + 1}" * bool(layer), size, layer
+    yield from ((f"full/{size}", size, 0) for size in SIZES if size <= 256)
+
+
+def engine_boot(me, *, is_named=True, spoil=lambda owner, model: None):
+    """A target of that size and a small draft. ``spoil`` runs at the target's end."""
+    model = {f"weight {n}": torch.ones(8, device=me.device) for n in range(LAYERS)}
+    model |= {f"input {size}": torch.ones(size, 8, device=me.device) for size in SIZES}
+    model["positions"] = torch.ones(8, device=me.device)
+    scratch = graphlife.Workspace("kv", device=me.device)
+
+    def step(size, layer):
+        out = scratch.get((size, 8), torch.float32)
+        torch.add(model[f"input {size}"], model[f"weight {layer}"], out=out)
+        out.add_(model["positions"] * 2)
+
+    with session(me, timeout=300) as outer:
+        with CaptureSession("target") as owner:
+            for number, (label, size, layer) in enumerate(engine_graphs()):
+                with owner.capture(label if is_named else f"foreign/{number}"):
+                    step(size, layer)
+            spoil(owner, model)
+        with CaptureSession("draft") as owner:
+            for size in (4, 2, 1):
+                with owner.capture(f"full/{size}"):
+                    model[f"input {size}"].mul_(2)
+    outer.close()
+
+
+def failing_boot(me, rank=1, skip=2, error=None, body=boot, **options):
     """``rank`` fails after ``skip`` graphs: by default, in the draft's first."""
 
     def fail():
         raise error or torch.OutOfMemoryError("CUDA out of memory")
 
     with contextlib.suppress(RuntimeError), inject("capture.end", fail, rank=rank, skip=skip):
-        boot(me, **options)
+        body(me, **options)
 
 
 def die():

@@ -34,6 +34,7 @@ def test_a_good_boot(run, tmp_path):
     assert len(found.graphs) == 4 and all(row["nodes"] for row in found.graphs)
     counts = {row["kind"]: (row["recorded"], row["held"]) for row in found.resources}
     assert (counts["graph"], counts["workspace"]) == ((4, 0), (2, 0))
+    assert "by mode" not in found.text and len(found.modes) == 2
     assert all(word in found.text for word in ("Owners", "boot/draft", "decode/32", "channel"))
 
 
@@ -88,6 +89,23 @@ def test_a_killed_rank_comes_before_the_errors_that_its_death_causes(run, tmp_pa
     found = report(tmp_path)
     assert found.lines[0].startswith(f"UNFINISHED: the log of rank {victim} ends in 'boot'")
     assert found.blame[1:] == [("error", 0) if victim else ("store", None)]
+
+
+@pytest.mark.cpu
+def test_a_server_that_is_killed_after_its_boot_is_no_problem_but_is_noted(run, tmp_path):
+    @run(2, env=logging_to(tmp_path), may_die=[1])
+    def _(me):
+        x = torch.ones(64)
+        with session(me) as owner, owner.capture("decode"):
+            x.add_(1)
+        dist.barrier()
+        if me.rank:
+            die()
+        owner.close()
+
+    found = report(tmp_path)
+    (note,) = found.notes
+    assert found.ok and note.startswith("The end of 'boot' was not seen on rank 1:")
 
 
 def test_a_manifest_mismatch(run, tmp_path):

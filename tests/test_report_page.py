@@ -5,7 +5,7 @@ import json
 import shutil
 
 import pytest
-from boots import boot, failing_boot, logging_to
+from boots import boot, engine_boot, failing_boot, logging_to
 from helpers import read_events
 
 from graphlife import testing
@@ -78,6 +78,24 @@ def test_eight_ranks_with_a_hundred_graphs(browser, tmp_path):
     for width in (400, 1280):
         browser.set_window_size(width, 1000)
         assert browser.execute_script("return document.body.scrollWidth <= innerWidth")
+
+
+def test_an_engines_boot_fits_two_screens(browser, tmp_path):
+    testing.run_ranks(engine_boot, 2, env=logging_to(tmp_path), timeout=600)
+    browser.set_window_size(1280, 1000)
+    browser.get(page_of(tmp_path))
+    assert_self_contained(browser)
+    assert browser.execute_script("return document.body.scrollHeight") < 1600
+    assert [chip.text for chip in elements(browser, "#holdings code")] == [
+        "1,683 piecewise of sizes 1-512",
+        "35 full of sizes 1-256",
+        "3 full of sizes 1-4",
+    ]
+    (body,), (slowest,) = elements(browser, "body"), elements(browser, ".scroll details")
+    assert "boot/target piecewise 1-512 (51) 1,683" in body.text
+    assert slowest.text == "Graphs: the slowest 100 of 1,721"
+    elements(slowest, "summary")[0].click()
+    assert len(slowest.text.splitlines()) == 102
 
 
 def test_names_and_errors_stay_text(browser, tmp_path):

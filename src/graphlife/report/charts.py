@@ -3,12 +3,13 @@
 import bisect
 import collections
 import itertools
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import msgspec
 
-from graphlife.report import words
-from graphlife.report.process import PINNED, Process, Span
+from graphlife.report import labels, tallies, words
+from graphlife.report.process import PINNED, Process, Resource, Span
 from graphlife.report.runs import Run
 
 OTHERS = "other owners"
@@ -17,7 +18,7 @@ _COLUMNS = 400
 _COLOURS = 7
 _DEEPEST = 2
 _LONG_IDLE, _SHORTENED = 0.2, 0.03  # of the time in which something is open
-_MOST_HOLDINGS, _MOST_LABELS = 60, 120
+_MOST_HOLDINGS, _MOST_LABELS, _MOST_NAMES = 60, 120, 6
 
 
 class Axis:
@@ -81,7 +82,7 @@ class Memory(NamedTuple):
 
 
 class Holding(NamedTuple):
-    """Graphs of one owner that hold the same resources, their pinned tensors aside."""
+    """Graphs of one owner, and the resources that they hold between them."""
 
     owner: str
     graphs: tuple[str, ...]
@@ -146,27 +147,43 @@ def memory(process: Process, axis: Axis, owners: list[str]) -> Memory:
 
 
 def holdings(process: Process) -> tuple[Holding, ...]:
-    """The latest, if there are many."""
-    groups = collections.defaultdict(list)
-    for span in process.spans:
-        if span.kind == "capture" and span.outcome == "finished":
-            held = [serial for serial in span.holds if serial in process.resources]
-            own = tuple(serial for serial in held if process.resources[serial].kind != PINNED)
-            groups[span.session, own].append(span)
+    """A few graphs are listed by what they hold, and many by their mode. The latest rows."""
+    graphs = process.graphs()
+    if is_grouped := len(graphs) > _MOST_LABELS:
+        groups = list(tallies.by_mode(graphs).values())
+    else:
+        alike = collections.defaultdict(list)
+        for span in graphs:
+            own = (serial for serial, r in _held(process, [span]).items() if r.kind != PINNED)
+            alike[span.session, *own].append(span)
+        groups = list(alike.values())
     found = []
-    for (owner, serials), spans in list(groups.items())[-_MOST_HOLDINGS:]:
-        resources = [process.resources[serial] for serial in serials]
-        listed = [
-            (r.kind, r.name + f", {words.size(r.nbytes)}" * bool(r.nbytes)) for r in resources
-        ]
-        others = {serial for span in spans for serial in span.holds} - {*serials}
-        if pins := [process.resources[serial] for serial in others & process.resources.keys()]:
-            amount = words.size(sum(pin.nbytes for pin in pins))
-            listed.append((PINNED, f"{words.counted(len(pins), 'tensor')} in all, {amount}"))
-        labels = [span.name for span in spans[:_MOST_LABELS]]
-        labels += [f"and {len(spans) - len(labels):,} more"] * (len(spans) > len(labels))
-        found.append(Holding(owner, tuple(labels), tuple(listed)))
+    for spans in groups[-_MOST_HOLDINGS:]:
+        names = [span.name for span in spans]
+        names = labels.describe(dict.fromkeys(names)) if is_grouped else names
+        resources = _by_kind(_held(process, spans).values())
+        found.append(Holding(spans[0].session, tuple(names), tuple(resources)))
     return tuple(found)
+
+
+def _held(process: Process, graphs: list[Span]) -> dict[int, Resource]:
+    serials = {serial for span in graphs for serial in span.holds} & process.resources.keys()
+    return {serial: process.resources[serial] for serial in sorted(serials)}
+
+
+def _by_kind(resources: Iterable[Resource]) -> Iterator[tuple[str, str]]:
+    """Each by name; but pinned tensors, and a kind of which there are many, as a total."""
+    kinds = collections.defaultdict(list)
+    for resource in sorted(resources, key=lambda resource: resource.kind == PINNED):
+        kinds[resource.kind].append(resource)
+    for kind, alike in kinds.items():
+        if kind == PINNED or len(alike) > _MOST_NAMES:
+            count = words.counted(len(alike), "tensor" if kind == PINNED else "resource")
+            yield kind, f"{count} in all, {words.size(sum(r.nbytes for r in alike))}"
+        else:
+            yield from (
+                (kind, r.name + f", {words.size(r.nbytes)}" * bool(r.nbytes)) for r in alike
+            )
 
 
 def _depths(process: Process) -> list[int]:

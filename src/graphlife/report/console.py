@@ -10,6 +10,11 @@ _LINE = re.compile(
 )
 _FAILED = re.compile(r"'(.*?)' failed with (.*)")
 _BROKEN = re.compile(r"channel '(.*?)' of '(.*?)' is broken: rank (\d{1,9}) (\w+)")
+_POINTER = re.compile(
+    r"graph '(.*?)' of '(.*?)' (?:points|seems to point) at (.*?), which "
+    r"(?:has been (freed|resized)|the program has (dropped))"
+)
+_KINDS = {"freed": "freed", "resized": "moved", "dropped": "orphaned"}
 _CAUSES = {"left": "peer_left", "sent": "other_size"}
 _ABORTED = re.compile(r"'(.*?)' is rolled back: ((?:(?:on )?rank (\d{1,9})\b(?! is at|, rank))?.*)")
 
@@ -34,4 +39,7 @@ def parse(line: str, number: int) -> Event | None:
         event.cause = _CAUSES.get(broken[4], "timeout")
     elif event.event == "audit.finding" and "did not come back" in event.message:
         event.kind = "leaked"
+    elif event.event == "audit.finding" and (pointer := _POINTER.match(event.message)):
+        event.graph, event.session, event.buffer = pointer.group(1, 2, 3)
+        event.kind = _KINDS[pointer[4] or pointer[5]]
     return event

@@ -15,6 +15,7 @@ class Problem(msgspec.Struct):
     session: str
     text: str
     remedy: str = ""
+    topic: str = ""
 
 
 class Wait(msgspec.Struct):
@@ -33,3 +34,13 @@ class Remark(msgspec.Struct):
     ranks: list[int]
     event: str
     text: str
+    topic: str = ""
+
+
+class Repeat(msgspec.Struct):
+    """The extent of many problems or warnings that share a ``topic``."""
+
+    topic: str
+    ranks: list[int]
+    graphs: list[str]
+    buffers: int

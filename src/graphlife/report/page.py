@@ -39,7 +39,7 @@ def write(report: Report, run: Run, file: TextIO) -> None:
         report=report,
         headline=tables.headline(report),
         lines=tables.lines(report),
-        tables=tables.tables(report, _MOST_ROWS),
+        tables=tables.tables(report, _MOST_ROWS, _MOST_ROWS),
         blamed=blamed,
         unshown=max(0, len(run.ranks) - _MOST_RANKS),
         axis=axis,

@@ -1,5 +1,6 @@
 """What one process did, gathered from its events as they pass."""
 
+import collections
 import operator
 import re
 import sys
@@ -12,8 +13,9 @@ from graphlife.report.schema import Event
 
 PINNED = "pinned"
 
-_MOST_TROUBLES = 1000
 _ADDRESS = re.compile(r"0x[0-9a-f]{8,}")
+_GRAPH = re.compile(r"(?:graph|capture of) '(.*?)'")
+_FIGURE = re.compile(r"[0-9][0-9.]*(?: (?:[KMG]iB|bytes))?")
 _RETOLD = re.compile(
     r"(on rank \d+, |rank \d+ failed with )?(ChannelBroken: |UsageError: |StaleGraph: [^:]*: )?"
 )
@@ -30,6 +32,7 @@ class Span(msgspec.Struct, gc=False):
     outcome: str = ""
     nodes: int = 0
     nbytes: int = 0
+    driver_nbytes: int | None = None
     holds: tuple[int, ...] = ()
 
 
@@ -54,6 +57,7 @@ class Trouble(msgspec.Struct, gc=False):
     Attributes:
         gist: The same for an error and for what other events and ranks retell of it.
         waited: Seconds in the vote that it ended.
+        topic: The same for those that differ only in graph, buffer or kernel. Else empty.
     """
 
     event: Event
@@ -61,6 +65,7 @@ class Trouble(msgspec.Struct, gc=False):
     time: float
     graph: str = ""
     waited: float = 0.0
+    topic: str = ""
 
     @property
     def failed_in(self) -> str:
@@ -77,6 +82,7 @@ class Process:
         open: The sessions that are, by name; outer ones first.
         states: The latest of each owner.
         vote: The ``vote.cast`` that it waits in.
+        topics: The graphs and buffers that the troubles of each topic concern, oldest first.
         kept: The ``resource.kept`` of what was not released later, by serial.
         dropped: When the program let go of a session without closing it.
     """
@@ -95,8 +101,10 @@ class Process:
         self.decisions: dict[str, Decision] = {}
         self.resources: dict[int, Resource] = {}
         self.troubles: dict[tuple[str, str, str], Trouble] = {}
+        self.topics: dict[str, dict[tuple[str, str], None]] = collections.defaultdict(dict)
         self.kept: dict[int, Event] = {}
         self.dropped: dict[str, float] = {}
+        self._attempts: dict[str, list[Span]] = {}
         self._endings: dict[str, str] = {}
         self._capture: Span | None = None
         self._waiting: Span | None = None
@@ -119,7 +127,7 @@ class Process:
         if handle := _HANDLERS.get(event.event):
             handle(self, event)
         elif event.level != "info":
-            self._note(event, event.message)
+            self._note_repeatable(event, event.message)
 
     def position(self, time: float = sys.float_info.max) -> str:
         """Where it was then, as words that follow "it was"."""
@@ -137,7 +145,17 @@ class Process:
         return f"in {span.session!r}, {after}"
 
     def attempts(self, session: str) -> list[Span]:
-        return [span for span in self.spans if span.kind == "session" and span.name == session]
+        return self._attempts.get(session, [])
+
+    def graphs(self) -> list[Span]:
+        """The finished captures, oldest first."""
+        return [s for s in self.spans if s.kind == "capture" and s.outcome == "finished"]
+
+    def unclosed(self) -> list[str]:
+        """The outermost sessions that are in use as the log ends, and hold something."""
+        held = {root_of(r.owner) for r in self.resources.values() if r.end is None}
+        in_use = (name for name in held if self.states.get(name) in ("committed", "suspended"))
+        return sorted(name for name in in_use if self.attempts(name) and name not in self.dropped)
 
     def memory(self) -> Iterator[tuple[float, str, int]]:
         """Each change in what an owner has taken. Pinned tensors are the program's, not its."""
@@ -151,14 +169,25 @@ class Process:
         return self.spans[-1]
 
     def _note(self, event: Event, text: str) -> Trouble:
-        trouble = Trouble(event, gist := gist_of(text), event.time)
-        if len(self.troubles) < _MOST_TROUBLES:
-            return self.troubles.setdefault((event.event, gist, trouble.failed_in), trouble)
-        return trouble
+        trouble = Trouble(event, gist := sys.intern(gist_of(text)), event.time)
+        return self.troubles.setdefault((event.event, gist, trouble.failed_in), trouble)
+
+    def _note_repeatable(self, event: Event, text: str) -> None:
+        """Note a trouble, and count it under its topic if it is about a graph."""
+        trouble, named = self._note(event, text), _GRAPH.search(event.message)
+        if not (graph := event.graph or (named[1] if named else "")):
+            return
+        what = event.kind or _FIGURE.sub("N", _GRAPH.sub("a graph", trouble.gist))
+        topic = sys.intern(f"{event.level} {event.event} in {event.session!r}: {what}")
+        trouble.topic = trouble.topic or topic
+        address = _ADDRESS.search(event.buffer)  # only a buffer's first findings have its name
+        buffer = address[0] if address else event.buffer
+        self.topics[topic][sys.intern(graph), sys.intern(buffer)] = None
 
     def _opened(self, event: Event) -> None:
         self._end_session(event, "unknown")
         self.open[event.session] = self._begin("session", event.session, event)
+        self._attempts.setdefault(event.session, []).append(self.open[event.session])
         self.states[event.session], self.timeout = "open", event.timeout
         self._endings[event.session] = "discarded" if event.disposable else "rolled back"
         self.peers.update(event.ranks)
@@ -199,7 +228,7 @@ class Process:
 
     def _captured(self, event: Event) -> None:
         if self._capture:
-            self._capture.holds = event.holds
+            self._capture.holds, self._capture.driver_nbytes = event.holds, event.driver_nbytes
         self._end_capture(event, "finished")
 
     def _not_captured(self, event: Event) -> None:
@@ -208,7 +237,7 @@ class Process:
         if not is_ending and not event.error.startswith("CaptureAborted"):
             event.level = "warning" if event.session in self.open else "error"
             event.message = f"graph {event.graph!r} of {event.session!r} failed with {event.error}"
-            self._note(event, event.error)
+            self._note_repeatable(event, event.error)
         self._end_capture(event, "failed")
 
     def _end_capture(self, event: Event, outcome: str) -> None:

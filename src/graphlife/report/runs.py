@@ -111,7 +111,7 @@ def _with_untold(runs: list[Run], sources: Sequence[Source]) -> list[Run]:
 
     @functools.cache
     def is_logged(printed: str) -> bool:
-        return any(gist.startswith(printed) for gist in gists)
+        return printed in gists or any(gist.startswith(printed) for gist in gists)
 
     untold = [
         (source, remark)

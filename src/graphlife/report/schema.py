@@ -45,7 +45,9 @@ class Event(msgspec.Struct, gc=False):
     cause: str = ""
 
     graph: str = ""
+    buffer: str = ""
     nodes: _Count = 0
+    driver_nbytes: _Bytes | None = None
     holds: tuple[int, ...] = ()
     faults: _Count = 0
 

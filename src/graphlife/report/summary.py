@@ -1,15 +1,16 @@
 """A report's content. ``--json`` prints it as it stands, so its names are a format."""
 
+import collections
 from collections.abc import Iterator, Sequence
 
 import msgspec
 
 from graphlife.report import stalls, tallies, verdict, words
-from graphlife.report.findings import Problem, Remark, Wait
+from graphlife.report.findings import Problem, Remark, Repeat, Wait
 from graphlife.report.reading import Source
 from graphlife.report.runs import Run
 from graphlife.report.schema import Unreadable
-from graphlife.report.tallies import GraphRow, OwnerRow, ResourceRow
+from graphlife.report.tallies import GraphRow, ModeRow, OwnerRow, ResourceRow
 
 FORMAT_VERSION = 1
 
@@ -40,12 +41,14 @@ class Report(msgspec.Struct, kw_only=True):
     problems: list[Problem]
     waits: list[Wait]
     warnings: list[Remark]
+    repeats: list[Repeat]
     skipped: list[str]
     notes: list[str]
     run: int
     runs: list[RunRow]
     ranks: list[RankRow]
     owners: list[OwnerRow]
+    modes: list[ModeRow]
     graphs: list[GraphRow]
     resources: list[ResourceRow]
 
@@ -66,12 +69,14 @@ def summarize(runs: list[Run], sources: Sequence[Source], number: int | None) ->
         problems=problems,
         waits=stalls.waits(run),
         warnings=verdict.warnings(run),
+        repeats=verdict.repeats(run),
         skipped=[*filter(None, map(Source.skipped, sources)), *_skipped(run, len(runs))],
         notes=[*_notes(run)],
         run=number,
         runs=rows,
         ranks=[RankRow(p.rank, p.host, p.pid, p.events, p.ahead, p.position()) for p in ranks],
         owners=tallies.owners(ranks),
+        modes=tallies.modes(ranks),
         graphs=tallies.graphs(ranks),
         resources=tallies.resources(ranks),
     )
@@ -111,6 +116,15 @@ def _notes(run: Run) -> Iterator[str]:
         )
     elif not any(process.spans for process in run.processes):
         yield "No session or capture was logged. If the program failed, it did so before the first."
+    unclosed = collections.defaultdict(list)
+    for rank, process in run.ranks.items():
+        if sessions := process.unclosed():
+            unclosed[", ".join(map(repr, sessions))].append(rank)
+    for names, ranks in unclosed.items():
+        yield (
+            f"The end of {names} was not seen on {words.ranks(ranks)}: the log is the same "
+            "whether a process still serves, was stopped or has died."
+        )
     if run.guessed:
         yield f"No shared decision ties {words.ranks(run.guessed)} to this run: only the times do."
     for rank, process in sorted(run.ranks.items()):

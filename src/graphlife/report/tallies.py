@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import astuple
 
-from graphlife.report.process import Process
+from graphlife.report import labels
+from graphlife.report.process import Process, Span
 
 _Row = TypeVar("_Row", bound=msgspec.Struct)
+_Cost = tuple[int, int, float, int | None]  # nodes, bytes, seconds and the driver's bytes
 
 
 class OwnerRow(msgspec.Struct):
@@ -30,6 +32,20 @@ class GraphRow(msgspec.Struct, gc=False):
     nodes: int = 0
     nbytes: int = 0
     seconds: float = 0.0
+    driver_nbytes: int | None = None
+
+
+class ModeRow(msgspec.Struct):
+    """The sums over an owner's graphs of one mode."""
+
+    owner: str
+    mode: str
+    sizes: list[int]
+    graphs: int
+    nodes: int
+    nbytes: int
+    seconds: float
+    driver_nbytes: int | None
 
 
 class ResourceRow(msgspec.Struct):
@@ -51,15 +67,56 @@ def graphs(processes: list[Process]) -> list[GraphRow]:
     """Slowest first. Of a label that a rank captured several times, its latest."""
     alike = collections.defaultdict(list)
     for process in processes:
-        finished = (s for s in process.spans if s.kind == "capture" and s.outcome == "finished")
-        for key, span in {(s.session, s.name): s for s in finished}.items():
-            alike[key].append((span.nodes, span.nbytes, span.end - span.start))
-    rows = (GraphRow(*key, *map(max, zip(*each, strict=True))) for key, each in alike.items())
+        for span in _latest(process):
+            alike[span.session, span.name].append(_cost(span))
+    rows = (GraphRow(owner, graph, *_dearest(each)) for (owner, graph), each in alike.items())
     return sorted(rows, key=lambda row: -row.seconds)
+
+
+def modes(processes: list[Process]) -> list[ModeRow]:
+    """The same graphs by owner and mode, slowest first."""
+    alike = collections.defaultdict(list)
+    for process in processes:
+        for key, spans in by_mode(_latest(process)).items():
+            alike[key].append(spans)
+    rows = []
+    for (owner, mode), by_rank in alike.items():
+        sizes = labels.sizes_of({span.name for spans in by_rank for span in spans})
+        cost = _dearest([*map(_total, by_rank)])
+        rows.append(ModeRow(owner, mode, sizes, max(map(len, by_rank)), *cost))
+    return sorted(rows, key=lambda row: -row.seconds)
+
+
+def by_mode(graphs: Iterable[Span]) -> dict[tuple[str, str], list[Span]]:
+    """Keyed by owner and mode."""
+    groups = collections.defaultdict(list)
+    for span in graphs:
+        groups[span.session, labels.parse(span.name).mode].append(span)
+    return groups
 
 
 def resources(processes: list[Process]) -> list[ResourceRow]:
     return _largest(map(_resources, processes))
+
+
+def _latest(process: Process) -> Iterable[Span]:
+    return {(span.session, span.name): span for span in process.graphs()}.values()
+
+
+def _cost(span: Span) -> _Cost:
+    return span.nodes, span.nbytes, span.end - span.start, span.driver_nbytes
+
+
+def _total(spans: list[Span]) -> _Cost:
+    nodes, nbytes, seconds, driver = zip(*map(_cost, spans), strict=True)
+    logged = [each for each in driver if each is not None]
+    return sum(nodes), sum(nbytes), sum(seconds), sum(logged) if logged else None
+
+
+def _dearest(by_rank: list[_Cost]) -> _Cost:
+    nodes, nbytes, seconds, driver = zip(*by_rank, strict=True)
+    logged = [each for each in driver if each is not None]
+    return max(nodes), max(nbytes), max(seconds), max(logged, default=None)
 
 
 def _largest(by_rank: Iterable[Mapping[Any, _Row]]) -> list[_Row]:

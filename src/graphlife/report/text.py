@@ -8,7 +8,7 @@ from graphlife.report import tables
 from graphlife.report.summary import Report
 from graphlife.report.words import printable
 
-_MOST_ROWS = 20
+_MOST_ROWS, _MOST_DETAILS = 20, 5
 _WIDTH_OF_A_FILE = 200
 
 
@@ -19,7 +19,7 @@ def show(report: Report) -> None:
     _print(console, tables.headline(report), "bold green" if report.ok else "bold red")
     for line in tables.lines(report):
         _print(console, line, "bold")
-    for table in tables.tables(report, _MOST_ROWS):
+    for table in tables.tables(report, _MOST_ROWS, _MOST_DETAILS):
         grid = rich.table.Table(box=None, padding=(0, 0, 0, 2), header_style="dim")
         for number, name in enumerate(table.header):
             grid.add_column(

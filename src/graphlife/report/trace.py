@@ -35,6 +35,8 @@ def _events(run: Run, process: Process) -> Iterator[dict[str, object]]:
         }
         if span.kind == "capture":
             details |= {"nodes": span.nodes, "bytes": span.nbytes, "resources": len(span.holds)}
+        if span.driver_nbytes is not None:
+            details["driver bytes"] = span.driver_nbytes
         length = max(0, moment(span.end) - moment(span.start))
         yield event("X", span.name, span.start, dur=length, cat=span.kind, args=details)
     for trouble in process.troubles.values():

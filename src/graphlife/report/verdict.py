@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from graphlife.report import stalls, words
-from graphlife.report.findings import Kind, Problem, Remark
-from graphlife.report.process import Process, Trouble, is_within, root_of
+from graphlife.report.findings import Kind, Problem, Remark, Repeat
+from graphlife.report.process import Process, Span, Trouble, is_within, root_of
 from graphlife.report.runs import Run
+
+_FEW = 8  # of one topic, which are told one by one
 
 # How gloo, NCCL and the store say that a peer has gone.
 _LOST_PEER = re.compile(
@@ -43,12 +45,25 @@ def problems(run: Run) -> list[Problem]:
 
 def warnings(run: Run) -> list[Remark]:
     """The audit's come first."""
-    remarks = [
-        Remark(_ranks(group), group[0].trouble.event.event, group[0].trouble.event.message)
-        for group in _stories(run)
-        if not _is_problem(group)
-    ]
+    found = ((group, group[0].trouble) for group in _stories(run) if not _is_problem(group))
+    remarks = (Remark(_ranks(group), t.event.event, t.event.message, t.topic) for group, t in found)
     return sorted(remarks, key=lambda remark: remark.event != "audit.finding")
+
+
+def repeats(run: Run) -> list[Repeat]:
+    """The topics that some rank has many troubles of."""
+    witnesses = collections.defaultdict(list)
+    for process in run.processes:
+        for topic in process.topics:
+            witnesses[topic].append(process)
+    found = []
+    for topic, processes in witnesses.items():
+        subjects = [process.topics[topic] for process in processes]
+        if max(map(len, subjects)) > _FEW:
+            graphs = dict.fromkeys(graph for pairs in subjects for graph, _ in pairs)
+            buffers = max(len({buffer for _, buffer in pairs if buffer}) for pairs in subjects)
+            found.append(Repeat(topic, sorted({p.rank for p in processes}), [*graphs], buffers))
+    return found
 
 
 def _stories(run: Run) -> list[list[_Sighting]]:
@@ -133,7 +148,7 @@ def _quoted(kind: Kind, witnesses: list[_Sighting]) -> Problem:
     """These messages have their remedy in them."""
     _, process, trouble = witnesses[0]
     text = f"on {words.ranks(_ranks(witnesses))}, {trouble.event.message}"
-    return Problem(kind, process.rank, trouble.event.session, text)
+    return Problem(kind, process.rank, trouble.event.session, text, topic=trouble.topic)
 
 
 def _failure(witnesses: list[_Sighting]) -> Problem:
@@ -142,9 +157,19 @@ def _failure(witnesses: list[_Sighting]) -> Problem:
     alike = [witness for witness in witnesses if witness.trouble.event.session == event.session]
     text = f"{words.ranks(_ranks(alike))} failed in {event.session!r}{graph} with {event.error}"
     remedy = f"The traceback is in the output of rank {process.rank}."
+    if graphs := _graphs_before(process, trouble):
+        taken = words.size(sum(graph.nbytes for graph in graphs))
+        remedy += f" It had captured {words.counted(len(graphs), 'graph')}, which took {taken}."
     if "out of memory" in event.error.lower():
         remedy += " Capture fewer or smaller batches, or give the KV cache less memory."
     return Problem("error", process.rank, event.session, text, remedy)
+
+
+def _graphs_before(process: Process, failure: Trouble) -> list[Span]:
+    """Those of the same attempt at the outermost session."""
+    root, time = failure.failed_in, failure.event.time
+    start = max((span.start for span in process.attempts(root) if span.start <= time), default=time)
+    return [s for s in process.graphs() if start <= s.start <= time and is_within(s.session, root)]
 
 
 def _decision(run: Run, sighting: _Sighting) -> Problem:

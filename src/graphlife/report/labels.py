@@ -1,0 +1,58 @@
+"""What a graph's label says: its mode and its batch size."""
+
+import collections
+import functools
+import re
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+_COPY = re.compile(r"#[0-9]+$")
+_SIZE = re.compile(r"/([0-9]{1,9})(?:/|$)")
+_NUMBER = re.compile(r"[0-9]+")
+_UNNAMED = "foreign"  # whose number is a position, and no size
+_MOST_SIZES = _MOST_MODES = 4
+
+
+class Label(NamedTuple):
+    mode: str
+    size: int | None
+
+
+@functools.cache  # every rank has the same labels
+def parse(label: str) -> Label:
+    """Split ``mode/size[/variant][#n]``. Without a size, ``*`` stands for each number."""
+    name = _COPY.sub("", label)
+    if not (found := _SIZE.search(name)):
+        return Label(_NUMBER.sub("*", name), None)
+    mode = name[: found.start()]
+    return Label(mode, None if mode == _UNNAMED else int(found[1]))
+
+
+def sizes_of(labels: Iterable[str]) -> list[int]:
+    return sorted({size for _, size in map(parse, labels) if size is not None})
+
+
+def size_range(sizes: Collection[int]) -> str:
+    """Such as ``1, 2, 4`` or ``1-512 (51)``."""
+    if len(sizes) > _MOST_SIZES:
+        return f"{min(sizes)}-{max(sizes)} ({len(sizes):,})"
+    return ", ".join(map(str, sizes))
+
+
+def describe(labels: Iterable[str]) -> list[str]:
+    """A phrase for each of the first modes, such as ``35 full of sizes 1-256``."""
+    modes = collections.defaultdict(list)
+    for label in labels:
+        modes[parse(label).mode].append(label)
+    phrases = [_phrase(*each) for each in list(modes.items())[:_MOST_MODES]]
+    rest = sum(map(len, list(modes.values())[_MOST_MODES:]))
+    return phrases + [f"{rest:,} more"] * bool(rest)
+
+
+def _phrase(mode: str, labels: list[str]) -> str:
+    if len(labels) == 1:
+        return labels[0]
+    phrase = f"{len(labels):,} {mode}"
+    if not (sizes := sizes_of(labels)):
+        return phrase
+    return f"{phrase} of " + (f"sizes {sizes[0]}-{sizes[-1]}" if sizes[1:] else f"size {sizes[0]}")
