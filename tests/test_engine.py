@@ -1,6 +1,10 @@
 """The lifecycle that adapters share, driven directly. Engines drive it in their own tests."""
 
 import contextlib
+import logging
+import os
+import signal
+import time
 import weakref
 from types import SimpleNamespace
 
@@ -271,3 +275,104 @@ def test_what_the_kernels_cannot_take_is_left_to_the_engine(run):
             assert dispatch.all_reduce("ours", x) is None
         assert dispatch.all_gather("ours", torch.ones(1, 2, 20).half(), 1) is None
         engine.close()
+
+
+def test_data_parallel_engines_fail_together_and_sleep_apart(run):
+    @run(2)
+    def _(me):
+        engine, stage = start(me), group_of_its_own(me)
+
+        def boot(fails):
+            with engine.transaction("boot", me.group, stage, stages_sleep_apart=True):
+                with current_session().capture("decode") as graph:
+                    pass
+                if fails and me.rank == 1:
+                    raise KeyError
+            return graph
+
+        with pytest.raises(KeyError if me.rank else CaptureAborted):
+            boot(fails=True)
+        graph = boot(fails=False)
+        if me.rank == 0:
+            engine.pause(["cache"])
+            with pytest.raises(StaleGraph, match="suspended"):
+                graph.replay()
+            engine.wake(None)
+        graph.replay()
+        dist.barrier()
+        if me.rank == 1:
+            engine.pause(["cache"])
+        engine.close()
+        assert live_resources() == []
+
+
+def test_the_engines_communicators_are_in_the_ledger_also_if_the_capture_makes_them(run):
+    @run()
+    def _(me):
+        holder, others = SimpleNamespace(ca_comm=None, all2all_manager=SimpleNamespace()), []
+        natives = Natives(lambda: [("ep", holder)], print, lambda: others)
+        engine = Engine(Settings(), me.device, natives)
+        with engine.transaction("boot", me.group, me.group):
+            others += [("fused", workspace := object()), ("the same again", workspace)]
+        assert [resource.name for resource in live_resources()] == ["ep/SimpleNamespace", "fused"]
+        engine.close()
+
+
+def test_a_graph_that_the_engine_launches_itself_keeps_its_checks(run):
+    @run()
+    def _(me):
+        engine = start(me)
+        with engine.transaction("boot", me.group, me.group):
+            with current_session().capture("decode"):
+                pass
+            check = engine.replay_check()
+        check()
+        engine.pause(["cache"])
+        with pytest.raises(StaleGraph, match=r"'decode'.*suspended"):
+            check()
+        engine.wake(None)
+        check()
+        engine.close()
+        with pytest.raises(StaleGraph, match="closed"):
+            check()
+
+
+def test_a_boot_says_what_it_has_captured_and_warns_if_our_kernels_got_no_call(run):
+    @run(2)
+    def _(me):
+        engine, features = start(me), Survey("an engine", True, ["capture", "all-reduce"])
+        group = SimpleNamespace(world_size=2, ranks=[0, 1], device_group=me.group)
+        dispatch, logger, said = Dispatch(engine, features), logging.getLogger("engine"), []
+        logger.setLevel(logging.INFO)
+        logger.addFilter(lambda record: said.append((record.levelname, record.getMessage())))
+        dispatch.connect_sum(group, "ours")
+        dispatch.announce_use(logger)
+        boot_each(me, engine, ["boot"])
+        dispatch.announce_use(logger)
+        dispatch.all_reduce("ours", part(me))
+        dispatch.announce_use(logger)
+        held = f"graphlife holds 1 graphs (1 in boot/manager) on rank {me.rank}"
+        took = "; in the boot its kernels took {} all-reduces".format
+        assert said == [
+            ("WARNING", f"graphlife holds no graph on rank {me.rank}{took(0)}"),
+            ("WARNING", held + took(0)),
+            ("INFO", held + took(1)),
+        ]
+        engine.close()
+
+
+def test_an_unknown_back_end_is_named_and_stops_a_strict_boot(run):
+    @run()
+    def _(me):
+        def make(store, rank, size, timeout):
+            return dist.ProcessGroupGloo(store, rank, size, timeout)
+
+        found = Survey("an engine", False, ["capture"])
+        found.check_backends()
+        assert found.unknown == {}
+        dist.Backend.register_backend("homemade", make, devices=["cuda"])
+        dist.new_group(backend="cuda:homemade")
+        found.check_backends()
+        assert list(found.unknown) == ["the process-group back end 'homemade'"]
+        with pytest.raises(GraphlifeError, match="does not know the process-group back end 'homem"):
+            Survey("an engine", True, []).check_backends()

@@ -8,6 +8,7 @@ import os
 import sys
 
 import pytest
+import snapshots
 import torch
 from engines import sglang_cpu
 from forks import forked
@@ -24,6 +25,7 @@ if not importlib.util.find_spec("sglang"):
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="a fork cannot use a GPU")
 
 IS_OLD = releases.installed() == "0.5.17"
+SEAMS = {}
 EVERYTHING = {"GRAPHLIFE": "1", "GRAPHLIFE_ALL_REDUCE": "1", "GRAPHLIFE_DCP": "1"}
 NAME, COVERS = "NCCL_GRAPH_REGISTER", {"SGLANG_MEMORY_SAVER_CUDA_GRAPH": "1"}
 SAVER = {"enable_memory_saver": True, "disable_prefill_cuda_graph": True}
@@ -41,8 +43,8 @@ LLAMA = {
 def imported():
     environment = dict(os.environ)
     sglang_cpu.make_importable()
-    for seam in (*releases.ENTRIES.values(), *releases.SEAMS.values()):
-        seam.find()
+    every = releases.ENTRIES | releases.SEAMS
+    SEAMS.update({name: seam for name, seam in every.items() if seam.is_needed()})
     yield
     os.environ.clear()
     os.environ.update(environment)
@@ -57,19 +59,23 @@ def hook():
 
 
 def hooked():
-    seams = releases.ENTRIES | releases.SEAMS
-    return {name for name, seam in seams.items() if not seam.trouble() and seam.is_hooked()}
+    return {name for name, seam in SEAMS.items() if not seam.trouble() and seam.is_hooked()}
 
 
 def launch(folder, **options):
     """What SGLang's launcher does before it spawns."""
     (folder / "config.json").write_text(json.dumps(LLAMA))
     usual = {"device": "cuda", "attention_backend": "triton", "mem_fraction_static": 0.5}
-    arguments = releases.module("server_args").ServerArgs(str(folder), **usual, **options)
+    arguments = releases.module("server_args").ServerArgs(str(folder), **usual | options)
     if not IS_OLD:
         arguments.resolve_once()
     load()
     arguments.check_server_args()
+    return arguments
+
+
+def shape_key(size, **variants):
+    return releases.module("model_executor.runner.shape_key").ShapeKey(size, **variants)
 
 
 def warnings():
@@ -91,6 +97,17 @@ def test_the_doctor_finds_every_seam():
     assert check.status == "ok" and check.text.startswith(f"SGLang {releases.installed()}: ")
 
 
+def test_the_snapshot_is_what_this_release_has():
+    assert snapshots.differences("sglang") == {}
+
+
+def test_options_are_read_as_sglang_has_resolved_them(tmp_path):
+    @forked(GRAPHLIFE="1")
+    def _():
+        arguments = launch(tmp_path, device=None)
+        assert releases.option(arguments, "device") == "cpu"
+
+
 def test_every_seam_is_there_and_is_hooked():
     @forked(**EVERYTHING)
     def _():
@@ -98,8 +115,8 @@ def test_every_seam_is_there_and_is_hooked():
         load()
         assert hooked() == releases.ENTRIES.keys()
         found = hook()
-        assert found.off == {} and "untested" not in found.engine
-        assert releases.SEAMS.keys() - hooked() == {"attention", "free_memory"}
+        assert found.off == found.unknown == {}
+        assert SEAMS.keys() - hooked() == {"attention", "free_memory"}
         assert backend.cp_lse_ag_out_rs_mha is releases.SEAMS["merge_mha"].find()
         for name in ("eagle_draft", "eagle_draft_extend"):
             module = releases.module(f"speculative.{name}_cuda_graph_runner")
@@ -261,4 +278,4 @@ def test_an_error_between_the_segments_of_a_breakable_graph_is_not_hidden():
         with pytest.raises(AssertionError):
             capture_one(None, None, attention)
         with pytest.raises(MemoryError):
-            capture.HOOKS["breakable"](capture_one, None, None, attention)
+            capture.HOOKS["breakable"](capture_one, None, shape_key(4), attention)

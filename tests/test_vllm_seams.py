@@ -7,6 +7,7 @@ import json
 import pkgutil
 
 import pytest
+import snapshots
 import torch
 from forks import forked
 from helpers import python
@@ -21,7 +22,7 @@ if not importlib.util.find_spec("vllm"):
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="a fork cannot use a GPU")
 
-SEAMS = releases.seams(releases.installed())
+SEAMS = {}
 OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
 EVERYTHING = {"GRAPHLIFE": "1", "GRAPHLIFE_ALL_REDUCE": "1", "GRAPHLIFE_DCP": "1"}
 
@@ -31,8 +32,7 @@ def imported():
     with pytest.MonkeyPatch.context() as patch:
         for name, value in OFFLINE.items():
             patch.setenv(name, value)
-        for seam in (releases.ENTRY, *SEAMS.values()):
-            seam.find()
+        SEAMS.update({name: seam for name, seam in releases.SEAMS.items() if seam.is_needed()})
         yield
 
 
@@ -82,14 +82,18 @@ def test_the_doctor_counts_the_seams_and_names_what_is_missing():
         assert "VLLM_PLUGINS=other keeps the plugin out" in next(engines.installed()).text
 
 
+def test_the_snapshot_is_what_this_release_has():
+    assert snapshots.differences("vllm") == {}
+
+
 def test_every_seam_is_there_and_is_hooked():
     @forked(**EVERYTHING)
     def _():
         backend = importlib.import_module("vllm.v1.attention.backends.flash_attn")
         load()
         found = hook()
-        assert found.off == {} and "untested" not in found.engine
-        assert SEAMS.keys() - hooked() <= {"abort_nccl", "mask"}
+        assert found.off == found.unknown == {}
+        assert SEAMS.keys() - hooked() <= {"abort_nccl", "mask", "make_workspace"}
         assert backend.cp_lse_ag_out_rs is SEAMS["combine"].find()
 
 
@@ -134,13 +138,13 @@ def test_the_dispatch_hooks_give_the_results_of_vllms_own_functions(run):
 
         from graphlife_vllm import plugin, rank
 
-        InterpretedFunction.constexprs = property(  # 0.35.0 counts those of a compiled kernel
+        InterpretedFunction.constexprs = property(  # vLLM counts those of a compiled kernel
             lambda kernel: [t for t in kernel.fn.__annotations__.values() if "constexpr" in str(t)]
         )
         group = GroupCoordinator([[0, 1]], me.rank, "gloo", use_device_communicator=False)
         via = base.DeviceCommunicatorBase(group.cpu_group, me.device, group.device_group)
         group.device_communicator, group.use_custom_op_call = via, False
-        seams, settings = releases.seams(releases.installed()), Settings.from_environment()
+        seams, settings = releases.SEAMS, Settings.from_environment()
         rank.start(settings, via, plugin.hook(settings).copy())
         (here,) = rank._ranks
         assert here.dispatch.connect_sum(group, via) is None
@@ -152,7 +156,7 @@ def test_the_dispatch_hooks_give_the_results_of_vllms_own_functions(run):
         assert torch.equal(seams["all_gather"].find()(via, q, 1), via.all_gather(q, 1))
         assert torch.equal(seams["all_reduce"].find()(via, q), via.all_reduce(q.clone()))
         variants = [{}, {"is_lse_base_on_e": False}]
-        if "mask" in seams:  # rank 1 has no keys for the second request
+        if seams["mask"].is_needed():  # rank 1 has no keys for the second request
             starts, lengths = torch.tensor([0, 1, 3]), torch.tensor([5, 1 - me.rank])
             variants.append({"seq_lens": lengths, "query_start_loc": starts})
         ours = seams["combine"].find()

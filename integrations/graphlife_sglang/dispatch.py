@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from graphlife.adapters import Hook, base_of
+from graphlife.adapters.features import ALL_REDUCE
 from graphlife_sglang.rank import Rank, once_started, parallel_state
 
 
@@ -18,6 +19,12 @@ def connect(here: Rank, option: Callable[[str], Any], model: Any) -> None:
         tokens = requests and requests * (option("speculative_num_draft_tokens") or 1)
         return here.dispatch.connect_dcp(group, group, here.stage, tokens, [geometry])
 
+    def connect_sum() -> str | None:
+        reason = here.dispatch.connect_sum(here.stage, here.stage)
+        if option("flashinfer_allreduce_fusion_backend"):
+            here.dispatch.note_bypass(ALL_REDUCE, "the calls that SGLang fuses with a norm")
+        return reason
+
     obstacles = {
         "multiplexing runs prefill and decode at once": option("enable_pdmux"),
         "deterministic inference needs one algorithm for all sizes": option(
@@ -25,9 +32,7 @@ def connect(here: Rank, option: Callable[[str], Any], model: Any) -> None:
         ),
         "a restored graph would have no channel": option("cuda_graph_persistence"),
     }
-    here.dispatch.connect(
-        obstacles, lambda: here.dispatch.connect_sum(here.stage, here.stage), connect_dcp
-    )
+    here.dispatch.connect(obstacles, connect_sum, connect_dcp)
 
 
 def geometry_of(model: Any, ranks: int) -> tuple[int, int, int]:
@@ -70,9 +75,9 @@ def _gather_mla(
     *rows, latent = q_nope_out.shape
     dtype = torch.promote_types(q_nope_out.dtype, q_pe.dtype)
     both = _outline((*rows, latent + q_pe.shape[-1]), dtype, q_pe.device)
-    exchange = here.dispatch.gatherer(parallel_state().get_dcp_group(), both)
     is_cast = any(extra not in (None, q_pe.dtype) for extra in (*more, *options.values()))
-    if exchange is None or is_cast:
+    exchange = None if is_cast else here.dispatch.gatherer(parallel_state().get_dcp_group(), both)
+    if exchange is None:
         return original(q_nope_out, q_pe, *more, **options)
     gathered = exchange.all_gather_heads(torch.cat([q_nope_out, q_pe], dim=-1))
     return tuple(gathered.tensor_split([latent], dim=-1))
@@ -89,8 +94,9 @@ def _merge_mha(
 ) -> Any:
     """Triton's outputs are in fp32. They travel in the model's dtype, in which they end up."""
     narrowed = _outline(cp_attn_out.shape, here.dtype, cp_attn_out.device)
-    exchange = here.dispatch.merger(cp_group, narrowed, cp_attn_lse)
-    if exchange is None or cp_attn_out.dtype != torch.float32:
+    is_fp32 = cp_attn_out.dtype == torch.float32
+    exchange = here.dispatch.merger(cp_group, narrowed, cp_attn_lse) if is_fp32 else None
+    if exchange is None:
         return original(cp_attn_out, cp_attn_lse, cp_group, return_lse)
     out = cp_attn_out.to(here.dtype)
     merged, lse = exchange.lse_reduce(out, cp_attn_lse, base="e", return_lse=True)

@@ -24,7 +24,7 @@ def _resume(here: Rank, original: Hook, saver: Any, tag: str) -> Any:
 
 @once_started
 def _shutdown(here: Rank, original: Hook, *args: Any, **kwargs: Any) -> Any:
-    return rank.forget(here).close_before(original, *args, **kwargs)
+    return rank.forget(here).close_before(lambda: original(*args, **kwargs))
 
 
 HOOKS = {"pause": _pause, "resume": _resume, "shutdown": _shutdown}

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from graphlife import GraphlifeError
-from graphlife.adapters import Hook, Seam, Settings, Survey, describe, is_nvidia, survey
+from graphlife.adapters import Hook, Seam, Settings, Survey, is_nvidia, survey
 from graphlife.adapters.features import CAPTURE, SLEEP
 from graphlife.adapters.saver import SAVER_REMEDY, saver_trouble
 from graphlife.nccl import configure_graph_registration
@@ -36,7 +36,7 @@ def hook(settings: Settings) -> Survey:
 
 
 def _survey(seams: Iterable[Seam], settings: Settings) -> Survey:
-    return survey(describe("SGLang", releases.installed(), releases.TESTED), seams, settings)
+    return survey("SGLang", releases.installed(), releases.TESTED, seams, settings)
 
 
 def _launch(entries: Survey, original: Hook, server_args: Any) -> Any:
@@ -57,14 +57,17 @@ def _start(settings: Settings, original: Hook, scheduler: Any) -> Any:
     """The channels are opened before SGLang sizes its caches by the memory that is left."""
     option = functools.partial(releases.option, scheduler.server_args)
     if option("device") != "cpu" and not is_nvidia(option("device")):
-        rank.logger.warning("graphlife is off, since this scheduler has no NVIDIA GPU")
+        found = _survey([], settings)
+        found.refuse_device(option("device"))
+        found.announce(rank.logger)
         return original(scheduler)
     found = hook(settings)  # first, since the model runner binds some of those methods
-    result = original(scheduler)
-    found.confirm()
     is_pausable = releases.has_pausable_pool(scheduler.server_args)
     policy = configure_graph_registration(pausable_pool=is_pausable)  # Ray's actors inherit nothing
     found.note_registration(policy.enabled)
+    result = original(scheduler)
+    found.confirm()
+    found.check_backends()
     if option("elastic_ep_backend"):
         found.switch_off(CAPTURE, "elastic expert parallelism replaces its ranks")
     if option("enable_dp_attention_local_control_broadcast"):

@@ -81,6 +81,7 @@ def _groups() -> Iterator[tuple[str, Any]]:
 
 def _abort(communicator: Any) -> None:
     """SGLang's binding has no such call, so it is made on the library that SGLang has loaded."""
+    torch.cuda.set_device(communicator.device)  # else this thread would make a context on GPU 0
     nccl = communicator.nccl
     abort = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(("ncclCommAbort", nccl.lib))
     nccl.NCCL_CHECK(abort(communicator.comm))

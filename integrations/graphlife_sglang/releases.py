@@ -6,8 +6,6 @@ import importlib
 import importlib.metadata
 from typing import Any
 
-from packaging.version import Version
-
 from graphlife.adapters import Seam
 from graphlife.adapters.features import (
     ALL_REDUCE,
@@ -19,7 +17,10 @@ from graphlife.adapters.features import (
     SLEEP,
 )
 
-TESTED = ("0.5.17", "1.0.1")
+TESTED = ("0.5.17", "0.5.18", "0.5.19", "0.5.20", "0.5.21", "0.5.22", "0.5.23", "1.0.1")
+
+AUTOTUNING = "autotuning"
+DEDUP = "graph dedup"
 
 DECODE_PHASES = ("decode", "target_verify", "draft_decode")
 """Under which a model runner notes the memory of its decode graphs."""
@@ -30,6 +31,8 @@ _GROUP = "sglang.srt.distributed.parallel_state:GroupCoordinator"
 _CUSTOM = "sglang.srt.distributed.device_communicators.custom_all_reduce"
 _SAVER = "sglang.srt.utils.torch_memory_saver_adapter:_TorchMemorySaverAdapterReal"
 _DCP = "sglang.srt.layers.dcp.comm"
+_AUTOTUNE = f"{_EXECUTOR}.runner.flashinfer_autotune"
+_DEDUP = f"{_EXECUTOR}.runner_backend.cuda_graph_dedup_mixin:DedupedCudaGraphRegistry"
 _PARTIALS = "cp_attn_out cp_attn_lse cp_group"
 
 ENTRIES = {
@@ -37,6 +40,14 @@ ENTRIES = {
     "start": Seam("start", f"{_SCHEDULER}.init_tp_model_worker"),
 }
 """What is hooked as the plugin loads. The rest waits for a scheduler, and so for other plugins."""
+
+RESOLVED_VIEW = Seam(
+    "start",
+    "sglang.srt.arg_groups.model_override_base:resolved_view",
+    "server_args",
+    is_optional=True,
+)
+"""A release that has it keeps the options that it resolves apart from those that it was given."""
 
 
 def _runner(module: str, name: str) -> Seam:
@@ -56,6 +67,10 @@ SEAMS = {
     "breakable": _backend("breakable", "BreakableCudaGraphBackend"),
     "piecewise": _backend("tc_piecewise", "TcPiecewiseCudaGraphBackend"),
     "barrier": Seam(CAPTURE, f"{_GROUP}.barrier"),
+    "autotune": Seam(AUTOTUNING, f"{_AUTOTUNE}:flashinfer_autotune_context", "model_runner"),
+    "autotune_v2": Seam(AUTOTUNING, f"{_AUTOTUNE}:_managed_autotune_v2", "", is_optional=True),
+    "dedup": Seam(DEDUP, f"{_DEDUP}.register", "self captured_graph"),
+    "replay_deduped": Seam(DEDUP, f"{_DEDUP}.replay", "self graph"),
     "recapture": Seam(RECAPTURE, f"{_EXECUTOR}.model_runner:ModelRunner.init_decode_cuda_graph"),
     "graph_capture": Seam(
         RECAPTURE, f"{_GROUP}.graph_capture", "self graph_capture_context stream"
@@ -82,7 +97,7 @@ SEAMS = {
 
 
 def all_seams() -> list[Seam]:
-    return [*ENTRIES.values(), *SEAMS.values()]
+    return [*ENTRIES.values(), RESOLVED_VIEW, *SEAMS.values()]
 
 
 @functools.cache
@@ -97,8 +112,8 @@ def module(name: str) -> Any:
 
 def option(server_args: Any, name: str) -> Any:
     """Its value once SGLang has resolved it; ``None`` if this release has no such option."""
-    if Version(installed()).major:  # which keeps what it resolves apart from what it was given
-        server_args = module("arg_groups.model_override_base").resolved_view(server_args)
+    if RESOLVED_VIEW.place():
+        server_args = RESOLVED_VIEW.find()(server_args)
     return getattr(server_args, name, None)
 
 
@@ -108,7 +123,7 @@ def has_pausable_pool(server_args: Any) -> bool:
 
 
 def pool_not_lent() -> Any:
-    """From 1.0.1, eager code may borrow the graph pool's free space, which ends with its graphs."""
+    """Eager code may borrow the graph pool's free space, which ends with its graphs."""
     pool = module("model_executor.runner_utils.pool")
     return getattr(pool, "graph_pool_capture_scope", contextlib.nullcontext)()
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from graphlife.adapters import Hook, base_of
+from graphlife.adapters.features import ALL_REDUCE, DCP
 from graphlife_vllm import releases
 from graphlife_vllm.rank import Rank, latest, parallel_state
 
@@ -21,29 +22,58 @@ def connect(here: Rank) -> None:
         per_request = 1 + getattr(config.speculative_config, "num_speculative_tokens", 0)
         tokens = config.scheduler_config.max_num_seqs * per_request
         via = group.device_communicator
-        return here.dispatch.connect_dcp(group, via, stage, tokens, _geometries(config))
+        if len(bypasses := _dcp_bypasses(config)) == 2:
+            return f"vLLM keeps {' and '.join(bypasses)}"
+        reason = here.dispatch.connect_dcp(group, via, stage, tokens, _geometries(config))
+        for bypass in bypasses:
+            here.dispatch.note_bypass(DCP, bypass)
+        return reason
+
+    def connect_sum() -> str | None:
+        reason = here.dispatch.connect_sum(stage, stage.device_communicator)
+        compilation = config.compilation_config
+        if compilation.mode and compilation.pass_config.fuse_allreduce_rms:
+            here.dispatch.note_bypass(ALL_REDUCE, "the calls that vLLM fuses with a norm")
+        return reason
 
     obstacles = {
         "micro-batches run on several threads": parallel.use_ubatching,
         "elastic expert parallelism replaces its groups": parallel.enable_elastic_ep,
         "batch invariance needs one algorithm for all sizes": variables.VLLM_BATCH_INVARIANT,
     }
-    here.dispatch.connect(
-        obstacles, lambda: here.dispatch.connect_sum(stage, stage.device_communicator), connect_dcp
-    )
+    here.dispatch.connect(obstacles, connect_sum, connect_dcp)
+
+
+def _attention_layers(config: Any) -> Iterator[Any]:
+    for layer in config.compilation_config.static_forward_context.values():
+        if all(hasattr(layer, field) for field in ("impl", "num_heads", "head_size")):
+            yield layer
 
 
 def _geometries(config: Any) -> Iterator[tuple[int, int, int]]:
-    """MLA's output is its latent."""
-    for layer in config.compilation_config.static_forward_context.values():
-        if all(hasattr(layer, field) for field in ("impl", "num_heads", "head_size")):
-            latent = getattr(layer, "kv_lora_rank", None)
-            yield layer.num_heads, layer.head_size, latent or layer.head_size
+    """MLA's output is its latent. For an all-to-all, vLLM may project that to a value first."""
+    for layer in _attention_layers(config):
+        latent = getattr(layer, "kv_lora_rank", None)
+        yield layer.num_heads, layer.head_size, latent or layer.head_size
+        if getattr(getattr(layer, "dcp_manager", None), "v_up_proj_combine", None):
+            yield layer.num_heads, layer.v_head_dim, layer.v_head_dim
+
+
+def _dcp_bypasses(config: Any) -> list[str]:
+    """MLA layers may have chosen symmetric memory, or prefill context parallelism's own way."""
+    found = (getattr(layer, "dcp_manager", None) for layer in _attention_layers(config))
+    managers = list(filter(None, found))
+    ours = releases.SEAMS["combine"].find(), releases.SEAMS["combine_a2a"].find()
+    bypasses = {
+        "MLA's query gather": any(each.query_gather != each._gather_query for each in managers),
+        "MLA's merge": any(getattr(each.combine, "func", None) not in ours for each in managers),
+    }
+    return [what for what, is_so in bypasses.items() if is_so]
 
 
 @functools.cache
 def _mask() -> Any:
-    return releases.seams(releases.installed())["mask"].find()
+    return releases.SEAMS["mask"].find()
 
 
 def _all_reduce(here: Rank, original: Hook, communicator: Any, input_: Tensor) -> Any:

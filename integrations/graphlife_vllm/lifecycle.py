@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from graphlife.adapters import Hook
+from graphlife.adapters.rescue import LAST_WAIT
 from graphlife_vllm import dispatch, rank, releases
 from graphlife_vllm.rank import Rank, its_own
 
@@ -12,6 +13,12 @@ def _load_model(here: Rank, original: Hook, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
     dispatch.connect(here)
     here.features.announce(rank.logger)
+    return result
+
+
+def _warm_up(here: Rank, original: Hook, *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    here.dispatch.announce_use(rank.logger)
     return result
 
 
@@ -39,11 +46,15 @@ def _wake_up(here: Rank, original: Hook, worker: Any, tags: list[str] | None = N
 
 
 def _shutdown(here: Rank, original: Hook, *args: Any, **kwargs: Any) -> Any:
-    return rank.forget(here).close_before(original, *args, **kwargs)
+    """Half of vLLM's grace period is left for its own clean-up, even if a peer hangs."""
+    grace = releases.grace_period(here.config)
+    timeout = LAST_WAIT if grace is None else max(grace / 2, 1)
+    return rank.forget(here).close_before(lambda: original(*args, **kwargs), timeout)
 
 
 HOOKS = {
     "load_model": its_own(_load_model),
+    "warm_up": its_own(_warm_up),
     "sleep": its_own(_sleep),
     "discard": its_own(_discard),
     "wake_up": its_own(_wake_up),

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import graphlife
-from graphlife.adapters import Seam, Settings, Survey, describe, is_nvidia, survey
+from graphlife.adapters import Seam, Settings, Survey, is_nvidia, survey
 from graphlife.adapters.features import CAPTURE
 from graphlife_vllm import capture, dispatch, lifecycle, rank, releases
 
@@ -25,20 +25,21 @@ def load() -> None:
 @functools.cache
 def hook(settings: Settings) -> Survey:
     """Once for a process, which may hold one engine after another."""
-    seams = releases.seams(releases.installed())
-    found = _survey(seams.values(), settings)
-    found.hook(seams, HOOKS)
+    found = _survey(releases.SEAMS.values(), settings)
+    found.hook(releases.SEAMS, HOOKS)
     return found
 
 
 def _survey(seams: Iterable[Seam], settings: Settings) -> Survey:
-    return survey(describe("vLLM", releases.installed(), releases.TESTED), seams, settings)
+    return survey("vLLM", releases.installed(), releases.TESTED, seams, settings)
 
 
 def _start(settings: Settings, original: Callable[[Any], None], wrapper: Any) -> None:
     config = wrapper.vllm_config
     if not is_nvidia(config.device_config.device_type):
-        rank.logger.warning("graphlife is off, since this worker has no NVIDIA GPU")
+        found = _survey([], settings)
+        found.refuse_device(config.device_config.device_type)
+        found.announce(rank.logger)
         return original(wrapper)
     found = hook(settings).copy()
     rank.stop_the_dropped()  # before vLLM looks at the free memory
@@ -47,7 +48,9 @@ def _start(settings: Settings, original: Callable[[Any], None], wrapper: Any) ->
     )
     found.note_registration(policy.enabled)
     original(wrapper)
-    rank.start(settings, wrapper.worker, found)
+    found.check_backends()
+    here = rank.start(settings, wrapper.worker, found)
+    here.engine.introduce(here.everyone)
     if CAPTURE not in found.on:  # else once the model is loaded, when more is known
         found.announce(rank.logger)
     return None

@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 
 from graphlife.adapters import Dispatch, Engine, Hook, Natives, Settings, Survey
+from graphlife_vllm import releases
 
 logger = logging.getLogger("vllm.graphlife")  # which vLLM's handlers print
 
@@ -33,14 +34,22 @@ class Rank:
     def config(self) -> Any:
         return self.worker().vllm_config
 
+    @property
+    def everyone(self) -> Any:
+        """The group that commits together. Elastic engines change in number, so each is alone."""
+        state, is_elastic = parallel_state(), self.config.parallel_config.enable_elastic_ep
+        return (state.get_tp_group() if is_elastic else state.get_world_group()).cpu_group
+
 
 _ranks: list[Rank] = []
 """A process may hold several engines. The last is the one whose worker acted most recently."""
 
 
-def start(settings: Settings, worker: Any, features: Survey) -> None:
-    engine = Engine(settings, worker.device, Natives(_device_communicators, lambda n: n.destroy()))
+def start(settings: Settings, worker: Any, features: Survey) -> Rank:
+    natives = Natives(_device_communicators, lambda n: n.destroy(), releases.flashinfer_workspaces)
+    engine = Engine(settings, worker.device, natives)
     _ranks.append(Rank(engine, weakref.ref(worker), features, Dispatch(engine, features)))
+    return _ranks[-1]
 
 
 def forget(here: Rank) -> Engine:

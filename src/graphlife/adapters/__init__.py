@@ -2,8 +2,9 @@
 
 from graphlife.adapters.dispatch import Dispatch, base_of
 from graphlife.adapters.engine import Engine, is_nvidia
+from graphlife.adapters.labels import label, naming
 from graphlife.adapters.natives import Natives
-from graphlife.adapters.seams import Hook, Seam, Survey, describe, survey
+from graphlife.adapters.seams import Hook, Seam, Survey, survey
 from graphlife.adapters.settings import Settings
 
 __all__ = [
@@ -15,7 +16,8 @@ __all__ = [
     "Settings",
     "Survey",
     "base_of",
-    "describe",
     "is_nvidia",
+    "label",
+    "naming",
     "survey",
 ]

@@ -1,5 +1,7 @@
 """Offers an engine's all-reduces and DCP exchanges to our kernels."""
 
+import collections
+import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
@@ -8,15 +10,19 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from graphlife.adapters.engine import Engine
-from graphlife.adapters.features import ALL_REDUCE, DCP
+from graphlife.adapters.features import ALL_REDUCE, CAPTURE, DCP
 from graphlife.adapters.seams import Survey
 from graphlife.comm.all_reduce import OneShotAllReduce
 from graphlife.comm.backend import Base
 from graphlife.comm.dcp import DcpExchange
+from graphlife.core import events
+from graphlife.core.identity import global_rank
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _MOST_TOKENS = 256
 """A channel grows with the batch, and every owner has one."""
+
+_SUMS, _GATHERS, _MERGES = "all-reduces", "DCP gathers", "DCP merges"
 
 Geometry = tuple[int, int, int]
 """This rank's heads, and the lengths of a query and an output."""
@@ -50,6 +56,7 @@ class Dispatch:
         self._sums: dict[object, OneShotAllReduce] = {}
         self._gathers: dict[tuple[object, tuple[int, ...]], DcpExchange] = {}
         self._merges: dict[tuple[object, tuple[int, ...]], DcpExchange] = {}
+        self._taken: collections.Counter[str] = collections.Counter()
 
     def connect(self, obstacles: Mapping[str, object], sums: Attempt, dcp: Attempt) -> None:
         """Make each attempt that is wanted, unless one of ``obstacles`` is true."""
@@ -102,9 +109,32 @@ class Dispatch:
         self._features.details[DCP] = f"{group.world_size} ranks, up to {tokens} tokens"
         return None
 
+    def note_bypass(self, feature: str, what: str) -> None:
+        """Say in the line at boot which calls of a connected feature never come to our hooks."""
+        if feature in self._features.details:
+            self._features.details[feature] += f", but not {what}"
+
+    def announce_use(self, logger: logging.Logger) -> None:
+        """Log what the boot has captured, and how many of its calls our kernels took."""
+        on, graphs = self._features.on, self._engine.count_graphs()
+        if CAPTURE not in on:
+            return
+        kinds = [_SUMS] * (ALL_REDUCE in on) + [_GATHERS, _MERGES] * (DCP in on)
+        calls = {kind: self._taken[kind] for kind in kinds}
+        events.info("adapter.booted", graphs=graphs, calls=calls)
+        held = ", ".join(f"{count} in {owner}" for owner, count in graphs.items())
+        taken = ", ".join(f"{count} {kind}" for kind, count in calls.items())
+        logger.log(
+            logging.INFO if graphs and all(calls.values()) else logging.WARNING,
+            "graphlife holds %s on rank %d%s",
+            f"{graphs.total()} graphs ({held})" if graphs else "no graph",
+            global_rank(),
+            f"; in the boot its kernels took {taken}" if calls else "",
+        )
+
     def all_reduce(self, via: object, x: Tensor) -> Tensor | None:
         reduce = self._sums.get(via) if x.dtype in _FLOATS else None
-        return reduce.all_reduce(x) if reduce and self._takes(reduce, x) else None
+        return reduce.all_reduce(x) if reduce and self._takes(reduce, x, _SUMS) else None
 
     def all_gather(self, via: object, q: Tensor, dim: int) -> Tensor | None:
         exchange = self.gatherer(via, q) if dim in (1, -2) else None
@@ -112,12 +142,12 @@ class Dispatch:
 
     def gatherer(self, via: object, q: Tensor) -> DcpExchange | None:
         exchange = self._gathers.get((via, q.shape[1:]))
-        return exchange if exchange and self._takes(exchange, q) else None
+        return exchange if exchange and self._takes(exchange, q, _GATHERS) else None
 
     def merger(self, via: object, out: Tensor, lse: Tensor) -> DcpExchange | None:
         exchange = self._merges.get((via, out.shape[1:]))
         fits = lse.dtype == torch.float32 and lse.shape == out.shape[:2]
-        return exchange if exchange and fits and self._takes(exchange, out) else None
+        return exchange if exchange and fits and self._takes(exchange, out, _MERGES) else None
 
     def _options(self) -> dict[str, Any]:
         return {"device": self._engine.device, "timeout": self._engine.settings.timeout}
@@ -132,6 +162,8 @@ class Dispatch:
         self._engine.adopt(communicator)
         return None
 
-    def _takes(self, communicator: OneShotAllReduce | DcpExchange, x: Tensor) -> bool:
+    def _takes(self, communicator: OneShotAllReduce | DcpExchange, x: Tensor, kind: str) -> bool:
         fits = x.device == self._engine.device and communicator.route(x).backend == "kernel"
-        return fits and self._engine.can_communicate()
+        is_taken = fits and self._engine.can_communicate()
+        self._taken[kind] += is_taken
+        return is_taken

@@ -1,5 +1,6 @@
 """All that graphlife holds for one rank of an engine, from its boot to its shutdown."""
 
+import collections
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -8,6 +9,7 @@ import attrs
 import torch
 from torch.distributed import ProcessGroup
 
+from graphlife.adapters import peers
 from graphlife.adapters.natives import Natives
 from graphlife.adapters.rescue import LAST_WAIT, Rescue
 from graphlife.adapters.settings import Settings
@@ -15,17 +17,21 @@ from graphlife.audit.watch import Watch
 from graphlife.comm.communicator import Communicator
 from graphlife.core import events, suspension, transaction
 from graphlife.core.auditing import Mode, default_mode
+from graphlife.core.deadline import GRACE
 from graphlife.core.device import resolve
 from graphlife.core.errors import GraphlifeError, summarize
 from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import ResourceInfo
 from graphlife.core.manifest import Ranks
-from graphlife.core.owner import ENDED, Owner, State, current_owner
+from graphlife.core.owner import ENDED, Owner, State, current_owner, innermost
 from graphlife.core.release import as_error
 from graphlife.core.session import CaptureSession
 from graphlife.resources import disbanding, holds
 
 _T = TypeVar("_T")
+
+_AFTER_A_DEATH = 0.2
+"""Seconds that a closing rank waits for its peers once one of them has ended."""
 
 
 @attrs.define
@@ -62,13 +68,26 @@ class Engine:
         self._rescue = Rescue(natives)
         self._paused: set[str] = set()
         self._boots: list[CaptureSession] = []
+        self._sleepers: dict[Owner, Owner] = {}
+        self._peers: dict[int, tuple[str, int]] = {}
         self._communicators: list[Communicator] = []
         self._watch = Watch(default_mode(), reports=False)
         self._has_failed = False
 
+    def introduce(self, everyone: ProcessGroup) -> None:
+        """Learn the ranks' processes, so that `close` waits for none that has died. Collective."""
+        if everyone.size() > 1:
+            self._peers = self._poll("start", everyone, peers.this_process)
+
     @contextlib.contextmanager
     def transaction(
-        self, name: str, everyone: ProcessGroup, stage: ProcessGroup, *, disposable: bool = False
+        self,
+        name: str,
+        everyone: ProcessGroup,
+        stage: ProcessGroup,
+        *,
+        disposable: bool = False,
+        stages_sleep_apart: bool = False,
     ) -> Iterator[None]:
         """``everyone`` commits together. Only the ranks of a ``stage`` capture the same graphs."""
         timeout = self.settings.timeout
@@ -80,11 +99,14 @@ class Engine:
             with self._entered(boot), contextlib.ExitStack() as inner:
                 self._retire_empty_boots(boot._owner)
                 self._boots = [each for each in self._boots if each.state not in ENDED]
-                for whose, native in self._natives.usable():
-                    boot.record(_Kept(whose, native))
+                kept = self._keep_natives(boot, set())
                 if stage.size() != everyone.size():
-                    inner.enter_context(self._entered(CaptureSession("stage", group=stage)))
+                    inner.enter_context(self._entered(part := CaptureSession("stage", group=stage)))
+                    if stages_sleep_apart:
+                        self._sleepers[boot._owner] = part._owner
                 yield
+                inner.close()
+                self._keep_natives(boot, kept)  # some are made at their first use
         except BaseException:
             self._has_failed = True
             raise
@@ -95,6 +117,32 @@ class Engine:
             return contextlib.nullcontext()
         twins = sum(child.path[-1].partition("#")[0] == name for child in outer.children)
         return self._entered(CaptureSession(f"{name}#{twins + 1}" if twins else name))
+
+    @contextlib.contextmanager
+    def outside_sessions(self) -> Iterator[None]:
+        """Graphs that are captured inside are only watched, so ranks may differ in them."""
+        token = innermost.set(None)
+        try:
+            yield
+        finally:
+            innermost.reset(token)
+
+    def replay_check(self) -> Callable[[], None]:
+        """The checks of the graph that was captured last, for an engine that launches it itself."""
+        owner = current_owner()
+        alarms = next(reversed(owner.graphs.values()))[0]._alarms if owner and owner.graphs else []
+
+        def check() -> None:
+            for word, raise_error in alarms:
+                if word.value:
+                    raise_error()
+
+        return check
+
+    def count_graphs(self) -> collections.Counter[str]:
+        """The live graphs of each owner."""
+        held = (resource for boot in self._boots for resource in boot.resources)
+        return collections.Counter(each.owner for each in held if each.kind == "graph")
 
     def keep_scratch(self, name: str, buffer: torch.Tensor) -> None:
         """Keep it for as long as the graph that is being captured, if one is."""
@@ -108,7 +156,8 @@ class Engine:
 
     def settle(self) -> None:
         """Wait for the device, as the engine is about to; but give up if a peer has failed."""
-        if (owner := current_owner()) is not None and not owner.device.is_capturing():
+        owner = current_owner()
+        if owner is not None and len(owner.root.ranks) > 1 and not owner.device.is_capturing():
             try:
                 owner.wait_for_device()
             finally:  # now, since the engine may wait for the device on the error's way out
@@ -136,17 +185,16 @@ class Engine:
 
     def is_unanimous(self, question: str, group: ProcessGroup, answer: bool) -> bool:
         """Between transactions. It raises on all ranks if one of them can serve no more."""
-        timeout = self._rescue.patience(self.settings.timeout)
-        poll = CaptureSession(
-            question, group=group, device=self.device, timeout=timeout, audit="off"
-        )
-        with poll:
+
+        def checked() -> bool:
             if self._rescue.has_aborted or any(boot.state is State.BROKEN for boot in self._boots):
                 raise GraphlifeError(
                     "a failed capture has left this rank's device or its collectives unusable. "
                     "Restart the engine."
                 )
-            return all(poll._owner.agree(question, answer).payloads.values())
+            return answer
+
+        return all(self._poll(question, group, checked).values())
 
     def vouches_for(self, session: CaptureSession | None) -> bool:
         """Whether the audit shows that the engine still has all that these graphs point at."""
@@ -199,7 +247,7 @@ class Engine:
     @shielded
     def pause(self, tags: Iterable[str]) -> set[str]:
         """Call it before the memory with these tags goes. Returns those that were awake."""
-        for owners in self._standing().values():
+        for owners in self._sleeping_together():
             suspension.suspend(*owners)
         awake = set(tags) - self._paused
         self._paused |= awake
@@ -209,13 +257,20 @@ class Engine:
     def wake(self, tags: Iterable[str] | None) -> None:
         """Call it once they (by default all) are back. The graphs resume with the last."""
         self._paused -= self._paused if tags is None else set(tags)
-        for owners in () if self._paused else self._standing().values():
+        for owners in () if self._paused else self._sleeping_together():
             suspension.resume(*owners)
 
     @shielded
-    def close(self) -> None:
-        """It logs what has to be kept, and raises nothing, since the engine has more to close."""
-        timeout = min(self.settings.timeout, LAST_WAIT)
+    def close(self, timeout: float = LAST_WAIT) -> None:
+        """It logs what has to be kept, and raises nothing, since the engine has more to close.
+
+        Args:
+            timeout: Seconds for each wait. They are far fewer once a peer's process has ended.
+        """
+        timeout = for_peers = min(self.settings.timeout, timeout)
+        if ended := [rank for rank, process in self._peers.items() if peers.has_ended(*process)]:
+            timeout, for_peers = min(timeout, GRACE), _AFTER_A_DEATH
+        events.info("adapter.closing", ended=sorted(ended))
         self._watch.close()
         owners = [boot._owner for boot in self._boots if boot.resources]
         for communicator in self._communicators:
@@ -223,23 +278,49 @@ class Engine:
             owners += communicator._channels.unreleased()
         watched = self._watch._entries()
         self._rescue.unstick({o.device for o in owners} | disbanding.devices_of(watched), timeout)
-        problems = transaction.release_early(watched, timeout)
-        problems += transaction.close(*owners, timeout=timeout) if owners else []
+        # The graphs go first, so that the time which they take is not taken from the peers'.
+        graphs = [e for owner in owners for e in owner.live_entries() if e.info.kind == "graph"]
+        problems = transaction.release_early(watched + graphs, timeout)
+        problems += transaction.close(*owners, timeout=for_peers) if owners else []
         if problems:
             error = as_error("the engine", problems)
             if not isinstance(error, Exception):
                 raise error
             events.error("adapter.unreleased", summarize(error))
         self._boots.clear()
+        self._sleepers.clear()
         self._communicators.clear()
 
-    def close_before(self, shutdown: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
+    def close_before(self, shutdown: Callable[[], _T], timeout: float = LAST_WAIT) -> _T:
         """The engine frees what the graphs point at, and ends the groups that they hold."""
         try:
-            self.close()
+            self.close(timeout)
         finally:
-            result = shutdown(*args, **kwargs)
+            result = shutdown()
         return result
+
+    def _poll(
+        self, question: str, group: ProcessGroup, answer: Callable[[], Any]
+    ) -> dict[int, Any]:
+        """Every rank's answer, by a vote between transactions."""
+        timeout = self._rescue.patience(self.settings.timeout)
+        poll = CaptureSession(
+            question, group=group, device=self.device, timeout=timeout, audit="off"
+        )
+        with poll:
+            return dict(poll._owner.agree(question, answer()).payloads)
+
+    def _keep_natives(self, boot: CaptureSession, kept: set[int]) -> set[int]:
+        """Put the engine's communicators in the ledger, except those whose ids are ``kept``."""
+        for whose, native in self._natives.usable():
+            if id(native) not in kept:
+                kept.add(id(native))
+                boot.record(_Kept(whose, native))
+        return kept
+
+    def _sleeping_together(self) -> list[list[Owner]]:
+        standing = self._standing().values()
+        return [[self._sleepers.get(boot, boot) for boot in boots] for boots in standing]
 
     def _standing(self) -> dict[Ranks, list[Owner]]:
         """Boots of the same ranks change together, so that no failure leaves the ranks apart."""

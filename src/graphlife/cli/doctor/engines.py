@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
-from graphlife.adapters import describe
+from graphlife.adapters.seams import describe, is_tested
 from graphlife.cli.doctor.check import Check, failed, ok, warning
 from graphlife.core.versions import release_of
 
@@ -34,14 +34,16 @@ def installed() -> Iterator[Check]:
 def seams(package: str) -> Iterator[Check]:
     """This imports the engine."""
     releases = importlib.import_module(f"graphlife_{package}.releases")
-    engine = describe(_ENGINES[package], metadata.version(package), releases.TESTED)
-    everything = releases.all_seams()
+    release = metadata.version(package)
+    engine = describe(_ENGINES[package], release, releases.TESTED)
+    everything = [seam for seam in releases.all_seams() if seam.is_needed()]
     troubles = {seam: trouble for seam in everything if (trouble := seam.trouble())}
     text = f"{engine}: {len(everything) - len(troubles)} of {len(everything)} seams found"
+    tested = f"{releases.TESTED[0]} or {releases.TESTED[-1]}"
     if not troubles:
-        yield ok(text)
+        remedy = f"Install {_ENGINES[package]} {tested}, or leave GRAPHLIFE_STRICT unset."
+        yield ok(text) if is_tested(release, releases.TESTED) else warning(text, remedy)
         return
-    tested = " or ".join(releases.TESTED)
     yield warning(text, f"Mend what does not import, or install {_ENGINES[package]} {tested}.")
     for feature, trouble in {seam.feature: trouble for seam, trouble in troubles.items()}.items():
         yield warning(f"{feature} would be off: {trouble}", "")

@@ -1,0 +1,237 @@
+"""What each release of vLLM and SGLang has at the places that its adapter touches.
+
+    make snapshots                               # every supported release
+    python tests/snapshots.py vllm==0.36.0 ...   # these; or give the paths of wheels
+
+It reads a wheel's source without importing it, so it needs no GPU and none of the engine's
+dependencies. A snapshot maps each path to its parameters, or to null if the release lacks it.
+"""
+
+import ast
+import functools
+import importlib
+import importlib.metadata
+import importlib.util
+import json
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+from graphlife.adapters.seams import parameters_of
+
+FORMAT = 1
+FOLDER = Path(__file__).with_name("engine-snapshots")
+
+_SRT, _EXECUTOR = "sglang.srt", "sglang.srt.model_executor"
+_COMMUNICATORS = "distributed.device_communicators"
+ATTRIBUTES = {
+    "vllm": {
+        "vllm.envs": "VLLM_BATCH_INVARIANT VLLM_USE_BREAKABLE_CUDAGRAPH "
+        "VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS",
+        "vllm.distributed.parallel_state": "_groups get_world_group get_tp_group get_dcp_group",
+        "vllm.distributed.parallel_state:GroupCoordinator": "cpu_group device_group ranks "
+        "world_size device_communicator",
+        f"vllm.{_COMMUNICATORS}.cuda_communicator:CudaCommunicator": "pynccl_comm all2all_manager",
+        f"vllm.{_COMMUNICATORS}.pynccl:PyNcclCommunicator": "available",
+        f"vllm.{_COMMUNICATORS}.custom_all_reduce:CustomAllreduce": "disabled",
+        f"vllm.{_COMMUNICATORS}.flashinfer_all_reduce": "_fi_ar_workspace _fi_ar_quant_workspace",
+        "vllm.config.parallel:ParallelConfig": "data_parallel_size enable_elastic_ep use_ubatching "
+        "distributed_executor_backend",
+        "vllm.config.compilation:CompilationConfig": "mode pass_config static_forward_context "
+        "cudagraph_mm_encoder",
+        "vllm.config.compilation:PassConfig": "fuse_allreduce_rms",
+        "vllm.config.device:DeviceConfig": "device_type",
+        "vllm.config.model:ModelConfig": "enable_sleep_mode",
+        "vllm.config.scheduler:SchedulerConfig": "max_num_seqs",
+        "vllm.config.speculative:SpeculativeConfig": "num_speculative_tokens",
+        "vllm.forward_context:BatchDescriptor": "num_tokens num_active_loras",
+        "vllm.v1.worker.worker_base:WorkerWrapperBase": "vllm_config worker",
+        "vllm.v1.worker.gpu_worker:Worker": "device model_runner vllm_config",
+        "vllm.v1.worker.gpu.model_runner:GPUModelRunner": "speculator model_state",
+        "vllm.v1.worker.gpu.cudagraph_utils": "ModelCudaGraphManager",
+        "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager": "use_breakable_cg",
+        "vllm.v1.worker.gpu.cudagraph_utils:BatchExecutionDescriptor": "cg_mode num_tokens "
+        "num_active_loras",
+        "vllm.v1.worker.gpu.spec_decode.eagle.speculator:EagleSpeculator": (
+            "prefill_cudagraph_manager decode_cudagraph_manager"
+        ),
+        "vllm.model_executor.layers.attention.mla_attention:MLAAttention": "impl num_heads "
+        "head_size kv_lora_rank v_head_dim dcp_manager",
+        "vllm.model_executor.layers.attention.mla_attention:MLADCPManager": "combine query_gather "
+        "_gather_query",
+    },
+    "sglang": {
+        f"{_SRT}.environ:Envs": "SGLANG_MEMORY_SAVER_CUDA_GRAPH",
+        f"{_SRT}.distributed.parallel_state": "_groups get_tp_group get_attn_tp_group "
+        "get_dcp_group",
+        f"{_SRT}.distributed.parallel_state:GroupCoordinator": "cpu_group device_group ranks "
+        "world_size pynccl_comm",
+        f"{_SRT}.{_COMMUNICATORS}.pynccl:PyNcclCommunicator": "available comm device nccl",
+        f"{_SRT}.{_COMMUNICATORS}.pynccl_wrapper:NCCLLibrary": "lib NCCL_CHECK",
+        f"{_SRT}.{_COMMUNICATORS}.custom_all_reduce:CustomAllreduce": "disabled",
+        f"{_SRT}.{_COMMUNICATORS}.custom_all_reduce_v2:CustomAllReduceV2": "disabled",
+        f"{_SRT}.managers.scheduler:Scheduler": "server_args tp_worker",
+        f"{_SRT}.managers.tp_worker:TpModelWorker": "model_runner",
+        f"{_SRT}.configs.model_config:ModelConfig": "get_num_attention_heads attention_arch "
+        "kv_lora_rank qk_rope_head_dim head_dim v_head_dim",
+        f"{_EXECUTOR}.model_runner:ModelRunner": "device dtype gpu_id model_config is_draft_worker "
+        "decode_cuda_graph_runner eager_runner graph_memory_usage",
+        f"{_EXECUTOR}.runner.shape_key:ShapeKey": "size",
+        f"{_EXECUTOR}.runner.decode_cuda_graph_runner:DecodeCudaGraphRunner": "model_runner "
+        "backend attn_backend stream",
+        f"{_EXECUTOR}.runner.prefill_cuda_graph_runner:PrefillCudaGraphRunner": "model_runner "
+        "backend",
+        f"{_EXECUTOR}.runner_backend.full_cuda_graph_backend:FullCudaGraphBackend": "cleanup",
+        f"{_EXECUTOR}.runner_backend.cuda_graph_dedup_mixin:DedupedCudaGraph": "original_graph",
+    },
+}
+"""What the hooks read besides their seams, by the module or class that has it."""
+
+
+def releases_of(engine):
+    return importlib.import_module(f"graphlife_{engine}.releases")
+
+
+def seam_paths(engine):
+    return [path for seam in releases_of(engine).all_seams() for path in seam.places]
+
+
+def attribute_paths(engine):
+    return [
+        f"{holder}{'.' if ':' in holder else ':'}{name}"
+        for holder, names in ATTRIBUTES[engine].items()
+        for name in names.split()
+    ]
+
+
+def load(engine, release):
+    snapshot = json.loads((FOLDER / f"{engine}-{release}.json").read_text())
+    if snapshot["format"] != FORMAT:
+        raise ValueError(f"{engine} {release} has format {snapshot['format']}: run make snapshots")
+    return snapshot
+
+
+class Source:
+    """Finds definitions, through imports and base classes. ``read`` gives a file, or ``None``."""
+
+    def __init__(self, read):
+        self._read = read
+        self._module = functools.cache(self._parse)
+
+    def find(self, path):
+        module, _, dotted = path.partition(":")
+        first, *members = dotted.split(".")
+        found = self._global(module, first)
+        for member in members:
+            found = found and self._member(*found, member)
+        return found and found[1]
+
+    def _parse(self, module):
+        """The package that its relative imports start from, and its statements."""
+        stem = module.replace(".", "/")
+        for name, package in (
+            (f"{stem}.py", module.rpartition(".")[0]),
+            (f"{stem}/__init__.py", module),
+        ):
+            if (text := self._read(name)) is not None:
+                return package, list(_statements(ast.parse(text)))
+        return module, []
+
+    def _global(self, module, name):
+        package, statements = self._module(module)
+        for node in statements:
+            if name in _names_bound_by(node):
+                return module, node
+        for node in (node for node in statements if isinstance(node, ast.ImportFrom)):
+            origin = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            for alias in node.names:
+                if origin == module or (alias.asname or alias.name) not in (name, "*"):
+                    continue
+                if found := self._global(origin, name if alias.name == "*" else alias.name):
+                    return found
+        return None
+
+    def _member(self, module, holder, name):
+        for node in _statements(holder):
+            if name in _names_bound_by(node):
+                return module, node
+        for node in ast.walk(holder):
+            is_set = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+            if is_set and ast.unparse(node) == f"self.{name}":
+                return module, node
+        bases = (self._global(module, ast.unparse(base)) for base in getattr(holder, "bases", ()))
+        return next(filter(None, (self._member(*base, name) for base in bases if base)), None)
+
+
+def _statements(scope):
+    for node in scope.body + getattr(scope, "orelse", []):
+        yield from _statements(node) if isinstance(node, ast.If | ast.Try) else [node]
+
+
+def _names_bound_by(node):
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        return [node.name]
+    targets = [node.target] if isinstance(node, ast.AnnAssign) else getattr(node, "targets", [])
+    return [ast.unparse(target) for target in targets]
+
+
+def _parameters(function):
+    if function is None:
+        return None
+    given = function.args
+    every = (*given.posonlyargs, *given.args, given.vararg, *given.kwonlyargs, given.kwarg)
+    return " ".join(parameter.arg for parameter in every if parameter)
+
+
+def take(engine, release, read):
+    source = Source(read)
+    return {
+        "format": FORMAT,
+        "engine": engine,
+        "release": release,
+        "seams": {path: _parameters(source.find(path)) for path in seam_paths(engine)},
+        "missing_attributes": [path for path in attribute_paths(engine) if not source.find(path)],
+    }
+
+
+def differences(engine):
+    """Where the installed release, as imported, is not what its snapshot says."""
+    stored = load(engine, releases_of(engine).installed())
+    imported = {path: parameters_of(path) for path in seam_paths(engine)}
+    expected = {path: text and text.split() for path, text in stored["seams"].items()}
+    found = {path: names for path, names in imported.items() if names != expected[path]}
+    files = importlib.metadata.distribution(engine).locate_file("")
+    again = take(engine, stored["release"], functools.partial(_read_in, files))
+    return found | {key: value for key, value in again.items() if value != stored[key]}
+
+
+def _read_in(folder, name):
+    return (folder / name).read_bytes() if (folder / name).exists() else None
+
+
+def write(wheel):
+    engine, release = wheel.name.split("-")[:2]
+    with zipfile.ZipFile(wheel) as archive:
+        names = set(archive.namelist())
+        snapshot = take(engine, release, lambda name: archive.read(name) if name in names else None)
+    path = FOLDER / f"{engine}-{release}.json"
+    path.write_text(json.dumps(snapshot, indent=1) + "\n")
+    print(path)
+
+
+def main(wanted):
+    supported = (f"{e}=={release}" for e in ATTRIBUTES for release in releases_of(e).TESTED)
+    for each in wanted or supported:
+        if each.endswith(".whl"):
+            write(Path(each))
+            continue
+        with tempfile.TemporaryDirectory() as folder:
+            options = ["--quiet", "--no-deps", "--only-binary=:all:", f"--dest={folder}"]
+            subprocess.run([sys.executable, "-m", "pip", "download", *options, each], check=True)
+            write(*Path(folder).glob("*.whl"))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
