@@ -89,7 +89,7 @@ def serve(engine, folder, ranks=1, env=None, off=(), **options):
     lines = re.findall(r"graphlife on rank (\d+) of (.*)", server.output)
     assert sorted(int(rank) for rank, _ in lines) == [*range(ranks)]
     for _, line in lines:
-        assert "capture" in line and "untested" not in line
+        assert "capture" in line and "unknown" not in line and "but not" not in line
         assert sorted(re.findall(r"; ([^;:]*) is off: ", line)) == sorted(off), line
     logs = [read_events(folder / "events", rank) for rank in range(ranks)]
     for log in logs:
@@ -97,7 +97,9 @@ def serve(engine, folder, ranks=1, env=None, off=(), **options):
         assert serials(log, "resource.recorded") == serials(log, "resource.released") != set()
         assert "boot" in {event["session"] for event in named(log, "session.committed")}
         for names in graphs(log).values():
-            assert all(re.match(r"(?!foreign)[a-z-]+/\d+", name) for name in names), names
+            assert all(
+                re.fullmatch(r"(full|piecewise|breakable)/\d+(#\d+)?", name) for name in names
+            ), names
     assert report(folder, status=0).startswith("OK")
     return logs
 
@@ -112,6 +114,10 @@ def named(log, name):
 
 def serials(log, name):
     return {event["serial"] for event in named(log, name)}
+
+
+def ranks_of(log, session):
+    return next(e["ranks"] for e in named(log, "session.opened") if e["session"] == session)
 
 
 def graphs(log):
@@ -138,8 +144,7 @@ def with_our(log, operation):
 def assert_target_and_drafts_hold_their_own(log, *communicators):
     """Each has a channel of each communicator, which its graphs use and no other graph does."""
     owners = set(graphs(log))
-    drafts = {owner for owner in owners if owner.startswith("boot/draft")}
-    assert drafts and owners == {"boot/target", *drafts}
+    assert owners == {"boot/target", "boot/draft-prefill", "boot/draft-decode"}
     channels = {event["serial"]: event for event in named(log, "channel.opened")}
     held = {
         (event["session"], channels[serial]["session"], channels[serial]["name"].partition("#")[0])
@@ -172,9 +177,8 @@ def test_vllm_with_a_draft_model(tmp_path):
 @needs(Vllm)
 def test_vllm_with_two_pipeline_stages(tmp_path):
     for log in serve(Vllm, tmp_path, 2, pipeline_parallel_size=2):
-        ((owner, names),) = graphs(log).items()
-        assert owner.endswith("/target") and "full/4" in names
-        assert [0, 1] in [event["ranks"] for event in named(log, "session.opened")]
+        assert "full/4" in graphs(log)["boot/stage/target"]
+        assert ranks_of(log, "boot") == [0, 1]
 
 
 @needs(Vllm)
@@ -182,9 +186,8 @@ def test_vllm_with_data_and_expert_parallelism(tmp_path):
     """Its graphs hold the experts' exchanges, so the two engines must commit together."""
     options = {"data_parallel_size": 2, "enable_expert_parallel": True, "api_server_count": 1}
     for log in serve(Vllm, tmp_path, 2, **MLA, **options):
-        ((owner, names),) = graphs(log).items()
-        assert owner.endswith("/target") and "full/4" in names
-        assert [0, 1] in [event["ranks"] for event in named(log, "vote.cast")]
+        assert "full/4" in graphs(log)["boot/stage/target"]
+        assert ranks_of(log, "boot") == [0, 1]
 
 
 @needs(Vllm)

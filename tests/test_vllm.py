@@ -78,7 +78,7 @@ def test_the_v1_runner_has_one_owner_for_target_and_draft(serve):
 
 def test_our_all_reduce_runs_on_each_owners_channel_beside_vllms_custom_one(serve):
     report = serve(2, options=EAGLE | CUSTOM, env=OUR_SUM)
-    managers = ["boot/draft", "boot/draft#2", "boot/target"]
+    managers = ["boot/draft-decode", "boot/draft-prefill", "boot/target"]
     assert {f"all_reduce#0 of {owner}" for owner in managers} <= set(report["ran"])
     theirs = [name for _, kind, name in report["resources"] if kind == "communicator"]
     assert {"tp:0/PyNcclCommunicator", "tp:0/CustomAllreduce"} <= set(theirs)
@@ -121,7 +121,7 @@ def test_a_fault_in_one_ranks_draft_ends_every_rank(tmp_path, options):
         assert "injected at capture.end on rank 1" in errors[-1]
     logs = [read_events(tmp_path, rank) for rank in range(2)]
     failed = next(event for event in logs[1] if event["event"] == "session.failed")
-    assert failed["session"] == "boot/draft" and ended - failed["time"] < 60  # of 1800
+    assert failed["session"] == "boot/draft-prefill" and ended - failed["time"] < 60  # of 1800
     for log in logs:
         assert ("session.rolled_back", "boot") in {(e["event"], e.get("session")) for e in log}
 

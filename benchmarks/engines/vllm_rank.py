@@ -22,12 +22,12 @@ def boot(options, fails=False):
     from vllm import LLM
 
     with contextlib.ExitStack() as faults:
-        if fails:  # the third session to open is the first draft
+        if fails:  # the first draft's session opens after `start`, `boot` and the target's
 
             def arm():
                 faults.enter_context(inject("capture.end"))
 
-            faults.enter_context(inject("open", arm, rank=1, skip=2))
+            faults.enter_context(inject("open", arm, rank=1, skip=3))
         return LLM(**options)
 
 
