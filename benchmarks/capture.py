@@ -8,6 +8,7 @@ import statistics
 import time
 
 import torch
+from collectors import collector
 from timing import paired
 
 import graphlife
@@ -119,28 +120,33 @@ def audit():
         )
 
 
-def _time_pieces(me, graphs=300, tensors=3000):
+def _time_pieces(me, graphs=1000, tensors=600):
     weights = [torch.ones(256, device=me.device) for _ in range(tensors)]
 
     def boot(mode):
-        pool, began = torch.cuda.graph_pool_handle(), time.perf_counter()
-        with graphlife.CaptureSession("boot", audit=mode) as session:
+        pool, kept, began = torch.cuda.graph_pool_handle(), [], time.perf_counter()
+        session = graphlife.CaptureSession("boot", audit=mode or "off")
+        with session if mode else contextlib.nullcontext(), collector("off"):
             for number in range(graphs):
-                with session.capture(str(number), pool=pool):
-                    weights[number].exp()
+                kept.append(torch.cuda.CUDAGraph())
+                with torch.cuda.graph(kept[-1], pool=pool):
+                    functools.reduce(
+                        torch.add, (weights[(number + n) % tensors] for n in range(11))
+                    )
         seconds = time.perf_counter() - began
         session.close()
         return seconds / graphs
 
-    return graphs, tensors, paired({m: functools.partial(boot, m) for m in ("off", "on")}, 3)
+    modes = {mode: functools.partial(boot, mode) for mode in (None, "off", "on")}
+    return graphs, tensors, paired(modes, 3)
 
 
 def pieces():
-    """Engines that capture piecewise make thousands of small graphs, beside a large model."""
+    """Engines that capture piecewise make thousands of small graphs, with the collector off."""
     graphs, tensors, seconds = run_ranks(_time_pieces, 1, device="cuda", timeout=600)[0]
+    bare, off, on = (seconds[mode] * 1e3 for mode in (None, "off", "on"))
     yield (
-        f"audit, {graphs} graphs of one node in a shared pool, beside {tensors} tensors: capture "
-        f"takes {seconds['off'] * 1e3:.2f} ms a graph, and the audit adds "
-        f"{(seconds['on'] - seconds['off']) * 1e3:.2f}",
+        f"{graphs} foreign graphs of 10 nodes in one pool, beside {tensors} tensors: torch takes "
+        f"{bare:.2f} ms a graph, a session adds {off - bare:.2f}, and its audit {on - off:.2f}",
         None,
     )

@@ -7,6 +7,7 @@ import all_reduce
 import capture
 import dcp
 import engine_cost
+import growth
 import lifecycle
 import reporting
 import store
@@ -17,6 +18,7 @@ BENCHMARKS = {
     "capture": capture.transaction,
     "audit": capture.audit,
     "pieces": capture.pieces,
+    "growth": growth.collectors,
     "commit": lifecycle.commit,
     "all-reduce": all_reduce.latency,
     "norm": all_reduce.norm,
@@ -37,8 +39,8 @@ def main() -> int:
     names = parser.parse_args().names or list(BENCHMARKS)
     if unknown := set(names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {', '.join(unknown)}")
-    if not (count := torch.cuda.device_count()) and set(names) - {"store", "report"}:
-        parser.error("every benchmark but store and report needs a GPU")
+    if not (count := torch.cuda.device_count()) and set(names) - {"growth", "store", "report"}:
+        parser.error("every benchmark but growth, store and report needs a GPU")
     machine = f"{count} x {torch.cuda.get_device_name()}" if count else "no GPU"
     print(f"{machine}, torch {torch.__version__}")
     is_met = True

@@ -9,6 +9,7 @@ import weakref
 
 import pytest
 import torch
+from collectors import COLLECTORS, collector
 from helpers import (
     are_intact,
     canaries,
@@ -355,13 +356,34 @@ def test_looking_for_tensors_keeps_none_alive():
     try:
         x = torch.ones(7)
         alive, address = weakref.ref(x), x.data_ptr()
-        census.scan_young(0, 1)
-        census.scan_all(on_host=True)
+        census.scan_young()
+        census.scan_unfrozen()
         assert str(census.around(address + 27)) == named(x)
         del x
         assert alive() is None and census.at(address) is None
     finally:
         gc.enable()
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("state", COLLECTORS)
+def test_new_tensors_are_found_among_few_objects_and_no_garbage_is_touched(run, state):
+    @run()
+    def _(me):
+        with collector(state):
+            before, kept = (gc.isenabled(), gc.get_freeze_count() > 10_000), []
+            garbage = Library("cpu")
+            garbage.cycle, alive = garbage, weakref.ref(garbage)
+            del garbage
+            for _ in range(200):
+                kept += ([] for _ in range(50))
+                kept.append(torch.ones(4))
+                assert kept[-1].data_ptr() in [seen.address for seen in census.scan_young()]
+                assert len(gc.get_objects(0)) < 3000
+            assert (gc.isenabled(), gc.get_freeze_count() > 10_000) == before
+            assert gc.isenabled() or alive() is not None
+            gc.collect()
+            assert alive() is None
 
 
 def test_looking_for_tensors_does_not_upset_other_threads():
@@ -377,8 +399,8 @@ def test_looking_for_tensors_does_not_upset_other_threads():
         builder = pool.submit(build_tuples)
         try:
             for _ in range(10):
-                census.scan_all(on_host=False)
-                census.scan_young(0, 1)
+                census.scan_unfrozen()
+                census.scan_young()
         finally:
             done.set()
             sys.setswitchinterval(interval)
@@ -414,6 +436,35 @@ def test_graphs_in_one_pool_each_see_the_tensors_of_their_time(run, device):
         assert [finding.buffer for finding in boot.verify()] == expected
         assert sorted(name for _, name in pins(boot)) == sorted([named(kept), *expected])
         boot.close()
+
+
+@pytest.mark.parametrize("size", ["the same", "smaller", "larger"])
+def test_a_storage_that_is_freed_and_allocated_between_graphs_is_followed(run, device, size):
+    @run()
+    def _(me):
+        pool = torch.cuda.graph_pool_handle() if device == "cuda" else "pool"
+        x, shard = torch.ones(8, device=me.device), torch.ones(256, device=me.device)
+        with session(me) as boot:
+            capture_in(boot, "own", "first", lambda: x.add_(1), pool=pool)
+            shard.untyped_storage().resize_(0)
+            squatter = torch.ones(256, device=me.device) if size == "the same" else None
+            shard.untyped_storage().resize_(
+                {"the same": 1024, "smaller": 800, "larger": 2048}[size]
+            )
+            capture_in(boot, "own", "second", shard[:8].zero_, pool=pool)
+        assert boot.verify() == [] and len(pins(boot)) == 2
+        assert f"at {shard.data_ptr():#x}" in pins(boot)[1][1]
+        del shard, squatter
+        assert kinds(boot.verify()) == ["orphaned"]
+        boot.close()
+
+
+def test_a_storage_that_its_own_capture_resizes_after_use_stops_the_commit(run):
+    @run()
+    def _(me):
+        x = torch.ones(256, device=me.device)
+        with pytest.raises(CaptureAborted, match="has moved"), session(me) as boot:
+            capture_in(boot, "own", "step", lambda: x.add_(1).resize_(4096).shape)
 
 
 def test_odd_tensors_elsewhere_in_the_process_do_no_harm(run):

@@ -1,12 +1,15 @@
 """What the audit reads from real CUDA graphs, and memory that has no tensor."""
 
 import contextlib
+import functools
 import sys
 import types
+from unittest import mock
 
 import launches
 import pytest
 import torch
+from collectors import COLLECTORS, collector
 from helpers import (
     are_intact,
     canaries,
@@ -19,7 +22,8 @@ from helpers import (
 )
 
 from graphlife import CaptureAborted, CaptureSession, StaleGraph, configure_logging
-from graphlife.devices.cuda import native
+from graphlife.audit import census, cuda_survey
+from graphlife.devices.cuda import inspection, native
 from graphlife.devices.cuda.allocator import Blocks
 from graphlife.devices.cuda.driver import call, cu
 
@@ -205,6 +209,10 @@ def test_asking_torch_about_a_pool_does_not_free_the_number_that_names_it(run):
         assert found == [] and after >= before
 
 
+CACHED_SCRATCH = {"TORCH_CUBLAS_WORKSPACE_CACHE": "1"}
+"""From torch 2.15, each call has scratch of its own unless this is set."""
+
+
 class FreesScratchOnReset(torch.cuda.CUDAGraph):
     """Does on every release of torch what graphs do by themselves from 2.12."""
 
@@ -254,7 +262,7 @@ class Matmuls:
 
 @pytest.mark.parametrize("warm", [True, False])
 def test_a_rollback_does_not_take_the_cublas_scratch_that_another_graph_shares(run, warm):
-    @run()
+    @run(env=CACHED_SCRATCH)
     def _(me):
         matmuls = Matmuls(warm=warm)
         with session(me) as boot:
@@ -280,7 +288,7 @@ def test_a_rollback_does_not_take_the_cublas_scratch_that_another_graph_shares(r
 
 @pytest.mark.parametrize("fail", [True, False])
 def test_rescued_scratch_survives_a_failed_capture_and_a_repeated_rollback(run, fail):
-    @run()
+    @run(env=CACHED_SCRATCH)
     def _(me):
         matmuls = Matmuls(warm=True)
         with session(me) as boot:
@@ -300,7 +308,7 @@ def test_rescued_scratch_survives_a_failed_capture_and_a_repeated_rollback(run, 
 
 @pytest.mark.parametrize("warm", [True, False])
 def test_with_bare_torch_a_reset_takes_the_cublas_scratch_that_another_graph_shares(run, warm):
-    @run()
+    @run(env=CACHED_SCRATCH)
     def _(me):
         matmuls = Matmuls(warm=warm)
         first, kept = matmuls.capture("dropped"), matmuls.capture("kept")
@@ -315,7 +323,7 @@ def test_with_bare_torch_a_reset_takes_the_cublas_scratch_that_another_graph_sha
 
 
 def test_cublas_scratch_that_other_code_frees_is_reported(run):
-    @run()
+    @run(env=CACHED_SCRATCH)
     def _(me):
         matmuls = Matmuls(warm=True)
         with session(me) as boot:
@@ -370,3 +378,67 @@ boot.close()
     done = python("-c", program, env=env, timeout=300)
     assert done.stdout.startswith("2.0 [] ['pinned', "), done.stderr
     assert done.stderr.count("the audit") == done.stderr.count("sees only part") == 1
+
+
+def test_a_stream_that_cannot_be_read_is_a_gap_and_not_a_clean_graph(run):
+    @run()
+    def _(me):
+        stream = torch.cuda.Stream().cuda_stream
+        reading = inspection.read_graph(lambda: inspection.capturing_graph(stream))
+        assert reading.gaps == {"the stream was not capturing as its graph was read"}
+
+
+@pytest.mark.parametrize("state", COLLECTORS)
+def test_more_graphs_take_no_more_searches_of_the_heap_or_the_allocator(run, style, state):
+    @run()
+    def _(me):
+        weights, pool = [ones() for _ in range(60)], torch.cuda.graph_pool_handle()
+        inputs, kept, counts = [], [], []
+        with (
+            mock.patch.object(census, "scan_unfrozen", wraps=census.scan_unfrozen) as heap,
+            mock.patch.object(cuda_survey, "Blocks", wraps=Blocks) as listing,
+            collector(state),
+            session(me) as boot,
+        ):
+            for number, weight in enumerate(weights):
+                inputs.append(ones())
+                work = functools.partial(torch.mul, weight, inputs[-1])
+                kept.append(capture_in(boot, style, str(number), work, pool=pool))
+                counts.append((heap.call_count, listing.call_count))
+        assert counts[-1] == counts[5]
+        pinned = {int(r.name.split()[-1], 16) for r in boot.resources if r.kind == "pinned"}
+        assert pinned == {tensor.data_ptr() for tensor in weights + inputs}
+        boot.close()
+
+
+def test_a_generators_state_for_each_graph_takes_no_search_of_the_heap(run):
+    @run()
+    def _(me):
+        x, pool, counts = ones(), torch.cuda.graph_pool_handle(), []
+        with (
+            mock.patch.object(census, "scan_unfrozen", wraps=census.scan_unfrozen) as heap,
+            collector("off"),
+            session(me) as boot,
+        ):
+            for number in range(12):
+                graph, _ = capture_in(boot, "own", str(number), x.uniform_, pool=pool)
+                counts.append(heap.call_count)
+        graph.replay()
+        assert counts[-1] == counts[2] and x.lt(1).all() and boot.verify() == []
+        boot.close()
+
+
+def test_the_second_pool_of_a_graph_lasts_as_long_as_the_graph(run):
+    if not hasattr(torch.cuda.CUDAGraph, "pools"):
+        pytest.skip("needs torch 2.14")
+
+    @run()
+    def _(me):
+        x, out, pool = ones(), ones(), torch.cuda.MemPool()
+        with session(me) as boot, boot.capture("step") as graph, torch.cuda.use_mem_pool(pool):
+            out.copy_(x * 2)
+        del pool
+        torch.cuda.empty_cache()
+        graph.replay()
+        assert out.eq(2).all() and boot.verify() == []
+        boot.close()

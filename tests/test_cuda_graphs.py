@@ -8,6 +8,7 @@ import torch
 from helpers import capture_foreign, capture_in, communicator, declared, names, part, session, total
 
 from graphlife import CaptureSession, ChannelBroken, GraphlifeError, StaleGraph, UsageError
+from graphlife.core.capture import naming
 from graphlife.core.device import resolve
 from graphlife.testing import assert_no_leaks, usage
 
@@ -284,3 +285,77 @@ def test_each_capture_is_an_nvtx_range_even_if_it_fails(run, style):
         label = "step" if style == "own" else "foreign/0"
         assert start.call_args_list[0].args == (f"graphlife capture '{label}' of 'b\\xf8ot'",)
         del kept
+
+
+def test_foreign_graphs_take_the_name_that_is_in_force(run):
+    @run()
+    def _(me):
+        x, kept = torch.zeros(4, device="cuda"), []
+        with session(me) as boot:
+            for name in ("full/8", "piecewise/8", "piecewise/8", "full/8"):
+                with naming(name):
+                    kept.append(capture_foreign(lambda: x.add_(1)))
+            kept.append(capture_foreign(lambda: x.add_(1)))
+        assert [*boot.graphs] == ["full/8", "piecewise/8", "piecewise/8#2", "full/8#2", "foreign/4"]
+        boot.close()
+
+
+def test_a_capture_that_is_ended_in_two_steps_is_recorded_and_audited(run):
+    if not hasattr(torch.cuda.CUDAGraph, "capture_end_pre"):
+        pytest.skip("needs torch 2.14")
+
+    @run()
+    def _(me):
+        x, graph = torch.zeros(4, device="cuda"), torch.cuda.CUDAGraph()
+        with session(me) as boot, torch.cuda.stream(torch.cuda.Stream()):
+            graph.capture_begin()
+            x.add_(1)
+            graph.capture_end_pre()
+            graph.instantiate()
+            graph.capture_end_post()
+        graph.replay()
+        assert x.tolist() == [1] * 4
+        assert [resource.kind for resource in boot.resources] == ["pinned", "graph"]
+        boot.close()
+
+
+def test_torchs_own_exit_runs_after_an_error_in_its_block(run):
+    @run()
+    def _(me):
+        x, block, stream = (
+            torch.zeros(4, device="cuda"),
+            torch.cuda.graph,
+            torch.cuda.current_stream(),
+        )
+        with (
+            mock.patch.object(
+                block, "__exit__", autospec=True, side_effect=block.__exit__
+            ) as leave,
+            session(me) as boot,
+            pytest.raises(ZeroDivisionError),
+        ):
+            capture_foreign(lambda: x.add_(1).shape[0] / 0)
+        assert (leave.call_count, boot.resources, torch.cuda.current_stream()) == (1, [], stream)
+
+
+@pytest.mark.alone
+def test_the_ledger_counts_what_the_driver_takes_for_graphs(run, style):
+    @run()
+    def _(me):
+        x, kept = torch.zeros(4, device="cuda"), []
+
+        def work():
+            for _ in range(1000):
+                x.add_(1)
+
+        kept.append(capture_foreign(work))
+        free = torch.cuda.mem_get_info()[0]
+        with session(me) as boot:
+            kept += (capture_in(boot, style, str(number), work) for number in range(30))
+        for graph in boot.graphs.values():
+            graph.replay()
+        torch.cuda.synchronize()
+        taken = free - torch.cuda.mem_get_info()[0]
+        counted = sum(resource.nbytes for resource in declared(boot.resources))
+        assert taken > 16 << 20 and counted == pytest.approx(taken, rel=0.1)
+        boot.close()

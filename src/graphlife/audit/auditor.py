@@ -140,10 +140,10 @@ class Auditor:
         return [*examine(_within(owner)), *leftovers.findings(owner), *losses]
 
     def veto(self, owner: Owner) -> Finding | None:
-        """Other owners' graphs are looked at too, but refusing this commit would not mend them."""
+        """The outermost commit looks at all graphs, but is refused only for its own."""
         with _harmless(owner, f"the commit of {owner.name!r}"):
             is_kept = not any(outer.is_disposable for outer in owner.lineage())
-            if examine(footprint.live()) and is_kept:
+            if examine(_within(owner) if owner.parent else footprint.live()) and is_kept:
                 for finding in filter(footprint.is_fatal, examine(_within(owner))):
                     footprint.blame(finding)
                     return finding
@@ -176,7 +176,8 @@ class Auditor:
 
 
 def _within(owner: Owner) -> list[Footprint]:
-    return [other for other in footprint.live() if owner in other.owner.lineage()]
+    graphs = (graph for inner in owner.tree() for graph, _ in list(inner.graphs.values()))
+    return [found for graph in graphs if (found := footprint.of(graph))]
 
 
 def _workspaces(owner: Owner, entries: list[Entry]) -> list[leftovers.Made]:

@@ -1,4 +1,8 @@
-"""Finds the tensor behind an address. torch cannot say, so the collector's lists are searched."""
+"""Finds the tensor behind an address. torch cannot say, so the collector's lists are searched.
+
+New objects are in the collector's generation 0, which `scan_young` reads and keeps short. So a
+capture pays for the objects made since the last one, and not for the size of the heap.
+"""
 
 import collections
 import contextlib
@@ -7,21 +11,38 @@ import gc
 import itertools
 import operator
 from collections.abc import Callable, Iterator
+from gc import collect  # by name, since vLLM replaces the module's attribute while it captures
 from typing import Any
 
 import torch
 
+from graphlife import _torch_graphs as compat
+from graphlife.core import collector
 from graphlife.core.classes import with_subclasses
 from graphlife.devices.cpu.recording import is_alias
-from graphlife.devices.storages import Sighting
+from graphlife.devices.storages import Sighting, address_of
 
-_ANCIENT = type(torch.ops)  # its one object is older than any tensor
+_MOST_YOUNG = {False: 200, True: 2500}
+"""How long generation 0 may get, by whether the collector is on. Its own limit is 700 to 2,000."""
+
+
+class _Marker:
+    """Ages with the objects that are made after it, and so tells which generation has them."""
+
+
+_ANCIENT: object = torch.ops  # older than any tensor
+_MARKERS = (_Marker, type(_ANCIENT))
+
+_META = torch.device("meta")
 
 _seen: dict[int, Sighting] = {}
+_last_scan = _Marker()
+_gap: object | None = _ANCIENT
+"""The marker from which on some objects have aged without being scanned."""
 
 
 def at(address: int) -> Sighting | None:
-    """The storage that was seen to start at ``address``, if it still does."""
+    """Return the storage that was seen to start at ``address``, if it still does."""
     seen = _seen.get(address)
     return seen if seen is not None and seen.is_current() else None
 
@@ -31,31 +52,61 @@ def around(address: int) -> Sighting | None:
     return at(address) or next((seen for seen in inside if seen.is_current()), None)
 
 
-def scan_young(*generations: int) -> list[Sighting]:
-    """Quick, but it misses a new storage that an old tensor has taken."""
-    return _note(_select(*generations), on_host=True)
+def has_gap() -> bool:
+    """Return whether some tensors may never have been scanned."""
+    return _gap is not None
 
 
-def scan_all(*, on_host: bool) -> None:
-    """Takes tens of milliseconds. Storages on the CPU are looked at only if ``on_host``."""
-    found = _select(None)
-    if not any(type(candidate) is _ANCIENT for candidate in found):
-        # Engines freeze the collector, which hides their weights. There is no way to look without
-        # also freezing what is alive now.
-        gc.unfreeze()
-        try:
-            found = _select(None)
-        finally:
-            gc.freeze()
-    for address in [address for address, seen in list(_seen.items()) if seen.reference() is None]:
-        _seen.pop(address, None)
-    _note(found, on_host=on_host)
+def scan_young() -> list[Sighting]:
+    """Return the storages that are new since the last scan, unless only old tensors have them."""
+    global _last_scan, _gap
+    is_long = gc.get_count()[0] > _MOST_YOUNG[collector.is_enabled()]
+    found, markers = _select(0, promote=is_long)
+    if _last_scan not in markers:  # the collector has run, or the program has frozen it
+        older, markers = _select(1)
+        found += older
+        if _last_scan not in markers and _gap is None:
+            _gap = _last_scan
+    _last_scan = _Marker()
+    return _note(found)
+
+
+def scan_unfrozen() -> list[Sighting]:
+    """Scan all but frozen objects. That takes tens of milliseconds, unless most are frozen."""
+    global _gap
+    found, markers = _select(None)
+    if _ANCIENT in markers or _gap in markers:
+        _gap = None
+    return _note(found)
+
+
+def scan_frozen() -> list[Sighting]:
+    """Scan what ``gc.freeze()`` hides, such as an engine's weights. All else is frozen too."""
+    global _last_scan, _gap
+    if gc.get_freeze_count() < 10_000:  # Python freezes a few hundred objects of its own
+        return []
+    gc.unfreeze()
+    try:
+        found, _ = _select(None)
+    finally:
+        gc.freeze()
+    _last_scan, _gap = _Marker(), None
+    return _note(found)
+
+
+def follow_moves() -> list[Sighting]:
+    """Return the known storages that have been resized, as they are now. Forget the dead."""
+    outdated = [seen for seen in list(_seen.values()) if not seen.is_current()]
+    for seen in outdated:
+        _seen.pop(seen.address, None)
+    storages = (seen.reference() for seen in outdated)
+    return _note([storage for storage in storages if storage is not None])
 
 
 def names(storage: torch.UntypedStorage) -> list[str]:
-    """The attributes, globals and keys under which the program keeps tensors of ``storage``."""
-    with torch._C.DisableTorchFunction():
-        pairs = _storages(_select(None))
+    """Return the attributes, globals and keys under which the program keeps ``storage``."""
+    with compat.without_torch_function():
+        pairs = _storages(_select(None)[0])
         users = [tensor for theirs, tensor in pairs if theirs is storage and tensor is not None]
     tensors = {id(tensor): tensor for tensor in users if not is_alias(tensor)}
     found = set()
@@ -66,54 +117,59 @@ def names(storage: torch.UntypedStorage) -> list[str]:
     return sorted(found)
 
 
-def _select(*generations: int | None) -> list[Any]:
-    """Tensors and storages, told by ``type``: ``isinstance`` would wake lazy modules and proxies.
+def _select(generation: int | None, *, promote: bool = False) -> tuple[list[Any], list[object]]:
+    """Return a generation's tensors and storages, and its markers.
 
-    The lists hold tuples that other threads are still building, and those threads fail if they go
-    on meanwhile. So the lists are made, read and dropped within one call that runs no bytecode.
+    They are told by ``type``, since ``isinstance`` would wake lazy modules and proxies. The list
+    holds tuples that other threads are still building, and those threads fail if they go on
+    meanwhile. So it is made, read and dropped within one call that runs no bytecode.
+
+    Args:
+        promote: Move generation 0 into generation 1. A collection does that, and frees nothing,
+            since the list refers to all that it looks at.
     """
-    classes = with_subclasses(torch.Tensor, torch.UntypedStorage)
+    wanted = {*_MARKERS, *with_subclasses(torch.Tensor, torch.UntypedStorage)}
     lists: list[list[Any]] = []
     found: list[Any] = []
-    objects, again = (itertools.chain.from_iterable(lists) for _ in range(2))
-    is_wanted = map({_ANCIENT, *classes}.__contains__, map(type, again))
+    objects, again = itertools.chain.from_iterable(lists), itertools.chain.from_iterable(lists)
+    is_wanted = map(wanted.__contains__, map(type, again))
     steps: tuple[Callable[[], object], ...] = (
-        functools.partial(lists.extend, map(gc.get_objects, generations)),
+        functools.partial(lists.extend, map(gc.get_objects, [generation])),
         functools.partial(found.extend, itertools.compress(objects, is_wanted)),
         functools.partial(next, again, None),  # an iterator keeps its list until it has run out
+        functools.partial(collect, 0) if promote else tuple,
         lists.clear,
     )
     collections.deque(map(operator.call, steps), maxlen=0)
-    return found
+    markers = [each for each in found if type(each) in _MARKERS]
+    return [each for each in found if type(each) not in _MARKERS], markers
 
 
 def _storages(found: list[Any]) -> Iterator[tuple[torch.UntypedStorage, torch.Tensor | None]]:
     for candidate in found:
         if issubclass(type(candidate), torch.UntypedStorage):
             yield candidate, None
-        elif type(candidate) is not _ANCIENT:
-            with contextlib.suppress(RuntimeError):  # sparse and batched tensors have no storage
-                yield torch._C.TensorBase.untyped_storage(candidate), candidate
-
-
-def _note(found: list[Any], *, on_host: bool) -> list[Sighting]:
-    places = ("cuda", "cpu") if on_host else ("cuda",)
-    noted: dict[int, Sighting] = {}
-    best: dict[int, tuple[bool, int]] = {}
-    with torch._C.DisableTorchFunction():
-        for storage, tensor in _storages(found):
-            if storage.device.type not in places:
-                continue
+        else:
             try:
-                seen = Sighting.of(storage, tensor)
-            except RuntimeError:  # a wrapper with no memory of its own
+                yield compat.storage_of(candidate), candidate
+            except RuntimeError:  # sparse and batched tensors have no storage
+                continue
+
+
+def _note(found: list[Any]) -> list[Sighting]:
+    """Remember these tensors' storages, and return those that were not known."""
+    new: dict[int, tuple[tuple[bool, int], Sighting]] = {}
+    with compat.without_torch_function():
+        for storage, tensor in _storages(found):
+            if storage.device == _META or not (address := address_of(storage)):
                 continue
             # An owner comes before an alias made from its address, and a whole before a slice.
-            merit = seen.is_owner, 0 if tensor is None else tensor.nbytes
-            if seen.nbytes and merit > best.get(seen.address, (False, -1)):
-                noted[seen.address], best[seen.address] = seen, merit
-    for address, seen in noted.items():
-        known = at(address)
-        if known is None or (seen.is_owner and known.reference() is not seen.reference()):
-            _seen[address] = seen
-    return list(noted.values())
+            is_owner = storage.resizable()
+            if (known := at(address)) and (not is_owner or known.reference() is storage):
+                continue
+            merit = is_owner, 0 if tensor is None else tensor.nbytes
+            if storage.nbytes() and (address not in new or merit > new[address][0]):
+                new[address] = merit, Sighting.of(storage, tensor)
+    sightings = [seen for _, seen in new.values()]
+    _seen.update((seen.address, seen) for seen in sightings)
+    return sightings

@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterable
-from typing import Protocol, cast
+from typing import cast
 
 import torch
 
+from graphlife import _torch_graphs as compat
 from graphlife.audit import census
 from graphlife.audit.cuda_contents import losses
 from graphlife.audit.cuda_slumber import Slumber
@@ -16,8 +17,10 @@ from graphlife.audit.targets import Moment, Pinned, Target, Traced
 from graphlife.core.capture import Capture
 from graphlife.core.ledger import ResourceInfo
 from graphlife.devices.cuda import allocator, memory, native
-from graphlife.devices.cuda.allocator import DEFAULT_POOL, Block, Blocks, Pool
-from graphlife.devices.cuda.inspection import Reading, read_capture
+from graphlife.devices.cuda.allocator import DEFAULT_POOL, Block, Blocks, Pool, Segments
+from graphlife.devices.cuda.inspection import Reading, read_graph
+from graphlife.devices.cuda.memory import Allocation
+from graphlife.devices.cuda.recording import CudaRecording
 from graphlife.devices.storages import Sighting
 from graphlife.resources import holds
 
@@ -29,113 +32,116 @@ _shared_pools: set[Pool] = set()
 """Those that were passed to a capture, as opposed to a ``MemPool`` for tensors alone."""
 
 
-class _CudaRecording(Protocol):
-    stream: torch.cuda.Stream
-    nbytes: int
-    pool: Pool | None
-    """Of a graph that has a pool to itself, known only once the capture has ended."""
-
-
 class Trace:
     """Starts with the capture, so that a tensor which is dropped during it can still be pinned."""
 
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
-        self._recording = cast(_CudaRecording, capture.recording)
+        self._recording = recording = cast(CudaRecording, capture.recording)
         self._reading = Reading()
-        self._traced = Traced()
+        self._traced = Traced(is_pooled=_is_pooled)
         self._survey = Survey.of(capture.owner)
-        pool = self._recording.pool
-        self._pool_before = Blocks(pool) if pool else None
-        own = [b for b in self._pool_before.all if b.is_active] if self._pool_before else []
-        _shared_pools.update([pool] if pool else [])
-        self._older = {block.address for block in own}
+        _shared_pools.update([recording.pool] if recording.pool else [])
         # Holding them costs no memory, since a capture allocates only from its own pool.
-        self._held = self._survey.refresh(capture.owner.device.name.index, pool, own)
-        self._before = self._survey.blocks
+        self._held = self._survey.begin(recording.pool, recording.usage)
         native.clear_stack()
 
     def read(self) -> None:
-        self._reading = read_capture(self._recording.stream.cuda_stream)
+        self._reading = read_graph(self._recording.raw_graph)
         self._capture.nccl_words = self._reading.nccl_words()
 
     def settle(self) -> Traced:
-        traced, pool = self._traced, self._recording.pool
+        traced, survey, recording = self._traced, self._survey, self._recording
+        pool = cast(Pool, recording.pool)
         traced.nodes, traced.gaps, traced.pools = self._reading.nodes, self._reading.gaps, {pool}
+        traced.witness = functools.partial(_witness, self._reading)
         if not allocator.is_readable():
             traced.gaps.add("this allocator backend does not list its blocks")
-        # Only its extent matters here, and most graphs fit into what a shared pool already has.
-        own = Blocks(pool) if self._recording.nbytes or not self._pool_before else self._pool_before
-        traced.outputs = self._outputs(own)
-        traced.witness = functools.partial(_witness, self._reading)
+        own = survey.segments(pool, recording.usage)
+        traced.outputs = survey.end(own, recording.usage)
 
-        blocks: dict[Block, None] = {}
+        tensors: dict[int, Sighting] = {}
+        unowned: dict[Block, None] = {}
         others = []
-        for address in sorted(self._reading.addresses() - self._survey.padding):
-            block = self._before.at(address)
-            if block is not None and block.is_active and block.pool != pool:
+        for address in sorted(self._reading.addresses() - survey.padding):
+            if address in own:
+                continue
+            if seen := survey.tensor_at(address, own):
+                tensors[seen.address] = seen
+            elif block := survey.unowned.at(address):
                 if address < block.address + block.requested:
-                    blocks[block] = None
-            elif own.at(address) is None and address not in memory.OURS:
+                    unowned[block] = None
+            elif address not in memory.OURS:
                 others.append(address)
-        self._attribute_blocks([*blocks, *self._attribute_others(others)])
+        self._pin(tensors.values())
+        if unowned:
+            self._attribute_blocks(unowned, search=True)
+        if others:
+            self._attribute_others(others)
         return traced
 
     def abandon(self) -> Traced:
-        now, pool = Blocks(), self._recording.pool
-        new = {block.pool for block in now.all} - {block.pool for block in self._before.all}
-        pools = {pool} if pool else new - {DEFAULT_POOL}
-        outputs = [seen for each in pools for seen in self._outputs(Blocks(each))]
-        return Traced(outputs=outputs, pools=pools)
+        young = census.scan_young()
+        pool = self._recording.pool
+        if pool is None:  # torch tells a graph's own pool only after a capture that ended well
+            blocks, stream = Blocks(), self._recording.stream.cuda_stream
+            made = (b.pool for b in blocks.all if b.stream == stream and b.pool[0])
+            pool = max(made, default=None)
+        if pool is None:
+            return Traced()
+        own = Segments(pool)
+        return Traced(outputs=[seen for seen in young if seen.address in own], pools={pool})
 
-    def _outputs(self, own: Blocks) -> list[Sighting]:
-        """The collector has been off, so all that the capture made is in its first generation."""
-        young = census.scan_young(0)
-        return [seen for seen in young if own.at(seen.address) and seen.address not in self._older]
-
-    def _attribute_blocks(self, blocks: list[Block]) -> None:
-        known = self._survey.tensors
-        tensors = {block: known[block] for block in blocks if block in known}
-        tensors |= self._survey.find([block for block in blocks if block not in known], owner_of)
+    def _attribute_blocks(self, blocks: Collection[Block], *, search: bool) -> list[Block]:
+        """Pin the tensors of these blocks, and return the blocks that have none."""
+        tensors = self._survey.find(blocks, owner_of, search=search)
         self._pin(tensors.values())
-        for block in blocks:
-            if block in tensors and _is_a_graphs(block.pool):
-                self._traced.pooled.add(block.address)
-            elif block not in tensors and not self._keep_pool(block):
+        rest = [block for block in blocks if block not in tensors]
+        for block in rest:
+            if not self._keep_pool(block):
                 self._use_unpinned(TorchBlock(block))
+        return rest
 
-    def _attribute_others(self, addresses: list[int]) -> list[Block]:
-        """Deal with what was in no used block at the start. Returns the blocks made since."""
-        known = memory.allocations(addresses)
+    def _attribute_others(self, addresses: list[int]) -> None:
+        """Deal with the words that lay in no used block of torch's as the capture began."""
+        survey, known = self._survey, memory.allocations(addresses)
         unknown = set(addresses) - known.keys()
         pageable = sorted(unknown & self._reading.operands.keys())
-        self._survey.padding.update(a for a in unknown.difference(pageable) if a % _ALIGNMENT)
-        now = Blocks() if known else self._before
-        blocks: dict[Block, None] = {}
-        foreign = []
-        for address in known:
-            if (block := now.at(address)) is None:
-                foreign.append(address)
-            elif block.pool == self._recording.pool:  # it grew by no more than was freed meanwhile
-                continue
+        survey.padding.update(a for a in unknown.difference(pageable) if a % _ALIGNMENT)
+        blocks = None if survey.foreign.issuperset(known.values()) else survey.blocks()
+        new: dict[Block, None] = {}
+        foreign = {}
+        for address, allocation in known.items():
+            if blocks is None or not (block := blocks.at(address)):
+                foreign[address] = allocation
             elif block.is_active:
                 if address < block.address + block.requested:
-                    blocks[block] = None
+                    new[block] = None
             elif not self._keep_pool(block):
-                self._use_free(address, block)
+                self._use_free(address, block, blocks)
+        # A tensor that was made during the capture is young, and so has been scanned.
+        if new:
+            survey.add_unowned(self._attribute_blocks(new, search=census.has_gap()))
+        if foreign or pageable:
+            self._attribute_foreign(foreign, pageable)
 
-        tensors = self._survey.find([*foreign, *pageable], census.around, on_host=True)
+    def _attribute_foreign(self, foreign: dict[int, Allocation], pageable: list[int]) -> None:
+        """Deal with memory that is not the caching allocator's, such as NCCL's or the host's."""
+        self._survey.foreign.update(foreign.values())
+        is_copied = pageable or not self._reading.operands.keys().isdisjoint(foreign)
+        search = bool(is_copied) or census.has_gap()
+        starts = {a: foreign[a].address if a in foreign else a for a in (*foreign, *pageable)}
+        tensors = self._survey.find_foreign(starts, search=search)
         self._pin(tensors.values())
-        for allocation in {known[address] for address in foreign if address not in tensors}:
+        for allocation in {foreign[address] for address in foreign if address not in tensors}:
             self._use_unpinned(DriverMemory.of(allocation))
         aliased = (a for a in foreign if a in tensors and not tensors[a].is_owner)
-        self._traced.uses.update(DriverMemory.of(known[address]) for address in aliased)
+        self._traced.uses.update(DriverMemory.of(foreign[address]) for address in aliased)
         self._traced.unattributed += (
             f"memory at {address:#x} that the driver does not know, in memcpy"
             for address in pageable
             if address not in tensors
         )
-        return list(blocks)
 
     def _pin(self, sightings: Iterable[Sighting]) -> None:
         self._traced.uses.update(map(Pinned, holds.pin(self._capture, sightings)))
@@ -144,10 +150,10 @@ class Trace:
         self._traced.uses.add(target)
         self._traced.unattributed.append(target.describe(Moment()))
 
-    def _use_free(self, address: int, block: Block) -> None:
+    def _use_free(self, address: int, block: Block, blocks: Blocks) -> None:
         """A word that points at free memory is usually padding, or marks the end of a tensor."""
         is_pointer = self._reading.witness(address, 1).is_certain
-        previous = self._before.at(address - 1)
+        previous = blocks.at(address - 1)
         is_end = previous is not None and previous.is_active
         if address in self._reading.operands or (is_pointer and not is_end):
             self._traced.uses.add(TorchBlock(block._replace(address=address)))
@@ -156,9 +162,12 @@ class Trace:
         """Keep another graph's pool, where cuBLAS may have put the scratch for this stream."""
         capture, pool = self._capture, block.pool
         key = capture.owner, pool
+        if pool in self._recording.other_pools:  # torch keeps it for as long as the graph
+            self._traced.borrowed.add(pool)
+            return True
         with holds.lock:
             if (hold := holds.find(key)) is None:
-                let_go = _is_a_graphs(pool) and allocator.keep_pool(block.device, pool)
+                let_go = _is_a_graphs(pool) and compat.retain_pool(block.device, pool)
                 if not let_go:
                     return False
                 info = ResourceInfo(holds.PINNED, f"pool {pool}", bytes_in([pool]), key[0].name)
@@ -208,6 +217,11 @@ def _is_a_graphs(pool: Pool) -> bool:
     if pool == DEFAULT_POOL:
         return False
     return bool(pool[0]) or pool in _shared_pools
+
+
+def _is_pooled(address: int) -> bool:
+    block = Blocks().at(address)
+    return block is not None and _is_a_graphs(block.pool)
 
 
 def _witness(reading: Reading, target: Target) -> tuple[str, bool]:

@@ -1,87 +1,217 @@
-"""What one transaction knows of the memory outside its graphs."""
+"""An index of GPU memory, which one outermost ``CaptureSession`` keeps from capture to capture."""
 
+import bisect
 import operator
 import weakref
-from collections.abc import Callable, Collection, Hashable
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, TypeVar
 
 import torch
 
 from graphlife.audit import census
 from graphlife.core.owner import Owner
-from graphlife.devices.cuda import allocator
-from graphlife.devices.cuda.allocator import Block, Blocks, Pool
-from graphlife.devices.storages import Sighting
+from graphlife.devices.cuda.allocator import Block, Blocks, Pool, Segments, Usage
+from graphlife.devices.cuda.memory import Allocation
+from graphlife.devices.storages import Sighting, address_of
+
+_Key = TypeVar("_Key")
 
 _surveys: weakref.WeakKeyDictionary[Owner, "Survey"] = weakref.WeakKeyDictionary()
 
 
-class Survey:
-    """Lets a capture skip what an earlier one has asked, since engines capture thousands.
+class StorageIndex:
+    """Storages that own GPU memory, sorted by address and held weakly.
 
     Attributes:
-        blocks: The allocator's, as the latest capture began. Those of its own pool may be older.
-        tensors: What owns the blocks outside that pool, where that is known.
+        nbytes: Of them all, as they were seen.
+    """
+
+    def __init__(self, sightings: Iterable[Sighting] = ()) -> None:
+        self._sightings = sorted(sightings, key=lambda seen: seen.address)
+        self._starts = [seen.address for seen in self._sightings]
+        self._references = [seen.reference for seen in self._sightings]
+        self.nbytes = sum(seen.nbytes for seen in self._sightings)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def add(self, seen: Sighting) -> None:
+        position = bisect.bisect(self._starts, seen.address)
+        self._sightings.insert(position, seen)
+        self._starts.insert(position, seen.address)
+        self._references.insert(position, seen.reference)
+        self.nbytes += seen.nbytes
+
+    def around(self, address: int) -> Sighting | None:
+        if position := bisect.bisect(self._starts, address):
+            seen = self._sightings[position - 1]
+            if address < seen.address + seen.nbytes:
+                return seen
+        return None
+
+    def hold(self) -> list[Any]:
+        """Forget the storages that are gone, and return the rest."""
+        storages = [*map(operator.call, self._references)]
+        if None in storages:
+            for position in reversed([n for n, each in enumerate(storages) if each is None]):
+                self.nbytes -= self._sightings[position].nbytes
+                for column in (storages, self._sightings, self._starts, self._references):
+                    del column[position]
+        return storages
+
+    def is_in_place(self) -> bool:
+        try:
+            return [*map(torch.UntypedStorage.data_ptr, self.hold())] == self._starts
+        except RuntimeError:  # torch will not give the address of a compiled graph's old output
+            return False
+
+
+class Survey:
+    """Follows the allocator without asking it for its blocks at each capture.
+
+    New tensors come from the census. The allocator's totals, less those of the known tensors, then
+    tell whether any other block has come or gone. Only that makes the survey start over.
+
+    Attributes:
+        unowned: The used blocks outside the capture's pool for which no tensor is known.
         padding: Words that the driver does not know, and at which no allocation can start.
+        foreign: The driver's allocations that are not torch's.
     """
 
     def __init__(self) -> None:
-        self.blocks: Blocks
-        self.tensors: dict[Block, Sighting] = {}
+        self.unowned = Blocks.of([])
         self.padding: set[int] = set()
-        self._tensorless: set[Hashable] = set()
-        self._totals: tuple[object, ...] | None = None
-        self._references: list[weakref.ref[torch.UntypedStorage]] = []
-        self._addresses: list[int] = []
+        self.foreign: set[Allocation] = set()
+        self._pool: Pool | None = None
+        self._outside = StorageIndex()
+        self._inside: dict[weakref.ref[torch.UntypedStorage], int] = {}  # with their bytes
+        self._remainder: tuple[int, int] | None = None
+        self._segments: tuple[object, Segments] | None = None
+        self._blocks: Blocks | None = None
+        self._has_begun = False
+        self._searched: set[object] = set()
 
     @classmethod
     def of(cls, owner: Owner) -> "Survey":
         return _surveys.get(owner.root) or _surveys.setdefault(owner.root, cls())
 
-    def refresh(self, index: int, pool: Pool | None, own: list[Block]) -> list[Any]:
-        """Bring it up to date for a capture into ``pool``, which has the used blocks ``own``.
+    def begin(self, pool: Pool | None, usage: Usage) -> list[Any]:
+        """Catch up as a capture into ``pool`` begins, and return the storages outside it."""
+        self._add_outside(census.scan_young())
+        known, held = len(self._outside), self._outside.hold()
+        if len(held) < known:
+            self._blocks = None
+        if pool != self._pool or self._remainder_of(usage) != self._remainder:
+            self._start_over(pool, usage)
+            held = self._outside.hold()
+        return held
 
-        Returns the storages of `tensors`.
-        """
-        count, nbytes = allocator.in_use(index)
-        totals = index, pool, count - len(own), nbytes - sum(block.size for block in own)
-        storages = [*map(operator.call, self._references)]
-        if totals == self._totals and self._are_in_place(storages):
-            return storages
-        is_first, self._totals, self.blocks = self._totals is None, totals, Blocks()
-        outside = [block for block in self.blocks.all if block.is_active and block.pool != pool]
-        self.tensors = self.find(outside, owner_of, search=is_first)
-        self._references = [seen.reference for seen in self.tensors.values()]
-        self._addresses = [seen.address for seen in self.tensors.values()]
-        return [*map(operator.call, self._references)]
+    def end(self, own: Segments, usage: Usage) -> list[Sighting]:
+        """Catch up as that capture ends, and return the storages that it made in ``own``."""
+        young = census.scan_young()
+        outputs = [seen for seen in young if seen.address in own]
+        if self._pool is not None:
+            self._add_inside(outputs)
+            young = [seen for seen in young if seen.address not in own]
+        self._add_outside(young)
+        if (remainder := self._remainder_of(usage)) != self._remainder:
+            self._blocks = None
+            # More blocks are usual: from torch 2.12, a graph has its own for the generator.
+            if self._remainder is not None and remainder[0] > self._remainder[0]:
+                self._remainder = remainder
+        return outputs
+
+    def segments(self, pool: Pool, usage: Usage) -> Segments:
+        """Return the memory of ``pool``. Most graphs fit into what a shared one already has."""
+        key = pool, usage.turnover
+        if self._segments is None or self._segments[0] != key:
+            self._segments, self._blocks = (key, Segments(pool)), None
+        return self._segments[1]
+
+    def tensor_at(self, address: int, own: Segments) -> Sighting | None:
+        """Return the storage that had ``address`` as the capture into ``own`` began."""
+        seen = self._outside.around(address)
+        if seen is None or seen.is_current():
+            return seen
+        storage = seen.reference()
+        if storage is not None and (not storage.nbytes() or (address_of(storage) or 0) in own):
+            return seen  # the capture itself has resized it
+        self._remainder = self._blocks = None  # it had moved, and kept its size
+        return None
+
+    def blocks(self) -> Blocks:
+        """Return the allocator's blocks. Those of the capture's own pool may be out of date."""
+        if self._blocks is None or not self._outside.is_in_place():
+            self._blocks = Blocks()
+        return self._blocks
+
+    def add_unowned(self, blocks: list[Block]) -> None:
+        """Remember blocks that a capture has made with no tensor, so that none looks for one."""
+        self._searched.update(blocks)
+        self.unowned = Blocks.of([*self.unowned.all, *blocks])
 
     def find(
         self,
-        wanted: Collection[Any],
-        look_up: Callable[[Any], Sighting | None],
+        wanted: Collection[_Key],
+        look_up: Callable[[_Key], Sighting | None],
         *,
-        search: bool = True,
-        on_host: bool = False,
-    ) -> dict[Any, Sighting]:
-        """Look among the known tensors, then the young, and then, if ``search``, among all."""
-        found = {key: look_up(key) for key in wanted}
-        scans: list[Callable[[], object]] = [lambda: census.scan_young(0, 1)]
+        search: bool,
+    ) -> dict[_Key, Sighting]:
+        """Look among the known tensors, and then, once for each key, in the whole heap."""
+        found = {key: seen for key in wanted if (seen := look_up(key))}
+        heap = (census.scan_unfrozen, census.scan_frozen) if search else ()
+        for scan in (census.follow_moves, *heap):
+            if missing := [k for k in wanted if k not in found and k not in self._searched]:
+                if scan():
+                    self._remainder = None
+                found.update((key, seen) for key in missing if (seen := look_up(key)))
         if search:
-            scans.append(lambda: census.scan_all(on_host=on_host))
-        for scan in scans:
-            missing = [key for key, seen in found.items() if seen is None]
-            if not self._tensorless.issuperset(missing):
-                scan()
-                found.update((key, look_up(key)) for key in missing)
-        if search:
-            self._tensorless.update(key for key, seen in found.items() if seen is None)
-        return {key: seen for key, seen in found.items() if seen is not None}
+            self._searched.update(key for key in wanted if key not in found)
+        return found
 
-    def _are_in_place(self, storages: list[Any]) -> bool:
-        try:
-            return [*map(torch.UntypedStorage.data_ptr, storages)] == self._addresses
-        except (TypeError, RuntimeError):  # one is gone, or torch will not give its address
-            return False
+    def find_foreign(self, starts: dict[int, int], *, search: bool) -> dict[int, Sighting]:
+        """Return the tensors at addresses outside torch's blocks, given their allocations' starts.
+
+        NCCL's addresses are in every graph, so each gets the slow look only once.
+        """
+
+        def look_up(address: int) -> Sighting | None:
+            seen = census.at(address) or census.at(starts[address])
+            if seen is not None and address < seen.address + seen.nbytes:
+                return seen
+            return None if address in self._searched else census.around(address)
+
+        found = self.find(starts, look_up, search=search)
+        self._searched.update(starts.keys() - found.keys())
+        return found
+
+    def _start_over(self, pool: Pool | None, usage: Usage) -> None:
+        is_first, self._has_begun = not self._has_begun, True
+        self._pool, self._blocks, self._inside = pool, Blocks(), {}
+        used = [block for block in self._blocks.all if block.is_active]
+        outside = [block for block in used if block.pool != pool]
+        owners = self.find(outside, owner_of, search=is_first)
+        self._outside = StorageIndex(owners.values())
+        self.unowned = Blocks.of(block for block in outside if block not in owners)
+        self._add_inside(filter(None, (owner_of(block) for block in used if block.pool == pool)))
+        self._remainder = self._remainder_of(usage)
+
+    def _add_outside(self, sightings: list[Sighting]) -> None:
+        for seen in sightings:
+            if seen.is_owner and seen.is_cuda:
+                self._outside.add(seen)
+                self._blocks = None
+
+    def _add_inside(self, sightings: Iterable[Sighting]) -> None:
+        for seen in sightings:
+            if seen.is_owner and (storage := seen.reference()) is not None:
+                self._inside[weakref.ref(storage, self._inside.pop)] = seen.nbytes
+
+    def _remainder_of(self, usage: Usage) -> tuple[int, int]:
+        """Return the count and bytes of the used blocks that no known tensor accounts for."""
+        count = len(self._outside) + len(self._inside)
+        nbytes = self._outside.nbytes + sum(self._inside.values())
+        return usage.blocks - count, usage.requested - nbytes
 
 
 def owner_of(block: Block) -> Sighting | None:

@@ -10,7 +10,7 @@ from graphlife.core import events
 from graphlife.core.auditing import Finding, Kind, Mode
 from graphlife.core.capture import Capture
 from graphlife.core.errors import StaleGraph
-from graphlife.core.graph import ALWAYS
+from graphlife.core.graph import ALWAYS, Graph
 
 _STORIES: dict[Kind, str] = {
     "freed": "which has been freed. Keep it for as long as the graph, or capture the graph again",
@@ -36,11 +36,15 @@ class Observer(Protocol):
 observers: list[Observer] = []
 disarmed: set["Footprint"] = set()
 """Watched graphs whose next replay is not checked."""
-_live: dict[int, "Footprint"] = {}
+_live: dict[Graph, "Footprint"] = {}
 
 
 def live() -> list["Footprint"]:
     return list(_live.copy().values())  # a finaliser may end one at any time
+
+
+def of(graph: Graph) -> "Footprint | None":
+    return _live.get(graph)
 
 
 def is_dangling(finding: Finding) -> bool:
@@ -80,7 +84,7 @@ class Footprint:
         self.on_end = capture.on_end
         self.nodes = traced.nodes
         self.uses = traced.uses
-        self._pooled = traced.pooled
+        self._is_pooled = traced.is_pooled
         self._witness = traced.witness
         self.pools = traced.pools
         self.borrowed = traced.borrowed
@@ -90,7 +94,7 @@ class Footprint:
         self._is_strict = self.owner.audit is Mode.STRICT
         self._alarm = (ALWAYS, self._before_replay)
         self._findings: dict[tuple[Target, Kind], Finding] = {}
-        _live[id(self)] = self
+        _live[self.graph] = self
         self.on_end.insert(0, self._end)  # while its pins still hold
         if self._is_strict:
             self.check_next_replay()
@@ -135,7 +139,7 @@ class Footprint:
         is_watched, current = self.owner.is_watch, set(findings)
         for (target, _), finding in self._findings.items() if findings else ():
             # A watched program usually runs without us, and then nothing keeps an orphan.
-            needs_pin = is_watched and finding.is_proven and target.address not in self._pooled
+            needs_pin = is_watched and finding.is_proven and not self._is_pooled(target.address)
             if finding in current and (is_fatal(finding) or needs_pin):
                 blame(finding)
         if self._is_strict or not is_watched:
@@ -148,7 +152,7 @@ class Footprint:
                 disarmed.add(self)
 
     def _end(self) -> None:
-        del _live[id(self)]
+        del _live[self.graph]
         disarmed.discard(self)
         for observer in tuple(observers):
             observer.ended(self)

@@ -45,7 +45,7 @@ class Made:
         ]
 
 
-_kept: list[Made] = []
+_kept: dict[Made, None] = {}
 _discarded: list[Made] = []
 
 
@@ -55,7 +55,7 @@ def made_by(owner: Owner, graph: str, storages: list[Sighting], pools: set[Any])
 
 
 def remember(made: Made) -> None:
-    _kept.append(made)
+    _kept[made] = None
 
 
 def take(owners: Sequence[Owner], since: int) -> list[Made]:
@@ -63,7 +63,7 @@ def take(owners: Sequence[Owner], since: int) -> list[Made]:
     serials = {owner.serial for owner in owners}
     taken = [made for made in list(_kept) if made.serial > since and made.lineage & serials]
     for made in taken:
-        _kept.remove(made)
+        del _kept[made]
     return taken
 
 

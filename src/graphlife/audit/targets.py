@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import attrs
-import torch
 
+from graphlife import _torch_graphs as compat
 from graphlife.audit import census
 from graphlife.core.auditing import Kind
 from graphlife.devices.cpu.recording import count_aliases
@@ -57,7 +57,7 @@ class Traced:
     Attributes:
         witness: Names a kernel that points at one of ``uses``, and says whether that is certain.
         unattributed: Memory that the graph points at, and that has no tensor to pin.
-        pooled: The addresses of pinned storages that a graph's pool would keep valid anyway.
+        is_pooled: Whether a graph's pool would keep an address valid without a pin.
         outputs: Storages made in the capture and alive at its end.
         pools: Where the capture allocated.
         borrowed: Other graphs' pools that it points into.
@@ -68,7 +68,7 @@ class Traced:
     uses: set[Target] = attrs.Factory(set)
     witness: Callable[[Target], tuple[str, bool]] = attrs.field(default=_nobody)
     unattributed: list[str] = attrs.Factory(list)
-    pooled: set[int] = attrs.Factory(set)
+    is_pooled: Callable[[int], bool] = attrs.field(default=lambda address: False)
     outputs: list[Sighting] = attrs.Factory(list)
     pools: set[Any] = attrs.Factory(set)
     borrowed: set[Any] = attrs.Factory(set)
@@ -115,15 +115,15 @@ class Pinned(NamedTuple):
         hold = self.hold
         if hold.storage is None or not hold.seen.is_owner:
             return False
-        handle = hold.storage._cdata
-        tensors = torch._C._storage_Use_Count(handle) - 1  # one is the Python object
-        if tensors and (hold.storage.is_cuda or tensors > now.once(count_aliases)[handle]):
+        handle, tensors = id(hold.storage), compat.count_tensors(hold.storage)
+        if tensors and (hold.seen.is_cuda or tensors > now.once(count_aliases)[handle]):
             return False
         # The Python object is referred to by this call, by torch while a tensor uses it, by each
         # pin, and by whoever else wants it: a workspace, or code that keeps a bare storage.
+        # It is read from an attribute, since Python 3.14 counts no reference for a local's use.
         return sys.getrefcount(hold.storage) <= 1 + bool(tensors) + now.once(_count_pins)[handle]
 
 
 def _count_pins() -> collections.Counter[int]:
     pins = (hold for hold in holds.storage_holds() if hold.entry.info.kind == holds.PINNED)
-    return collections.Counter(pin.storage._cdata for pin in pins if pin.storage is not None)
+    return collections.Counter(id(pin.storage) for pin in pins if pin.storage is not None)

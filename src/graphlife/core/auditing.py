@@ -58,7 +58,7 @@ class CaptureAudit(Protocol):
     """The audit of one running capture. Trouble in it is logged, never raised."""
 
     def read(self) -> None:
-        """The capture is about to end."""
+        """The graph is complete, and its nodes can be read now."""
 
     def settle(self) -> None:
         """It has ended well."""

@@ -123,8 +123,7 @@ class Capture:
     def finish(self) -> Entry:
         try:
             faults.reach("capture.end")
-            self._audit.read()
-            launch = self.recording.end()
+            launch = self.recording.end(self._audit.read)
         except BaseException as error:
             self.discard(error)
             raise
@@ -132,8 +131,9 @@ class Capture:
         graph._launch, graph._alarms[:], graph._pool = launch, self._alarms, recording.pool
         with self._running:
             self._audit.settle()
+            nbytes = recording.nbytes + recording.driver_nbytes
             entry = self.entry = Entry(
-                ResourceInfo("graph", self.label, recording.nbytes, self.owner.name),
+                ResourceInfo("graph", self.label, nbytes, self.owner.name),
                 [Step(Phase.GRAPHS, lambda deadline: recording.reset())],
                 retire=lambda: graph._refuse("it was rolled back or closed"),
                 subject=graph,
@@ -145,6 +145,7 @@ class Capture:
         events.info(
             "capture.finished",
             seconds=time.monotonic() - self._began,
+            driver_nbytes=recording.driver_nbytes,
             collectives=self._calls,
             holds=sorted(graph._held),
             **self._fields,

@@ -10,6 +10,11 @@ _pauses = 0
 _was_enabled = False
 
 
+def is_enabled() -> bool:
+    """Return whether the program has the collector on, whether or not a capture pauses it."""
+    return _was_enabled if _pauses else gc.isenabled()
+
+
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
     """The collector is one for all threads, so the last pause to end restores it."""

@@ -19,6 +19,7 @@ GRACE = 1.0
 
 LONGEST_TIMEOUT = 7 * 24 * 3600
 _SLICE = 0.1
+_SHORTEST_SLEEP = 5e-5  # Linux wakes a thread up to this much late
 
 
 def checked_timeout(timeout: float, whose: str) -> float:
@@ -75,7 +76,8 @@ class Deadline:
         while not is_ready():
             if not (remaining := self.remaining):
                 return False
-            time.sleep(min((time.monotonic() - began) / 8, _SLICE / 4, remaining))
+            if (pause := (time.monotonic() - began) / 8) > _SHORTEST_SLEEP:
+                time.sleep(min(pause, _SLICE / 4, remaining))
         return True
 
     def wait(self, future: Future[Any], give_up: Callable[[], bool] = lambda: False) -> bool:

@@ -23,6 +23,9 @@ class Recording(Protocol):
     """One graph on a device, from the start of its capture to its release."""
 
     nbytes: int
+    """What its capture made the allocator reserve."""
+    driver_nbytes: int
+    """What the driver took for the graph itself."""
 
     @property
     def pool(self) -> object:
@@ -31,8 +34,11 @@ class Recording(Protocol):
     def begin(self) -> None:
         """Start to capture. If this raises, nothing is left to undo."""
 
-    def end(self) -> Callable[[], None]:
-        """Finish the capture and return what replays it. If this raises, `abort` follows."""
+    def end(self, read: Callable[[], None]) -> Callable[[], None]:
+        """Finish the capture and return what replays it. If this raises, `abort` follows.
+
+        It calls ``read`` while the graph's nodes can be read, unless they always can.
+        """
 
     def abort(self) -> None:
         """Stop the capture in whatever state it is, and repair what its failure left behind."""

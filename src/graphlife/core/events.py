@@ -42,15 +42,25 @@ class _Sink:
             if directory == STANDARD_ERROR:
                 print(f"{line}\n", end="", file=sys.stderr, flush=True)
             else:
-                path = Path(directory, f"rank-{global_rank()}.jsonl")
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with path.open("ab", buffering=0) as file:
-                    file.write(line.encode() + b"\n")
+                descriptor = _open(directory, f"rank-{global_rank()}.jsonl")
+                try:
+                    os.write(descriptor, line.encode() + b"\n")
+                finally:
+                    os.close(descriptor)
         except (OSError, ValueError) as error:  # the latter from a stream that is closed
             if directory not in self._unwritable:
                 self._unwritable.add(directory)
                 message = f"events are being lost ({error}). Choose a writable log folder."
                 _say(logging.WARNING, "log.unwritable", message)
+
+
+def _open(directory: str, name: str) -> int:
+    path, flags = f"{directory}/{name}", os.O_WRONLY | os.O_APPEND | os.O_CREAT
+    try:
+        return os.open(path, flags, 0o666)
+    except FileNotFoundError:
+        Path(directory).mkdir(parents=True, exist_ok=True)
+        return os.open(path, flags, 0o666)
 
 
 _sink = _Sink()

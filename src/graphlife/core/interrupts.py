@@ -10,6 +10,7 @@ instructions, and an interrupt there would skip a whole ``__exit__``.
 
 import contextlib
 import functools
+import importlib
 import signal
 import sys
 import threading
@@ -26,6 +27,8 @@ _SIGNALS = tuple(
     signal.Signals[name]
     for name in ("SIGINT", "SIGTERM", "SIGALRM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 )
+
+_getsignal = importlib.import_module("_signal").getsignal  # without an enum lookup, of 3 µs each
 
 _shield_code: set[CodeType] = set()
 _users = 0
@@ -72,7 +75,7 @@ def relaying() -> Iterator[None]:
         yield
         return
     for number in _SIGNALS:
-        handler = signal.getsignal(number)
+        handler = _getsignal(number)
         if callable(handler) and not isinstance(handler, _Relay):
             signal.signal(number, _Relay(handler))
     _users += 1

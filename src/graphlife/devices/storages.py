@@ -16,6 +16,7 @@ class Sighting(NamedTuple):
     address: int
     nbytes: int
     is_owner: bool
+    is_cuda: bool
     dtype: torch.dtype
     shape: tuple[int, ...]
 
@@ -23,9 +24,9 @@ class Sighting(NamedTuple):
     def of(cls, storage: torch.UntypedStorage, tensor: torch.Tensor | None = None) -> Self:
         nbytes = storage.nbytes()
         dtype, shape = (torch.uint8, (nbytes,)) if tensor is None else (tensor.dtype, tensor.shape)
-        return cls(
-            weakref.ref(storage), storage.data_ptr(), nbytes, storage.resizable(), dtype, shape
-        )
+        is_owner, is_cuda = storage.resizable(), storage.device.index is not None
+        reference, address = weakref.ref(storage), storage.data_ptr()
+        return cls(reference, address, nbytes, is_owner, is_cuda, dtype, shape)
 
     def is_current(self) -> bool:
         """Whether the storage is alive, and still where it was."""

@@ -56,8 +56,8 @@ def is_alias(tensor: object) -> bool:
 
 
 def count_aliases() -> collections.Counter[int]:
-    """How many of those each storage has."""
-    return collections.Counter(alias.untyped_storage()._cdata for alias in list(_aliases.values()))
+    """How many of those each storage has, by its ``id``."""
+    return collections.Counter(id(alias.untyped_storage()) for alias in list(_aliases.values()))
 
 
 class CpuRecording:
@@ -70,7 +70,7 @@ class CpuRecording:
     """
 
     def __init__(self, timeout: float, pool: object) -> None:
-        self.nbytes = 0
+        self.nbytes = self.driver_nbytes = 0
         self.inputs: dict[tuple[int, int], tuple[Sighting, str]] = {}
         self.outputs: list[Sighting] = []
         self.groups: list[ProcessGroup] = []
@@ -89,7 +89,7 @@ class CpuRecording:
         self._capturing.callback(setattr, _thread, "recording", None)
         _thread.recording = self
 
-    def end(self) -> Callable[[], None]:
+    def end(self, read: Callable[[], None]) -> Callable[[], None]:
         self._stop()
         if self._invalidated is not None:
             raise RuntimeError("the capture was invalidated earlier") from self._invalidated

@@ -1,13 +1,12 @@
-"""What torch's caching allocator holds, and two ways to keep memory that has no tensor."""
+"""What torch's caching allocator holds, and how to take back a block that it has freed."""
 
 import bisect
-import ctypes
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
 
 import torch
 
+from graphlife import _torch_graphs as compat
 from graphlife.devices.cuda.streams import as_stream
 
 Pool = tuple[int, int]
@@ -32,7 +31,7 @@ class Blocks:
     """The blocks of one pool or of all, on every GPU, at one moment."""
 
     def __init__(self, pool: Pool | None = None) -> None:
-        self.all = sorted(
+        self._fill(
             Block(
                 block["address"],
                 block["size"],
@@ -46,7 +45,12 @@ class Blocks:
             for segment in _segments(pool)
             for block in segment["blocks"]
         )
-        self._starts = [block.address for block in self.all]
+
+    @classmethod
+    def of(cls, blocks: Iterable[Block]) -> Self:
+        some = cls.__new__(cls)
+        some._fill(blocks)
+        return some
 
     def at(self, address: int) -> Block | None:
         if position := bisect.bisect(self._starts, address):
@@ -54,6 +58,36 @@ class Blocks:
             if address < block.address + block.size:
                 return block
         return None
+
+    def _fill(self, blocks: Iterable[Block]) -> None:
+        self.all = sorted(blocks)
+        self._starts = [block.address for block in self.all]
+
+
+class Segments:
+    """The addresses that one pool has reserved, at one moment."""
+
+    def __init__(self, pool: Pool) -> None:
+        spans = ((s["address"], s["address"] + s["total_size"]) for s in _segments(pool))
+        self._edges = sorted(edge for span in spans for edge in span)
+
+    def __contains__(self, address: int) -> bool:
+        return bisect.bisect(self._edges, address) % 2 == 1
+
+
+class Usage(NamedTuple):
+    """The allocator's totals for one GPU.
+
+    Attributes:
+        blocks: How many are in use.
+        requested: The bytes that were asked of them.
+        turnover: The bytes ever reserved and ever given back. It changes when any segment does.
+    """
+
+    reserved: int
+    blocks: int
+    requested: int
+    turnover: tuple[int, int]
 
 
 def is_readable() -> bool:
@@ -65,32 +99,21 @@ def private_pools() -> set[Pool]:
     return {segment["segment_pool_id"] for segment in _segments(None)} - {DEFAULT_POOL}
 
 
+def usage(index: int) -> Usage:
+    """With a backend that is not `is_readable`, this would invalidate a running capture."""
+    stats = torch.cuda.memory_stats_as_nested_dict(index)
+    reserved = stats["reserved_bytes"]["all"]
+    in_use = stats["allocation"]["all"]["current"], stats["requested_bytes"]["all"]["current"]
+    return Usage(reserved["current"], *in_use, (reserved["allocated"], reserved["freed"]))
+
+
 def reserved_bytes(index: int) -> int:
-    stats = torch.cuda.memory_stats_as_nested_dict(index)
-    return int(stats["reserved_bytes"]["all"]["current"]) if stats else 0
-
-
-def in_use(index: int) -> tuple[int, int]:
-    """How many blocks are allocated, and their bytes."""
-    if not is_readable():  # its statistics ask CUDA, which would invalidate a running capture
-        return 0, 0
-    stats = torch.cuda.memory_stats_as_nested_dict(index)
-    return stats["allocation"]["all"]["current"], stats["allocated_bytes"]["all"]["current"]
+    return usage(index).reserved
 
 
 def empty_caches() -> None:
     torch.cuda.empty_cache()
-    torch._C._host_emptyCache()
-
-
-def keep_pool(index: int, pool: Pool) -> Callable[[], None] | None:
-    """Count as a user of ``pool`` until the result is called. ``None`` if its last has gone."""
-    try:
-        torch._C._cuda_beginAllocateCurrentThreadToPool(index, pool)
-    except RuntimeError:
-        return None
-    torch._C._cuda_endAllocateToPool(index, pool)
-    return functools.partial(torch._C._cuda_releasePool, index, pool)
+    compat.empty_host_cache()
 
 
 def take_back(block: Block) -> list[torch.UntypedStorage]:
@@ -113,12 +136,4 @@ def take_back(block: Block) -> list[torch.UntypedStorage]:
 
 
 def _segments(pool: Pool | None) -> list[dict[str, Any]]:
-    if not is_readable():
-        return []
-    pool = pool or DEFAULT_POOL  # which here means all
-    # torch drops a reference to each of these that it does not own (pytorch/pytorch#196366), and
-    # so corrupts the heap from the 257th pool on. Where that is mended, this leaks an int a pool.
-    for argument in (*pool, False):
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(argument))
-    segments: list[dict[str, Any]] = torch.cuda.memory_snapshot(pool, include_traces=False)
-    return segments
+    return compat.memory_snapshot(pool or DEFAULT_POOL) if is_readable() else []

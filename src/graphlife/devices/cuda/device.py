@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
+from graphlife import _torch_graphs as compat
 from graphlife.core.deadline import Deadline, in_background
 from graphlife.core.device import Transport
 from graphlife.core.errors import DeadlineExceeded, GraphlifeError
@@ -38,8 +39,11 @@ class CudaDevice:
         return OwnRecording(self._index, self._streams, owner.serial, pool)
 
     def is_capturing(self) -> bool:
-        with context(self._index):
-            status, capture = cu.cuStreamIsCapturing(self.stream())
+        if stream := self.stream():
+            status, capture = cu.cuStreamIsCapturing(stream)
+        else:  # the default stream is that of the current context
+            with context(self._index):
+                status, capture = cu.cuStreamIsCapturing(stream)
         # A lost context captures nothing; the wait for the device reports it.
         idle = cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
         return bool(status == cu.CUresult.CUDA_SUCCESS and capture != idle)
@@ -51,7 +55,7 @@ class CudaDevice:
         return outside_capture(self._index)
 
     def stream(self) -> int:
-        return torch._C._cuda_getCurrentRawStream(self._index)
+        return compat.current_raw_stream(self._index)
 
     def follow(self, stream: int) -> None:
         torch.cuda.current_stream(self._index).wait_stream(as_stream(self._index, stream))
@@ -123,8 +127,10 @@ class CudaDevice:
                 (status,) = cu.cuCtxRecordEvent(call(cu.cuCtxGetCurrent), event)
                 if status != cu.CUresult.CUDA_SUCCESS:
                     return status
-                deadline.poll(lambda: cu.cuEventQuery(event)[0] != _BUSY)
-                return cu.cuEventQuery(event)[0]
+                if (status := cu.cuEventQuery(event)[0]) == _BUSY:
+                    deadline.poll(lambda: cu.cuEventQuery(event)[0] != _BUSY)
+                    (status,) = cu.cuEventQuery(event)
+                return status
             finally:
                 cu.cuEventDestroy(event)  # fails only on a lost context, which is being reported
 

@@ -13,6 +13,7 @@ from typing import Any, cast
 
 import torch
 
+from graphlife import _torch_graphs as compat
 from graphlife.core import events, interrupts
 from graphlife.core.capture import Capture, foreign_label, prepare
 from graphlife.core.classes import with_subclasses
@@ -21,93 +22,68 @@ from graphlife.core.graph import Graph
 from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import Entry
 from graphlife.core.owner import Owner, current_owner
-from graphlife.devices.cuda import allocator, repair
-from graphlife.devices.cuda.allocator import reserved_bytes
-from graphlife.devices.cuda.recording import OwnGraph, as_pool, launcher
+from graphlife.devices.cuda import allocator, following, repair
+from graphlife.devices.cuda.recording import CudaRecording, OwnGraph
 from graphlife.devices.patches import Method, Patches
 
 _Graph = torch.cuda.CUDAGraph
 
 
-class _ForeignRecording:
-    """Holds its graph strongly during the capture, and weakly after it."""
+class _ForeignRecording(CudaRecording):
+    """Holds its graph strongly during the capture, and weakly after it.
 
-    def __init__(self, graph: _Graph, begin: Callable[[Any], None], pool: object) -> None:
-        self.nbytes = 0
-        self.capturing: _Graph | None = graph
+    Attributes:
+        torch_end: ``capture_end``, or ``capture_end_pre`` if the graph's maker calls that.
+        error: What its ``torch.cuda.graph`` block has raised.
+    """
+
+    def __init__(
+        self, index: int, graph: _Graph, begin: Callable[[Any], None], pool: object
+    ) -> None:
+        super().__init__(index, pool)
+        self.stream = torch.cuda.current_stream(index)
+        self.torch_end = _patches.original(_Graph, "capture_end")
+        self.error: BaseException | None = None
+        self._capturing: _Graph | None = graph
         self._begin: Callable[[Any], None] | None = begin
-        self.pool = as_pool(pool)
-        self.stream = torch.cuda.current_stream()
-        self._reserved_before = reserved_bytes(self.stream.device_index)
         self._graph = weakref.ref(graph)
-        self._class: Any = type(graph)
         self._launch: Callable[[_Graph], None]
-        self._torch_end = _patches.original(_Graph, "capture_end")
+        self._unfollow: Callable[[], None] = lambda: None
 
     def begin(self) -> None:
         begin, self._begin = self._begin, None
         if begin is not None:
-            self.pool = repair.begin_capture(begin, self.pool)
+            self._begin_capture(begin)
 
-    def end(self) -> Callable[[], None]:
-        self._torch_end(self.capturing)
-        graph, self.capturing = cast(_Graph, self.capturing), None
-        self._launch, self.pool = launcher(graph), graph.pool()
-        self.nbytes = max(0, reserved_bytes(self.stream.device_index) - self._reserved_before)
+    def end(self, read: Callable[[], None]) -> Callable[[], None]:
+        graph = cast(_Graph, self._capturing)
+        self._end_capture(graph, functools.partial(self.torch_end, graph), read)
+        self._capturing, self._launch = None, compat.launcher(graph)
         return self._replay
 
     def abort(self) -> None:
-        graph, self.capturing = self.capturing, None
+        graph, self._capturing, self.error = self._capturing, None, None
         if graph is not None:
-            repair.abandon_capture(graph, functools.partial(self._torch_end, graph), self.stream)
+            self._abandon_capture(graph, functools.partial(self.torch_end, graph))
 
     def reset(self) -> None:
+        self._unfollow()
         if (graph := self._graph()) is not None:
-            self._graph = weakref.ref(graph)  # without the callback
-            graph.__class__ = self._class
-            for name in ("_graphlife_alarms", "_graphlife_reset"):
-                vars(graph).pop(name, None)
             graph.reset()
 
     def follow(self, graph: _Graph, handle: Graph, entry: Entry) -> None:
         """End the entry if the graph's maker drops or resets it, and check the maker's replays."""
 
-        def ended(_: object = None) -> None:
+        def end() -> None:
+            self.reset()  # first, since NCCL's groups and the pins may go with the entry
             entry.retire()
             entry.close()
 
-        def reset() -> None:
-            self.reset()
-            ended()
-
-        self._graph = weakref.ref(graph, ended)
-        vars(graph).update(_graphlife_alarms=handle._alarms, _graphlife_reset=reset)
-        graph.__class__ = _followed(self._class, self._launch)
+        self._unfollow = following.follow(graph, handle._alarms, end)
 
     def _replay(self) -> None:
         if (graph := self._graph()) is not None:
             self._launch(graph)
-
-
-@functools.cache
-def _followed(base: type[_Graph], launch: Callable[[_Graph], None]) -> type[_Graph]:
-    """A subclass, not instance attributes, so that a kept bound method keeps its graph alive."""
-
-    def replay(graph: Any) -> None:
-        """`Graph.replay`, spelt out: each further call would cost a tenth of a microsecond."""
-        try:
-            alarms = graph._graphlife_alarms
-        except AttributeError:  # a method that was bound before the graph left the ledger
-            alarms = ()
-        for word, check in alarms:
-            if word.value:
-                check()
-        launch(graph)
-
-    def reset(graph: _Graph) -> None:
-        vars(graph).get("_graphlife_reset", functools.partial(base.reset, graph))()
-
-    return type(base.__name__, (base,), {"__slots__": (), "replay": replay, "reset": reset})
 
 
 _captures: weakref.WeakKeyDictionary[_Graph, tuple[Capture, _ForeignRecording]] = (
@@ -179,7 +155,7 @@ def _capture_begin(
         )
     if not owner.is_watch:
         prepare(owner, "a foreign graph")
-    recording = _ForeignRecording(graph, lambda p: original(graph, p, *args, **kwargs), pool)
+    recording = _ForeignRecording(index, graph, lambda p: original(graph, p, *args, **kwargs), pool)
     capture = Capture(owner, foreign_label(owner), recording)
     capture.begin()
     _captures[graph] = (capture, recording)
@@ -189,8 +165,12 @@ def _capture_begin(
 def _capture_end(original: Method, graph: _Graph) -> None:
     if (running := _take_running(graph)) is None:
         original(graph)
+        return
+    capture, recording = running
+    if recording.error is not None:
+        capture.discard(recording.error)
     else:
-        capture, recording = running
+        recording.torch_end = original
         recording.follow(graph, capture.graph, capture.finish())
 
 
@@ -217,23 +197,26 @@ def _block_enter(original: Method, block: torch.cuda.graph) -> Any:
 @shielded
 def _block_exit(original: Method, block: torch.cuda.graph, *raised: Any) -> Any:
     """torch would keep half a graph after an error, or hide that error and stay on its stream."""
-    if block.cuda_graph not in _captures:
+    if (running := _captures.get(block.cuda_graph)) is None:
         return original(block, *raised)
-    error = raised[1] if raised else None
+    error = running[1].error = raised[1] if raised else None
     try:
-        if error is None:
-            return original(block, *raised)
-        if (running := _take_running(block.cuda_graph)) is not None:
-            running[0].discard(error)
-        return None
-    finally:
+        return original(block, *raised)  # its capture_end discards the graph after an error
+    except BaseException as trouble:
+        if _take_running(block.cuda_graph) is not None:
+            running[0].discard(error or trouble)
         block.stream_ctx.__exit__(None, None, None)
+        if error is None or not isinstance(trouble, Exception):
+            raise
+        error.add_note(f"The end of its torch.cuda.graph block failed too: {trouble}")
+        return None
 
 
 _patches = Patches(
     {
         (_Graph, "capture_begin"): _capture_begin,
         (_Graph, "capture_end"): _capture_end,
+        **({(_Graph, "capture_end_pre"): _capture_end} if compat.HAS_GRAPH_HOOKS else {}),
         (torch.cuda.graph, "__enter__"): _block_enter,
         (torch.cuda.graph, "__exit__"): _block_exit,
     }

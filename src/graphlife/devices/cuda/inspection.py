@@ -1,21 +1,21 @@
-"""Reads from a graph under capture every word that could be an address."""
+"""Reads from a CUDA graph every word that could be an address."""
 
+import bisect
 import ctypes
-import functools
+import itertools
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+import struct
+import weakref
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-import attrs
 import numpy as np
-import numpy.typing as npt
 
 from graphlife.devices.cuda import native, symbols
 from graphlife.devices.cuda.driver import DriverError, call, cu
-from graphlife.devices.cuda.native import Words, peek
+from graphlife.devices.cuda.native import HIGHEST_ADDRESS, MEMORY
 
 _LOWEST_ADDRESS = 1 << 32
-_FEW = 512
 _NCCL_KERNEL = re.compile(r"nccl(Dev|Sym\w*Dev)?Kernel")
 _INVALID_VALUE = int(cu.CUresult.CUDA_ERROR_INVALID_VALUE)
 _TYPE = cu.CUgraphNodeType
@@ -23,17 +23,10 @@ _POINTERLESS = {
     int(getattr(_TYPE, f"CU_GRAPH_NODE_TYPE_{name}"))
     for name in ("EMPTY", "WAIT_EVENT", "EVENT_RECORD", "HOST", "MEM_ALLOC", "MEM_FREE")
 }
-_LAUNCH = np.dtype(  # CUDA_KERNEL_NODE_PARAMS_v2
-    {
-        "names": ["function", "arguments", "extra"],
-        "formats": [np.int64] * 3,
-        "offsets": [0, 40, 48],
-        "itemsize": 72,
-    }
-)
-
-_Layout = tuple[tuple[int, int], ...]
-"""The offset and size of each parameter of a kernel."""
+_LAUNCH = struct.Struct("Q32xQQ16x")  # func, kernelParams and extra of CUDA_KERNEL_NODE_PARAMS_v2
+_WORD = struct.Struct("Q")
+_TWO_OPTIONS = struct.Struct("4Q")
+_NO_WORDS = np.zeros(0, np.int64)
 
 
 class Witness(NamedTuple):
@@ -43,15 +36,54 @@ class Witness(NamedTuple):
     is_certain: bool
 
 
-class _Kernel(NamedTuple):
-    """The words of each parameter, over all nodes that launch one kernel."""
+class Kernel:
+    """Where a kernel's launches keep the parameters that can hold an address.
 
-    symbol: str
-    layout: _Layout
-    arguments: list[tuple[int, Words]]
+    Attributes:
+        length: How many words `listed` and `packed` give.
+    """
+
+    def __init__(self, function: int, symbol: str) -> None:
+        layout = _layout(function)
+        self.symbol = symbol
+        self.is_nccl = _NCCL_KERNEL.search(symbol) is not None
+        self._sizes = tuple(size for _, size in layout)
+        self._table = struct.Struct(f"{len(layout)}Q")
+        self._wide = [
+            (parameter, offset, size // 8 * 8)
+            for parameter, (offset, size) in enumerate(layout)
+            if size >= 8 and offset % 8 == 0
+        ]
+        self._ends = [*itertools.accumulate(size // 8 for _, _, size in self._wide)]
+        self.length = self._ends[-1] if self._ends else 0
+
+    def listed(self, table: int) -> list[memoryview]:
+        """Return the words of a launch that passes a table of pointers to its parameters."""
+        starts = self._table.unpack_from(MEMORY, table)
+        return [MEMORY[starts[n] : starts[n] + size] for n, _, size in self._wide]
+
+    def packed(self, extra: int) -> list[bytes]:
+        """Return those of a launch that passes all parameters in one buffer, as cuBLAS does."""
+        words = _TWO_OPTIONS.unpack_from(MEMORY, extra) if extra else ()
+        options = dict(zip(words[::2], words[1::2], strict=True))
+        start = options.get(cu.CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT)
+        length_at = options.get(cu.CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT)
+        if not start or not length_at:
+            raise DriverError("a kernel's arguments are passed in an unknown way")
+        (length,) = _WORD.unpack_from(MEMORY, length_at)  # it may end before its last parameter
+        buffer = MEMORY[start : start + length // 8 * 8]
+        return [bytes(buffer[at : at + size]).ljust(size, b"\0") for _, at, size in self._wide]
+
+    def witness(self, word: int) -> Witness:
+        parameter = self._wide[bisect.bisect(self._ends, word)][0]
+        is_pointer = symbols.is_pointer(self.symbol, self._sizes, parameter)
+        return Witness(symbols.readable(self.symbol), is_pointer)
 
 
-@attrs.define
+_kernels: weakref.WeakValueDictionary[tuple[int, bytes], Kernel] = weakref.WeakValueDictionary()
+"""Known while a graph launches them. Once a module is unloaded, others may get its handles."""
+
+
 class Reading:
     """The words of one graph, child graphs included.
 
@@ -60,76 +92,92 @@ class Reading:
         gaps: What could not be read.
     """
 
-    nodes: int = 0
-    operands: dict[int, str] = attrs.Factory(dict)
-    gaps: set[str] = attrs.Factory(set)
-    kernels: list[_Kernel] = attrs.Factory(list)
+    def __init__(self) -> None:
+        self.nodes = 0
+        self.operands: dict[int, str] = {}
+        self.gaps: set[str] = set()
+        self._launched: list[Kernel] = []
+        self._words = _NO_WORDS  # those in the range of addresses
+        self._positions = _NO_WORDS  # of these, among the words of all launches
 
     def addresses(self) -> set[int]:
         """Most that lie in no allocation are the host's, left in a parameter's padding."""
-        words = _words_of(self.kernels)
-        words = np.sort(words[(words >= _LOWEST_ADDRESS) & (words < native.HIGHEST_ADDRESS)])
-        return {*_thinned(words[:, None]).tolist(), *self.operands}
+        return {*self._words.tolist(), *self.operands}
 
     def nccl_words(self) -> set[int]:
-        """What NCCL's kernels were passed: their buffers, unless one kernel has very many."""
-        return set(_words_of(k for k in self.kernels if _NCCL_KERNEL.search(k.symbol)).tolist())
+        """Return what NCCL's kernels were passed: their buffers, unless one has very many."""
+        if not any(is_nccl := [kernel.is_nccl for kernel in self._launched]):
+            return set()
+        lengths = [kernel.length for kernel in self._launched]
+        return set(self._words[np.repeat(is_nccl, lengths)[self._positions]].tolist())
 
     def witness(self, start: int, nbytes: int) -> Witness:
-        """The best evidence that the graph points into this range. It is slow, and seldom asked."""
+        """Return the best evidence that the graph points into this range. It is slow."""
         return max(self._witnesses(start, start + nbytes), key=lambda found: found.is_certain)
 
     def _witnesses(self, start: int, end: int) -> Iterator[Witness]:
-        for symbol, layout, arguments in self.kernels:
-            for parameter, words in arguments:
-                if ((words >= start) & (words < end)).any():
-                    is_pointer = symbols.is_pointer(symbol, tuple(n for _, n in layout), parameter)
-                    yield Witness(symbols.readable(symbol), is_pointer)
+        firsts = [0, *itertools.accumulate(kernel.length for kernel in self._launched)]
+        places: dict[tuple[Kernel, int], None] = {}
+        for position in self._positions[(self._words >= start) & (self._words < end)].tolist():
+            launch = bisect.bisect(firsts, position) - 1
+            places[self._launched[launch], position - firsts[launch]] = None
+        yield from (kernel.witness(word) for kernel, word in places)
         yield from (Witness(kind, True) for at, kind in self.operands.items() if start <= at < end)
 
 
-def read_capture(stream: int) -> Reading:
-    """What ``stream`` has captured so far; nothing if that capture is invalidated."""
+def read_graph(find_graph: Callable[[], int]) -> Reading:
+    """Read the ``CUgraph`` that ``find_graph`` gives. What the driver refuses becomes a gap."""
     reading = Reading()
-    status, state, _, graph, *_ = cu.cuStreamGetCaptureInfo(stream)
-    is_active = state == cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE
-    if status == cu.CUresult.CUDA_SUCCESS and is_active:
-        _read_graph(int(graph), reading)
+    parts: list[bytes | memoryview] = []
+    try:
+        _read_nodes(find_graph(), reading, parts)
+    except DriverError as error:
+        reading.gaps.add(error.args[0])
+    words = np.frombuffer(b"".join(parts), np.int64)
+    (reading._positions,) = ((words >= _LOWEST_ADDRESS) & (words < HIGHEST_ADDRESS)).nonzero()
+    reading._words = words[reading._positions]
     return reading
 
 
-def _words_of(kernels: Iterable[_Kernel]) -> Words:
-    parts = [words for kernel in kernels for _, words in kernel.arguments]
-    return np.concatenate([np.zeros(0, np.int64), *parts], axis=None)
+def capturing_graph(stream: int) -> int:
+    """Return the ``CUgraph`` into which ``stream`` is capturing."""
+    status, state, _, graph, *_ = cu.cuStreamGetCaptureInfo(stream)
+    if status != cu.CUresult.CUDA_SUCCESS:
+        raise DriverError(f"cuStreamGetCaptureInfo failed with {status.name}")
+    if state != cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE:
+        raise DriverError("the stream was not capturing as its graph was read")
+    return int(graph)
 
 
-def _read_graph(graph: int, reading: Reading) -> None:
-    count = ctypes.c_size_t()
-    native.call("cuGraphGetNodes", graph, None, ctypes.byref(count))
-    if not count.value:
-        return
-    nodes = np.empty(count.value, np.int64)
-    native.call("cuGraphGetNodes", graph, nodes.ctypes.data, ctypes.byref(count))
-    reading.nodes += len(nodes)
-    # Nearly all are kernels, so asking each for its type first would double the calls.
-    launches = np.zeros(len(nodes), _LAUNCH)
-    ask = native.function("cuGraphKernelNodeGetParams_v2", 2)
-    is_kernel = np.array([*map(ask, nodes.tolist(), native.slots(launches))]) == 0
-    functions = launches["function"] * is_kernel
-    # Nothing is cached by handle: once a module is unloaded, another kernel may get its handles.
-    jobs = [
-        functools.partial(_read_kernel, function, launches, np.flatnonzero(functions == function))
-        for function in set(functions.tolist()) - {0}
-    ]
-    jobs += (functools.partial(_read_other, node) for node in nodes[functions == 0].tolist())
-    for job in jobs:
+def _read_nodes(graph: int, reading: Reading, parts: list[bytes | memoryview]) -> None:
+    launch, kernels = ctypes.create_string_buffer(_LAUNCH.size), dict[int, Kernel]()
+    ask, into = native.function("cuGraphKernelNodeGetParams_v2", 2), ctypes.addressof(launch)
+    for node in _nodes_of(graph):
+        reading.nodes += 1
         try:
-            job(reading)
+            # Nearly all are kernels, so asking each for its type first would double the calls.
+            function, table, extra = (0, 0, 0) if ask(node, into) else _LAUNCH.unpack(launch)
+            if not function:
+                _read_other(node, reading, parts)
+                continue
+            kernel = kernels.get(function) or kernels.setdefault(function, _kernel(function))
+            if kernel.length:
+                parts += kernel.listed(table) if table else kernel.packed(extra)
+                reading._launched.append(kernel)
         except DriverError as error:
             reading.gaps.add(error.args[0])
 
 
-def _read_other(node: int, reading: Reading) -> None:
+def _nodes_of(graph: int) -> list[int]:
+    count = ctypes.c_size_t()
+    native.call("cuGraphGetNodes", graph, None, ctypes.byref(count))
+    nodes = np.empty(count.value, np.int64)
+    if count.value:
+        native.call("cuGraphGetNodes", graph, nodes.ctypes.data, ctypes.byref(count))
+    return nodes.tolist()
+
+
+def _read_other(node: int, reading: Reading, parts: list[bytes | memoryview]) -> None:
     found = ctypes.c_int()
     native.call("cuGraphNodeGetType", node, ctypes.byref(found))
     kind = found.value
@@ -142,28 +190,23 @@ def _read_other(node: int, reading: Reading) -> None:
     elif kind == _TYPE.CU_GRAPH_NODE_TYPE_MEMSET:
         reading.operands[int(call(cu.cuGraphMemsetNodeGetParams, node).dst)] = "memset"
     elif kind == _TYPE.CU_GRAPH_NODE_TYPE_GRAPH:
-        _read_graph(int(call(cu.cuGraphChildGraphNodeGetGraph, node)), reading)
+        _read_nodes(int(call(cu.cuGraphChildGraphNodeGetGraph, node)), reading, parts)
     elif kind not in _POINTERLESS:
         names = {int(known): known.name for known in _TYPE}
         reading.gaps.add(f"nodes of type {names.get(kind, kind)} cannot be read")
 
 
-def _read_kernel(function: int, launches: npt.NDArray[Any], rows: Words, reading: Reading) -> None:
-    name, layout = ctypes.c_char_p(), _layout(function)
+def _kernel(function: int) -> Kernel:
+    name = ctypes.c_char_p()
     native.call("cuFuncGetName", ctypes.byref(name), function)
-    tables, extras = launches["arguments"][rows], launches["extra"][rows]
-    found = [*_listed(tables[tables != 0], layout), *_packed(extras[tables == 0], layout)]
-    arguments = [(at, _thinned(words) if words.size > _FEW else words) for at, words in found]
-    reading.kernels.append(_Kernel((name.value or b"").decode(), layout, arguments))
+    key = function, name.value or b""
+    if (kernel := _kernels.get(key)) is None:
+        kernel = _kernels[key] = Kernel(function, key[1].decode())
+    return kernel
 
 
-def _thinned(rows: Words) -> Words:
-    """Most words are the same in each node as in the one before."""
-    return np.concatenate([rows[:1], rows[1:][rows[1:] != rows[:-1]]], axis=None)
-
-
-def _layout(function: int) -> _Layout:
-    """The driver tells the number of parameters only by refusing the next."""
+def _layout(function: int) -> list[tuple[int, int]]:
+    """Return each parameter's offset and size. The driver tells their number only by refusing."""
     ask = native.function("cuFuncGetParamInfo", 4)
     offset, size = ctypes.c_size_t(), ctypes.c_size_t()
     into = ctypes.addressof(offset), ctypes.addressof(size)
@@ -172,35 +215,4 @@ def _layout(function: int) -> _Layout:
         layout.append((offset.value, size.value))
     if status != _INVALID_VALUE:
         raise DriverError(f"cuFuncGetParamInfo failed with error {status}")
-    return tuple(layout)
-
-
-def _listed(tables: Words, layout: _Layout) -> Iterator[tuple[int, Words]]:
-    """Each parameter's words, for launches that pass a table of pointers to them."""
-    if not len(tables):
-        return
-    starts = peek(tables, len(layout))
-    by_count: dict[int, list[int]] = {}
-    for parameter, (offset, size) in enumerate(layout):
-        if size >= 8 and offset % 8 == 0:
-            by_count.setdefault(size // 8, []).append(parameter)
-    for count, parameters in by_count.items():  # most are one word long, and take one read together
-        words = peek(starts.T[parameters].ravel(), count)
-        yield from zip(parameters, words.reshape(len(parameters), -1, count), strict=True)
-
-
-def _packed(extras: Words, layout: _Layout) -> Iterator[tuple[int, Words]]:
-    """The same for launches that pass all parameters in one buffer, as cuBLAS does."""
-    if not len(extras) or not layout:
-        return
-    options = peek(extras[extras != 0], 4)
-    keys, values = options[:, 0::2], options[:, 1::2]
-    starts = values[keys == cu.CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT]
-    lengths = values[keys == cu.CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT]
-    if not len(starts) == len(lengths) == len(extras):
-        raise DriverError("a kernel's arguments are passed in an unknown way")
-    length = int(peek(lengths, 1).min())  # a buffer may end before its last parameter does
-    words = peek(starts, min(length, max(map(sum, layout))) // 8)
-    for parameter, (offset, size) in enumerate(layout):
-        if min(size, length - offset) >= 8 and offset % 8 == 0:
-            yield parameter, words[:, offset // 8 : (offset + size) // 8]
+    return layout

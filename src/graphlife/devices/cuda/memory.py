@@ -1,11 +1,9 @@
 """What the driver knows of an address, and host memory that kernels can reach."""
 
 import ctypes
-import functools
 import mmap
+from collections.abc import Iterable
 from typing import NamedTuple
-
-import numpy as np
 
 from graphlife.devices.cuda import native
 from graphlife.devices.cuda.driver import call, cu, outside_capture
@@ -14,6 +12,13 @@ from graphlife.devices.mailbox import HostMailbox
 OURS: set[int] = set()
 """Where each open region and mailbox starts. The ledger keeps them, so the audit need not."""
 
+_RANGE_ATTRIBUTES = (ctypes.c_int * 3)(
+    *(
+        int(getattr(cu.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}"))
+        for name in ("RANGE_START_ADDR", "RANGE_SIZE", "BUFFER_ID")
+    )
+)
+
 
 class Allocation(NamedTuple):
     address: int
@@ -21,22 +26,24 @@ class Allocation(NamedTuple):
     number: int
 
 
-def allocations(addresses: list[int]) -> dict[int, Allocation]:
-    """What each address is in, for those that the driver knows on any GPU or on the host."""
-    names = ("RANGE_START_ADDR", "RANGE_SIZE", "BUFFER_ID")
-    attributes = (getattr(cu.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}") for name in names)
-    asked = np.array([*map(int, attributes)], np.int32)
-    answers = np.zeros((len(addresses), len(asked)), np.int64)
-    places = np.array(native.slots(answers.reshape(-1)), np.int64).reshape(answers.shape)
-    ask = functools.partial(native.function("cuPointerGetAttributes", 4), 3, asked.ctypes.data)
-    statuses = [*map(ask, native.slots(places), addresses)]
-    return {
-        address: Allocation(start, nbytes, number)
-        for address, status, (start, nbytes, number) in zip(
-            addresses, statuses, answers.tolist(), strict=True
-        )
-        if number and not status and 0 <= address - start < nbytes
-    }
+def allocations(addresses: Iterable[int]) -> dict[int, Allocation]:
+    """Return what each address is in, if the driver knows it on any GPU or on the host."""
+    ask, found = native.function("cuPointerGetAttributes", 4), {}
+    answer = (ctypes.c_int64 * 3)()
+    places = (ctypes.c_void_p * 3)(*range(start := ctypes.addressof(answer), start + 24, 8))
+    for address in addresses:
+        answer[2] = 0
+        if not ask(3, _RANGE_ATTRIBUTES, places, address) and answer[2]:
+            allocation = Allocation(*answer)
+            if 0 <= address - allocation.address < allocation.nbytes:
+                found[address] = allocation
+    return found
+
+
+def free_bytes(index: int) -> int:
+    """Return how much of the GPU no process has taken, also during a capture."""
+    with outside_capture(index):
+        return int(call(cu.cuMemGetInfo))
 
 
 def pin(index: int, host_address: int, nbytes: int) -> int:

@@ -1,23 +1,20 @@
-"""Driver calls in bulk, and reads of the driver's host memory.
+"""Cheap driver calls, and reads of the driver's host memory.
 
 ``cuda.bindings`` builds several objects for each call, which is more than the audit may spend on
-a graph's node. So these go through ``ctypes``, with numpy arrays for results.
+a graph's node. So these go through ``ctypes``.
 """
 
 import ctypes
 import functools
 import threading
-from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
-import numpy.typing as npt
 
 from graphlife.devices.cuda.driver import DriverError
 
-Words = npt.NDArray[np.int64]
-
 HIGHEST_ADDRESS = 1 << 48
+
+MEMORY = memoryview((ctypes.c_char * HIGHEST_ADDRESS).from_address(0))
+"""This process's own memory, by address."""
 
 
 class _Zeros(ctypes.Structure):
@@ -46,19 +43,6 @@ def call(name: str, *arguments: object) -> None:
         raise DriverError(f"{name} failed with error {status}")
 
 
-def slots(results: npt.NDArray[Any]) -> Sequence[int]:
-    """The address of each element or row."""
-    start = results.ctypes.data
-    return range(start, start + results.nbytes, results.strides[0] or 1)
-
-
-def peek(starts: Words, count: int) -> Words:
-    """A row of ``count`` words from each of these addresses in our own process."""
-    if not count:
-        return np.zeros((len(starts), 0), np.int64)
-    return _rows(count)[starts - 1].view(np.int64).reshape(-1, count)
-
-
 def clear_stack() -> None:
     """Zero this thread's stack below the caller, by passing a large argument that nobody reads.
 
@@ -77,10 +61,3 @@ def _stack_bytes() -> int:
             _libc.pthread_attr_destroy(attributes)
         _thread.stack_bytes = size.value
     return int(_thread.stack_bytes)
-
-
-@functools.cache
-def _rows(count: int) -> npt.NDArray[Any]:
-    """Every run of ``count`` words there is, from address 1, since numpy refuses a null buffer."""
-    everything = memoryview((ctypes.c_char * HIGHEST_ADDRESS).from_address(1))
-    return np.ndarray((HIGHEST_ADDRESS - 8 * count,), f"V{8 * count}", everything, 0, (1,))

@@ -1,4 +1,4 @@
-"""A CUDA graph that graphlife captures and owns."""
+"""The capture of a CUDA graph, and the kind that graphlife drives and owns."""
 
 import contextlib
 import functools
@@ -7,25 +7,15 @@ from typing import Any
 
 import torch
 
+from graphlife import _torch_graphs as compat
 from graphlife.core.errors import UsageError
-from graphlife.devices.cuda import repair
-from graphlife.devices.cuda.allocator import Pool, empty_caches, reserved_bytes
+from graphlife.devices.cuda import allocator, inspection, memory, repair
+from graphlife.devices.cuda.allocator import Pool, Usage
 from graphlife.devices.cuda.streams import CaptureStreams
-
-_HAS_PLAIN_REPLAY = torch.__version__ < "2.14.0.dev0"
 
 
 class OwnGraph(torch.cuda.CUDAGraph):
     """Tells the watch on foreign graphs that this one is already in the ledger."""
-
-
-def launcher(graph: torch.cuda.CUDAGraph) -> Callable[[torch.cuda.CUDAGraph], None]:
-    """What replays ``graph``. Skipping a wrapper that is known to do nothing pays for our check."""
-    method = type(graph).replay
-    is_torchs = method.__module__ == "torch.cuda.graphs" and not hasattr(method, "__wrapped__")
-    is_bare = _HAS_PLAIN_REPLAY and getattr(graph, "_tracker", None) is None
-    native: Any = torch._C._CUDAGraph.replay  # pybind11's wrapper, which cannot be hashed
-    return getattr(native, "__func__", native) if is_torchs and is_bare else method
 
 
 def as_pool(pool: object) -> Pool | None:
@@ -39,46 +29,94 @@ def as_pool(pool: object) -> Pool | None:
     )
 
 
-class OwnRecording:
-    def __init__(self, index: int, streams: CaptureStreams, owner: Hashable, pool: object) -> None:
-        self.nbytes = 0
-        self._index = index
-        self._streams = streams
+class CudaRecording:
+    """What own and foreign captures share. Each is a `graphlife.core.device.Recording`.
+
+    Attributes:
+        pool: Of a graph that has a pool to itself, known only once the capture has ended.
+        other_pools: Those that it entered with ``use_mem_pool``, and that torch keeps for it.
+        usage: The allocator's totals as the capture began; once it has ended, as it ended.
+    """
+
+    def __init__(self, index: int, pool: object) -> None:
+        self.nbytes = self.driver_nbytes = 0
         self.pool = as_pool(pool)
+        self.other_pools: list[Pool] = []
+        self.stream: torch.cuda.Stream
+        self.usage: Usage
+        self._index = index
+        self._raw_graph: int | None = None
+        self._is_end_tried = False
+
+    def raw_graph(self) -> int:
+        """Return the ``CUgraph``. It is valid only within the ``read`` that is passed to `end`."""
+        return self._raw_graph or inspection.capturing_graph(self.stream.cuda_stream)
+
+    def _begin_capture(self, begin: Callable[[Any], None]) -> None:
+        self.usage = allocator.usage(self._index)
+        self.pool = repair.begin_capture(begin, self.pool)
+
+    def _end_capture(self, graph: Any, end: Callable[[], None], read: Callable[[], None]) -> None:
+        """Call ``end``, which is ``capture_end`` or ``capture_end_pre`` of ``graph``."""
+
+        def read_ended(graph: Any) -> None:
+            self._raw_graph = graph.raw_cuda_graph()
+            read()
+
+        if not compat.HAS_GRAPH_HOOKS:
+            read()
+        free = memory.free_bytes(self._index)
+        self._is_end_tried = True
+        if compat.HAS_GRAPH_HOOKS:
+            with graph.register_capture_end_hook(read_ended):
+                end()
+            if self._raw_graph is None:  # capture_end_pre runs no hook
+                read_ended(graph)
+        else:
+            end()
+        self.driver_nbytes = max(0, free - memory.free_bytes(self._index))
+        self.pool = graph.pool()
+        if compat.HAS_GRAPH_HOOKS:
+            self.other_pools = [pool for pool in graph.pools() if pool != self.pool]
+        before, self.usage = self.usage, allocator.usage(self._index)
+        self.nbytes = max(0, self.usage.reserved - before.reserved)
+
+    def _abandon_capture(self, graph: torch.cuda.CUDAGraph, end: Callable[[], None]) -> None:
+        repair.abandon_capture(graph, end, self.stream, self.pool, self._is_end_tried)
+
+
+class OwnRecording(CudaRecording):
+    def __init__(self, index: int, streams: CaptureStreams, owner: Hashable, pool: object) -> None:
+        super().__init__(index, pool)
+        self._streams = streams
         self._key: Hashable = self.pool or owner
         self._on_stream = contextlib.ExitStack()
-        self._reserved_before = 0
-        self.stream: torch.cuda.Stream
         self._graph: OwnGraph
 
     def begin(self) -> None:
-        empty_caches()  # once a capture runs, the allocator cannot free them to make room
-        self._reserved_before = reserved_bytes(self._index)
+        allocator.empty_caches()  # once a capture runs, the allocator cannot free them for room
         self.stream = self._streams.borrow(self._key)
         try:
             self._on_stream.enter_context(torch.cuda.stream(self.stream))
             graph = self._graph = OwnGraph()
             # Thread-local, so that CUDA calls of other threads neither fail nor spoil the capture.
-            self.pool = repair.begin_capture(
-                lambda pool: graph.capture_begin(pool=pool, capture_error_mode="thread_local"),
-                self.pool,
+            self._begin_capture(
+                lambda pool: graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             )
         except BaseException:
             self._on_stream.close()
             self._streams.give_back(self._key)
             raise
 
-    def end(self) -> Callable[[], None]:
+    def end(self, read: Callable[[], None]) -> Callable[[], None]:
         torch.cuda.set_stream(self.stream)
-        self._graph.capture_end()
-        self.pool = self._graph.pool()
+        self._end_capture(self._graph, self._graph.capture_end, read)
         self._on_stream.close()
-        self.nbytes = max(0, reserved_bytes(self._index) - self._reserved_before)
-        return functools.partial(launcher(self._graph), self._graph)
+        return functools.partial(compat.launcher(self._graph), self._graph)
 
     def abort(self) -> None:
         with self._on_stream:
-            repair.abandon_capture(self._graph, self._graph.capture_end, self.stream)
+            self._abandon_capture(self._graph, self._graph.capture_end)
         self._forget()
 
     def reset(self) -> None:

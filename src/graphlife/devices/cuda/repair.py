@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from graphlife import _torch_graphs as compat
 from graphlife.core import events
 from graphlife.core.errors import DeviceLost, summarize
 from graphlife.devices.cuda.allocator import Pool
@@ -22,7 +23,9 @@ def begin_capture(begin: Callable[[Any], None], pool: Pool | None) -> Pool | Non
     Returns the one that is used.
     """
     if pool is not None:
-        torch._C._host_emptyCache()  # else the pool's dead twin for pinned memory refuses it too
+        compat.empty_host_cache()  # else the pool's dead twin for pinned memory refuses it too
+    elif compat.FAILED_END_LEAKS_POOL:
+        pool = torch.cuda.graph_pool_handle()  # torch would not tell which one to release
     try:
         try:
             begin(_successors.get(pool, pool) if pool else None)
@@ -33,33 +36,39 @@ def begin_capture(begin: Callable[[Any], None], pool: Pool | None) -> Pool | Non
             events.info("pool.replaced", pool=pool, successor=_successors[pool])
             begin(_successors[pool])
     except RuntimeError:
-        if not torch.cuda.is_current_stream_capturing():
+        if compat.HAS_GLOBAL_GENERATOR_MODE and not torch.cuda.is_current_stream_capturing():
             _release_generator()
         raise
     return _successors.get(pool, pool) if pool else None
 
 
 def abandon_capture(
-    graph: torch.cuda.CUDAGraph, end: Callable[[], None], stream: torch.cuda.Stream
+    graph: torch.cuda.CUDAGraph,
+    end: Callable[[], None],
+    stream: torch.cuda.Stream,
+    pool: Pool | None,
+    is_end_tried: bool,
 ) -> None:
     """Throw away a capture that is running, invalidated, or that ``end`` has failed to finish.
 
     ``capture_end`` raises before it cleans up, which leaves the generator in capture mode and the
     pool recording. So the broken capture is ended behind torch's back, and torch is given an empty
-    one to end instead.
+    one to end instead. From 2.14, ``reset()`` cleans up after an end that has failed.
     """
     index, handle = stream.device_index, stream.cuda_stream
     try:
         with torch.cuda.stream(stream), context(index):
             _drop_capture(handle)
-            if not has_ended(graph):
+            if not has_ended(graph) and not (is_end_tried and compat.RESET_FREES_FAILED_CAPTURE):
                 relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
                 call(cu.cuStreamBeginCapture, handle, relaxed)
                 try:
                     _quietly(end)
-                except RuntimeError as error:  # later torch releases have cleaned up already
+                except RuntimeError as error:  # the first end has got half-way
                     events.info("capture.repair_refused", error=summarize(error))
                     _drop_capture(handle)
+                    if compat.FAILED_END_LEAKS_POOL and pool and not has_ended(graph):
+                        compat.release_pool(index, pool)
             graph.reset()
     except DriverError as error:
         raise lost(index, error.args[0]) from error
@@ -92,7 +101,7 @@ def has_ended(graph: torch.cuda.CUDAGraph) -> bool:
 def _release_generator() -> None:
     """A failed ``capture_begin`` leaves the generator in capture mode until some capture ends."""
     with torch.cuda.stream(torch.cuda.Stream()):
-        graph = torch._C._CUDAGraph()  # the base class, which no patch observes
+        graph = compat.unpatched_graph()
         graph.capture_begin(pool=None, capture_error_mode="relaxed")
         _quietly(graph.capture_end)
 

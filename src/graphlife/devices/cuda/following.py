@@ -1,0 +1,73 @@
+"""Hears of the replays and the end of a ``torch.cuda.CUDAGraph`` that other code owns."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from graphlife import _torch_graphs as compat
+from graphlife.core.graph import Alarm
+
+_Graph = torch.cuda.CUDAGraph
+
+
+def follow(graph: _Graph, alarms: list[Alarm], on_end: Callable[[], None]) -> Callable[[], None]:
+    """Check ``alarms`` before each replay, and call ``on_end`` once the graph is reset or dropped.
+
+    Returns what stops that.
+    """
+    return (_by_hooks if compat.HAS_GRAPH_HOOKS else _by_class)(graph, alarms, on_end)
+
+
+def _by_hooks(graph: Any, alarms: list[Alarm], on_end: Callable[[], None]) -> Callable[[], None]:
+    def check_alarms(_: _Graph) -> None:
+        for word, check in alarms:
+            if word.value:
+                check()
+
+    checking = graph.register_replay_start_hook(check_alarms)
+    ending = graph.register_destroy_callback(on_end)
+
+    def stop() -> None:
+        checking.remove()
+        ending.remove()
+
+    return stop
+
+
+def _by_class(graph: _Graph, alarms: list[Alarm], on_end: Callable[[], None]) -> Callable[[], None]:
+    """Before torch 2.14 there are no hooks, so the graph is given a subclass."""
+    base: Any = type(graph)
+    references = [weakref.ref(graph, lambda _: on_end())]
+    vars(graph).update(_graphlife_alarms=alarms, _graphlife_on_end=on_end)
+    graph.__class__ = _followed(base, compat.launcher(graph))
+
+    def stop() -> None:
+        if references and (graph := references.pop()()) is not None:
+            graph.__class__ = base
+            del vars(graph)["_graphlife_alarms"], vars(graph)["_graphlife_on_end"]
+
+    return stop
+
+
+@functools.cache
+def _followed(base: type[_Graph], launch: Callable[[_Graph], None]) -> type[_Graph]:
+    """A subclass, not instance attributes, so that a kept bound method keeps its graph alive."""
+
+    def replay(graph: Any) -> None:
+        """`Graph.replay`, spelt out: each further call would cost a tenth of a microsecond."""
+        try:
+            alarms = graph._graphlife_alarms
+        except AttributeError:  # a method that was bound before the graph left the ledger
+            alarms = ()
+        for word, check in alarms:
+            if word.value:
+                check()
+        launch(graph)
+
+    def reset(graph: _Graph) -> None:
+        vars(graph).get("_graphlife_on_end", functools.partial(base.reset, graph))()
+
+    return type(base.__name__, (base,), {"__slots__": (), "replay": replay, "reset": reset})
