@@ -228,6 +228,16 @@ def test_vllm_ends_in_its_grace_period_when_a_worker_is_killed(tmp_path):
         assert "rank 1" in report(tmp_path, status=1)
 
 
+@needs(Vllm)
+def test_vllms_default_stop_which_kills_all_workers_is_no_failure(tmp_path):
+    options = {"tensor_parallel_size": 2, "shutdown_timeout": None, **UNCOMPILED}
+    with serving(Vllm, tmp_path, 2, options, OUR_SUM) as server:
+        server.process.terminate()
+        assert server.survivors(STOP) == set()
+    if not IS_STOCK:
+        assert report(tmp_path, status=0).startswith("OK")
+
+
 @needs(Sglang)
 def test_sglang_with_one_rank(tmp_path):
     (log,) = serve(Sglang, tmp_path, env=OUR_KERNELS, off=["all-reduce", "DCP"])
