@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import signal
+import subprocess
 import time
 import weakref
 from types import SimpleNamespace
@@ -11,10 +12,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import SHORT, communicator, group_of_its_own, part, total
+from helpers import SHORT, communicator, group_of_its_own, part, read_events, total, wait_for
 
 from graphlife import CaptureAborted, GraphlifeError, StaleGraph, current_session, live_resources
-from graphlife.adapters import Dispatch, Engine, Natives, Settings, Survey
+from graphlife.adapters import Dispatch, Engine, Natives, Settings, Survey, peers
 from graphlife.testing import inject
 
 pytestmark = pytest.mark.cpu
@@ -376,3 +377,35 @@ def test_an_unknown_back_end_is_named_and_stops_a_strict_boot(run):
         assert list(found.unknown) == ["the process-group back end 'homemade'"]
         with pytest.raises(GraphlifeError, match="does not know the process-group back end 'homem"):
             Survey("an engine", True, []).check_backends()
+
+
+@pytest.mark.parametrize("victim", [0, 2], ids=["the store's host", "another rank"])
+def test_a_closing_engine_does_not_wait_for_a_rank_that_has_died(run, tmp_path, victim):
+    @run(3, may_die=[victim], leaks=True, env={"GRAPHLIFE_LOG_DIR": str(tmp_path)})
+    def _(me):
+        engine = start(me, timeout=3600)
+        engine.introduce(me.group)
+        engine.adopt(reduce := communicator(me))
+        with engine.transaction("boot", me.group, me.group), current_session().capture("decode"):
+            reduce.all_reduce(part(me))
+        (tmp_path / f"{me.rank}.booted").touch()
+        if me.rank == victim:
+            for rank in range(3):
+                wait_for(tmp_path / f"{rank}.booted")
+            os.kill(os.getpid(), signal.SIGKILL)
+        while not peers.has_ended(*engine._peers[victim]):
+            time.sleep(0.05)
+        engine.close(timeout=3600)
+        assert "graph" not in {resource.kind for resource in live_resources()}
+
+    log = {event["event"]: event for event in read_events(tmp_path, 1)}
+    assert victim in log["adapter.closing"]["ended"] and "adapter.unreleased" in log
+
+
+def test_a_process_that_cannot_be_seen_does_not_count_as_ended():
+    namespace, pid = peers.this_process()
+    child = subprocess.Popen(["true"])
+    os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+    assert peers.has_ended(namespace, child.pid) and not peers.has_ended(namespace, pid)
+    child.wait()
+    assert peers.has_ended(namespace, child.pid) and not peers.has_ended("another host", child.pid)

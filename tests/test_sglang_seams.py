@@ -1,11 +1,13 @@
 """The adapter against the real SGLang wheel, without a GPU: loading, seams and NCCL's policy."""
 
+import contextlib
 import importlib
 import importlib.util
 import json
 import logging
 import os
 import sys
+from types import SimpleNamespace
 
 import pytest
 import snapshots
@@ -14,9 +16,10 @@ from engines import sglang_cpu
 from forks import forked
 from helpers import list_as_installed
 
-from graphlife import GraphlifeError
+from graphlife import CaptureSession, GraphlifeError, StaleGraph, current_session
 from graphlife.adapters import Engine, Natives, Settings
 from graphlife.cli.doctor import engines
+from graphlife.core.capture import foreign_label
 from graphlife_sglang import capture, dispatch, rank, releases
 
 if not importlib.util.find_spec("sglang"):
@@ -30,6 +33,7 @@ EVERYTHING = {"GRAPHLIFE": "1", "GRAPHLIFE_ALL_REDUCE": "1", "GRAPHLIFE_DCP": "1
 NAME, COVERS = "NCCL_GRAPH_REGISTER", {"SGLANG_MEMORY_SAVER_CUDA_GRAPH": "1"}
 SAVER = {"enable_memory_saver": True, "disable_prefill_cuda_graph": True}
 DP_ATTENTION = {"enable_dp_attention": True, "dp_size": 2} if IS_OLD else {"attn_dp_size": 2}
+LORA = {"variant_label": "lora"}
 LLAMA = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -76,6 +80,11 @@ def launch(folder, **options):
 
 def shape_key(size, **variants):
     return releases.module("model_executor.runner.shape_key").ShapeKey(size, **variants)
+
+
+def start_a_rank():
+    engine = Engine(Settings(), torch.device("cpu"), Natives(list, print))
+    rank.current = rank.Rank(engine, None, None, torch.float16, False)
 
 
 def warnings():
@@ -262,14 +271,14 @@ def test_an_error_between_the_segments_of_a_breakable_graph_is_not_hidden():
         breakable = releases.module("model_executor.runner_backend_utils.breakable_cuda_graph")
         verbs = dict.fromkeys(("capture_begin", "capture_end"), lambda *args, **kwargs: None)
         torch.cuda.CUDAGraph = type("NoGraph", (), verbs)
-        engine = Engine(Settings(), torch.device("cpu"), Natives(list, print))
-        rank.current = rank.Rank(engine, None, None, torch.float16, False)
+        start_a_rank()
 
         def fail():
             raise MemoryError
 
         eagerly = breakable.eager_on_graph
-        attention = eagerly(True)(fail) if IS_OLD else eagerly(fail, on_capture=fail)
+        is_flag_first = releases.installed().startswith("0.")
+        attention = eagerly(True)(fail) if is_flag_first else eagerly(fail, on_capture=fail)
 
         def capture_one(backend, shape_key, forward_fn):
             with breakable.BreakableCUDAGraphCapture(breakable.BreakableCUDAGraph()):
@@ -279,3 +288,53 @@ def test_an_error_between_the_segments_of_a_breakable_graph_is_not_hidden():
             capture_one(None, None, attention)
         with pytest.raises(MemoryError):
             capture.HOOKS["breakable"](capture_one, None, shape_key(4), attention)
+
+
+def test_graphs_are_named_by_mode_size_and_variant():
+    @forked(GRAPHLIFE="1")
+    def _():
+        start_a_rank()
+        with CaptureSession("boot", device="cpu") as boot:
+            labels = []
+            for mode, key in [("full", shape_key(8)), ("breakable", shape_key(64, **LORA))]:
+                capture.HOOKS[mode](
+                    lambda *args: labels.append(foreign_label(boot._owner)), None, key, print
+                )
+        assert labels == ["full/8", "breakable/64/lora"]
+
+
+def test_flashinfers_autotuning_runs_outside_the_transaction():
+    @forked(GRAPHLIFE="1")
+    def _():
+        @contextlib.contextmanager
+        def scope(*args, **options):
+            yield current_session()
+
+        start_a_rank()
+        tune, tune_v2 = capture.HOOKS["autotune"], capture.HOOKS["autotune_v2"]
+        with CaptureSession("boot", device="cpu") as boot:
+            for entered, expected in [
+                (tune(scope, None, run_lm_head=False), None),
+                (tune_v2(scope, mode="tune"), None),
+                (tune_v2(scope, mode="replay"), boot),
+            ]:
+                with entered as session:
+                    assert session is current_session() is expected
+                assert current_session() is boot
+
+
+def test_a_deduplicated_graph_is_checked_before_sglang_launches_it():
+    @forked(GRAPHLIFE="1")
+    def _():
+        hook()
+        start_a_rank()
+        dedup = releases.module("model_executor.runner_backend.cuda_graph_dedup_mixin")
+        registry = dedup.DedupedCudaGraphRegistry()
+        dedup.graph_signature, registry.instantiate = str, int  # which would call the driver
+        with CaptureSession("boot", device="cpu") as boot:
+            with boot.capture("breakable/8"):
+                pass
+            graph = registry.register(SimpleNamespace(raw_cuda_graph=lambda: 1))
+        boot.suspend()
+        with pytest.raises(StaleGraph, match=r"'breakable/8'.*suspended"):
+            graph.replay(stream=0)

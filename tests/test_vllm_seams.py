@@ -1,10 +1,14 @@
 """The adapter against the real vLLM wheel, without a GPU: loading, and every seam."""
 
+import contextlib
+import functools
 import importlib
 import importlib.util
 import inspect
 import json
+import logging
 import pkgutil
+from types import SimpleNamespace
 
 import pytest
 import snapshots
@@ -12,9 +16,10 @@ import torch
 from forks import forked
 from helpers import python
 
-from graphlife import GraphlifeError
-from graphlife.adapters import Settings
+from graphlife import CaptureSession, GraphlifeError, current_session
+from graphlife.adapters import Seam, Settings
 from graphlife.cli.doctor import engines
+from graphlife.core.capture import foreign_label
 from graphlife_vllm import releases
 
 if not importlib.util.find_spec("vllm"):
@@ -23,6 +28,8 @@ if not importlib.util.find_spec("vllm"):
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="a fork cannot use a GPU")
 
 SEAMS = {}
+DCP_OPS = "vllm.v1.attention.ops.dcp"
+ON_CPU = {"TRITON_INTERPRET": "1", "VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
 EVERYTHING = {"GRAPHLIFE": "1", "GRAPHLIFE_ALL_REDUCE": "1", "GRAPHLIFE_DCP": "1"}
 
@@ -128,9 +135,7 @@ def test_a_bad_setting_stops_vllms_loader():
 
 @pytest.mark.cpu
 def test_the_dispatch_hooks_give_the_results_of_vllms_own_functions(run):
-    on_cpu = {"TRITON_INTERPRET": "1", "VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}
-
-    @run(2, env=EVERYTHING | on_cpu)
+    @run(2, env=EVERYTHING | ON_CPU)
     def _(me):
         from triton.runtime.interpreter import InterpretedFunction
         from vllm.distributed.device_communicators import base_device_communicator as base
@@ -169,3 +174,157 @@ def test_the_dispatch_hooks_give_the_results_of_vllms_own_functions(run):
                     found = ours(out, shaped, group, **options)
                 torch.testing.assert_close(found, expected, atol=4e-3, rtol=0)
         rank.forget(here).close()
+
+
+@pytest.mark.cpu
+def test_mla_merges_its_projected_values_with_our_kernel_at_every_size(run):
+    if not Seam("", f"{DCP_OPS}:dcp_a2a_v_up_proj_lse_reduce").place():
+        pytest.skip("this release projects only after the merge")
+
+    @run(3, env=EVERYTHING | ON_CPU)
+    def _(me):
+        from vllm.distributed.parallel_state import GroupCoordinator
+
+        from graphlife_vllm import dispatch, plugin, rank
+
+        group = GroupCoordinator([[0, 1, 2]], me.rank, "gloo", use_device_communicator=False)
+        via = group.device_communicator = group
+        settings, ops = Settings.from_environment(), importlib.import_module(DCP_OPS)
+        here = rank.start(settings, via, plugin.hook(settings).copy())
+
+        manager = ops.MLADCPManager.__new__(ops.MLADCPManager)
+        vars(manager).update(group=group, device=me.device, use_a2a=True, padded_num_heads=None)
+        vars(manager).update(max_num_tokens=16, num_ubatches=1)
+        manager.combine = manager._init_combine(2, 64, torch.float16, True, False)
+        manager.query_gather = manager._init_query_gather(2, 80, torch.float16)
+        sizes = {"num_heads": 2, "head_size": 80, "kv_lora_rank": 64, "v_head_dim": 16}
+        layers = {"mla": SimpleNamespace(impl=None, dcp_manager=manager, **sizes)}
+        config = SimpleNamespace(compilation_config=SimpleNamespace(static_forward_context=layers))
+        assert dispatch._dcp_bypasses(config) == []
+        assert not here.dispatch.connect_dcp(group, via, group, 16, dispatch._geometries(config))
+
+        torch.manual_seed(0)
+        projection, mine = torch.randn(6, 64, 16).half() / 8, slice(2 * me.rank, 2 * me.rank + 2)
+        group.device_group = None  # so that vLLM's all-to-all cannot stand in for our kernel
+        for tokens in (1, 16):
+            outs, lses = torch.randn(3, tokens, 6, 64).half(), torch.randn(3, tokens, 6)
+            found = torch.empty(tokens, 2 * 16).half()
+            manager.v_up_proj_combine(outs[me.rank], lses[me.rank], projection, found)
+            merged = (lses.softmax(0)[..., None] * outs).sum(0)
+            expected = torch.einsum("bhl,hlv->bhv", merged, projection.float())[:, mine]
+            torch.testing.assert_close(found.float(), expected.flatten(1), atol=1e-2, rtol=0)
+        assert here.dispatch._taken["DCP merges"] == 2
+
+        manager.use_a2a = False
+        manager.combine = manager._init_combine(2, 64, torch.float16, True, use_pcp=True)
+        assert dispatch._dcp_bypasses(config) == ["MLA's merge"]
+        rank.forget(here).close()
+
+
+def unbuilt(path, **fields):
+    """An object of vLLM's class, without the constructor that needs a GPU."""
+    kind = pkgutil.resolve_name(path)
+    vars(made := kind.__new__(kind)).update(fields)
+    return made
+
+
+@contextlib.contextmanager
+def booting():
+    """Yields a list, and what adds the owner and label that a graph would get now."""
+    from graphlife_vllm import rank
+
+    worker = unbuilt("vllm.v1.worker.gpu_worker:Worker", device=torch.device("cpu"))
+    rank.start(Settings(), worker, hook())
+    names = []
+
+    def note(*args, **kwargs):
+        owner = current_session()._owner
+        names.append((owner.name, foreign_label(owner)))
+
+    with CaptureSession("boot", device="cpu"):
+        yield names, note
+
+
+def test_the_v1_runners_graphs_are_named_by_mode_and_size():
+    if "v1_capture_one" not in SEAMS:
+        pytest.skip("this release has no V1 runner")
+
+    @forked(GRAPHLIFE="1")
+    def _():
+        modes = pkgutil.resolve_name("vllm.config:CUDAGraphMode")
+        batch = pkgutil.resolve_name("vllm.forward_context:BatchDescriptor")
+        with booting() as (names, note):
+            runner = unbuilt("vllm.v1.worker.gpu_model_runner:GPUModelRunner", _dummy_run=note)
+            capture = functools.partial(runner._warmup_and_capture, num_warmups=0)
+            capture(batch(16), cudagraph_runtime_mode=modes.FULL)
+            capture(batch(64, num_active_loras=2), modes.PIECEWISE)
+        assert names == [("boot", "full/16"), ("boot", "piecewise/64/lora2")]
+
+
+def test_encoder_graphs_have_an_owner_and_are_named_by_their_budget():
+    @forked(GRAPHLIFE="1")
+    def _():
+        def prepare(*args):
+            note()
+            raise NotImplementedError  # the rest needs a GPU
+
+        encoder = unbuilt(
+            "vllm.v1.worker.encoder_cudagraph:EncoderCudaGraphManager",
+            **dict.fromkeys(("max_batch_size", "max_frames_per_batch", "device", "dtype"), 1),
+            config=SimpleNamespace(modalities=["image"], enable_dual_path_graph=False),
+            model=SimpleNamespace(prepare_encoder_cudagraph_capture_inputs=prepare),
+            token_budgets=[256],
+            path_token_budgets={"default": [256]},
+            budget_graphs={},
+            _capture_axes=(),
+        )
+        with pytest.raises(NotImplementedError), booting() as (names, note):
+            encoder.capture(graph_pool=None)
+        assert names == [("boot/encoder", "full/256")]
+
+
+def test_the_first_error_of_a_breakable_graph_is_not_hidden():
+    @forked(GRAPHLIFE="1")
+    def _():
+        errors = [MemoryError(), AssertionError("a second end")] * 2
+
+        def capture_end(graph):
+            raise errors.pop(0)
+
+        def capture():
+            path = "vllm.compilation.breakable_cudagraph:BreakableCUDAGraphCapture"
+            with pkgutil.resolve_name(path)() as breakable:
+                breakable.add_eager(print)
+
+        verbs = {"capture_begin": lambda graph: None, "capture_end": capture_end}
+        torch.cuda.CUDAGraph = type("FailingGraph", (), verbs)
+        with pytest.raises(AssertionError):
+            capture()
+        hook()
+        with pytest.raises(MemoryError, match="failed too: a second end"):
+            capture()
+
+
+def test_a_worker_without_an_nvidia_gpu_says_so_and_stops_a_strict_boot():
+    def start():
+        load()
+        said = []
+        logging.getLogger("vllm.graphlife").addFilter(lambda r: said.append(r.getMessage()))
+        wrapper = unbuilt(
+            "vllm.v1.worker.worker_base:WorkerWrapperBase",
+            vllm_config=SimpleNamespace(device_config=SimpleNamespace(device_type="xpu")),
+        )
+        from graphlife_vllm import plugin
+
+        plugin._start(Settings.from_environment(), lambda wrapper: said.append("started"), wrapper)
+        return said
+
+    @forked(GRAPHLIFE="1")
+    def _():
+        line, started = start()
+        assert ": nothing; the device 'xpu' is unknown" in line and started == "started"
+
+    @forked(GRAPHLIFE="1", GRAPHLIFE_STRICT="1")
+    def _():
+        with pytest.raises(GraphlifeError, match="does not know the device 'xpu'"):
+            start()
