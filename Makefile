@@ -1,13 +1,18 @@
 # Every target does its own set-up, in .venv.
 PYTHON ?= python3
-# The torch releases that the project is tested with: one with a GPU, one without.
-TORCH ?= $(if $(shell command -v nvidia-smi),torch==2.11.0,torch==2.13.0)
-VLLM ?= 0.26.0 0.35.0
+# With a GPU, the torch that the current engines use; without one, the torch of the CPU's tests.
+TORCH ?= $(if $(shell command -v nvidia-smi),torch==2.14.1,torch==2.13.0)
+# On the CPU: the oldest and the newest. The releases between them are tested by their snapshots.
+VLLM ?= 0.26.0 0.36.0
 SGLANG ?= 0.5.17 1.0.1
-B12X ?= 1.1.0 1.5.1
+B12X ?= 1.1.0 1.5.1 flashinfer
+# On the GPU, behind their HTTP servers, of which SERVER_JOBS run at once.
+SERVERS ?= vllm-0.36.0 sglang-0.5.23
+SERVER_JOBS ?= 4
 BIN := .venv/bin
 
-.PHONY: demo example test test-adapters test-vllm test-sglang test-b12x campaign lint bench
+.PHONY: demo example test test-gpu test-cuda test-adapters test-vllm test-sglang test-b12x
+.PHONY: snapshots campaign lint bench
 
 demo: .venv/.installed
 	$(BIN)/graphlife demo $(ARGS)
@@ -18,6 +23,16 @@ example: .venv/.installed-dev
 test: .venv/.installed-dev
 	$(BIN)/pytest -n auto --maxprocesses 6 -m "not alone"
 	$(BIN)/pytest -m alone
+
+test-gpu: test-cuda $(SERVERS:%=test-server-%)
+
+test-cuda: .venv/.installed-dev
+	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.device_count() else "no GPU here")'
+	$(BIN)/pytest -n auto --maxprocesses 6 -m "cuda and not alone"
+	$(BIN)/pytest -m alone
+
+test-server-%: .venv/servers/%/.installed
+	PATH="$(CURDIR)/$(<D)/bin:$$PATH" $(<D)/bin/pytest -n $(SERVER_JOBS) tests/test_servers.py $(ARGS)
 
 test-adapters: test-vllm test-sglang test-b12x
 test-vllm: $(VLLM:%=test-with-vllm-%)
@@ -30,6 +45,9 @@ test-with-%: .venv/with/%/.installed
 	PYTHONPATH=$(CURDIR)/$(<D) PYTHONDONTWRITEBYTECODE= PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		CUDA_VISIBLE_DEVICES= $(BIN)/pytest -p no:cacheprovider tests/test_$(firstword $(subst -, ,$*))*.py \
 		$(ARGS_$*)
+
+snapshots: .venv/.installed
+	$(BIN)/python tests/snapshots.py $(ARGS)
 
 campaign: .venv/.installed-dev
 	cd tests && ../$(BIN)/python -m campaign $(ARGS)
@@ -62,8 +80,19 @@ PINS_sglang := $(PINS_vllm) compressed-tensors torchvision==0.28.0
 PINS_sglang-0.5.17 := transformers==5.12.1 tokenizers==0.22.2 "huggingface-hub<2" openai==2.6.1
 PINS_sglang-1.0.1 := transformers==5.19.0
 
-.PRECIOUS: .venv/with/%/.installed
+.PRECIOUS: .venv/with/%/.installed .venv/servers/%/.installed
 .venv/with/%/.installed: .venv/.installed-engines
 	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) $(subst -,==,$*) \
 		$(PINS_$(firstword $(subst -, ,$*))) $(PINS_$*)
+	touch $@
+
+# FlashInfer ships a copy of b12x, under the same import name.
+.venv/with/b12x-flashinfer/.installed: .venv/.installed-engines
+	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) flashinfer-python==0.7.8
+	touch $@
+
+# A server has a whole environment of its own, since each engine pins torch and much else.
+.venv/servers/%/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(subst -,==,$*) pytest pytest-xdist --editable .
 	touch $@

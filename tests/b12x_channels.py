@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import importlib.metadata
 import itertools
 import math
 import types
@@ -15,7 +14,7 @@ from b12x.comm.pcie import pcie_dcp_a2a, pcie_oneshot
 import graphlife
 import graphlife_b12x
 
-RELEASE = importlib.metadata.version("b12x")
+RELEASE = graphlife_b12x.releases.installed()
 TAKES_PLANS = hasattr(pcie_oneshot, "require_prepared")
 TOKENS, HEAD_DIM, QUERY_DIM, MAX_SIZE = 4, 16, 24, 4096
 

@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import importlib.metadata
 import importlib.util
 import itertools
 import logging
@@ -445,11 +444,8 @@ def test_bad_options_are_refused_before_anything_is_allocated(run):
 def test_a_release_that_lacks_a_seam_is_named_on_all_ranks(run):
     @run(2)
     def _(me):
-        def version(name):
-            raise importlib.metadata.PackageNotFoundError(name)
-
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(importlib.metadata, "version", version)
+            patch.setattr(importlib.util, "find_spec", lambda name: None)
             with pytest.raises(GraphlifeError, match="b12x is not installed"):
                 Rig(me)
         for subject, name in [
@@ -459,13 +455,13 @@ def test_a_release_that_lacks_a_seam_is_named_on_all_ranks(run):
             (pcie_dcp_a2a, "SUPPORTED_WORLD_SIZES"),
         ]:
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(importlib.metadata, "version", lambda name: "9.0")
+                patch.setattr(graphlife_b12x.releases, "installed", lambda: "9.0")
                 if me.rank == 1:
                     patch.delattr(subject, name)
                 with fails(me, 1, rf"b12x 9.0 \(untested\) lacks[\s\S]*{name} is missing"):
                     Rig(me)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(importlib.metadata, "version", lambda name: f"9.{me.rank}")
+            patch.setattr(graphlife_b12x.releases, "installed", lambda: f"9.{me.rank}")
             with pytest.raises(CaptureAborted, match=r"b12x 9\.0.* while .*b12x 9\.1"):
                 Rig(me)
 

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+import importlib.util
 import inspect
 from typing import Any
 
@@ -12,6 +13,7 @@ from graphlife import GraphlifeError
 from graphlife.adapters import Seam
 
 TESTED = ("1.1.0", "1.5.1")
+TESTED_COPIES = ("of FlashInfer 0.7.8",)
 
 # Not the package above them, whose exports import a kernel compiler.
 _ONE_SHOT = "b12x.comm.pcie.pcie_oneshot"
@@ -50,7 +52,8 @@ class Kind:
 
     def check(self) -> str:
         """Names the installed release, or raises with all that it lacks."""
-        release = _installed()
+        version = installed()
+        release = f"b12x {version}{'' if version in TESTED + TESTED_COPIES else ' (untested)'}"
         troubles = [trouble for seam in self.seams() if (trouble := seam.trouble())]
         if not troubles and self.takes_plans() and (trouble := self._plan_seam().trouble()):
             troubles = [trouble]
@@ -104,9 +107,10 @@ def all_seams() -> list[Seam]:
     return list(dict.fromkeys(ALL_REDUCE.seams() + DCP.seams()))
 
 
-def _installed() -> str:
-    try:
-        version = importlib.metadata.version("b12x")
-    except importlib.metadata.PackageNotFoundError as error:
-        raise GraphlifeError(f"b12x is not installed. Install {' or '.join(TESTED)}.") from error
-    return f"b12x {version}{'' if version in TESTED else ' (untested)'}"
+def installed() -> str:
+    """b12x's release; or FlashInfer's, if ``import b12x`` gives the copy that ships in that."""
+    if importlib.util.find_spec("b12x") is None:
+        raise GraphlifeError(f"b12x is not installed. Install {' or '.join(TESTED)}.")
+    if "/flashinfer/experimental/b12x/" in str(importlib.import_module("b12x").__file__):
+        return f"of FlashInfer {importlib.metadata.version('flashinfer-python')}"
+    return importlib.metadata.version("b12x")

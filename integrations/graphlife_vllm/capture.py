@@ -126,10 +126,16 @@ def _capture_encoder(here: Rank, original: Hook, *args: Any, **kwargs: Any) -> A
 
 
 def _capture_budget(
-    original: Hook, manager: Any, token_budget: int, path: str = "default", *args: Any, **kw: Any
+    here: Rank,
+    original: Hook,
+    manager: Any,
+    token_budget: int,
+    path: str = "default",
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     with naming(label("full", token_budget, path != "default" and path)):
-        return original(manager, token_budget, path, *args, **kw)
+        return original(manager, token_budget, path, *args, **kwargs)
 
 
 def _end_breakable(original: Hook, capture: Any, kind: Any, error: Any, traceback: Any) -> Any:
@@ -158,7 +164,7 @@ HOOKS: dict[str, Hook] = {
     "v1_profile": its_own(_profile_as_runner),
     "v1_capture_one": latest(_capture_one_as_runner),
     "capture_encoder": latest(_capture_encoder),
-    "capture_budget": _capture_budget,
+    "capture_budget": latest(_capture_budget),
     "end_breakable": _end_breakable,
     "v1_dummy_run": latest(lambda here, *args, **kwargs: here.engine.settled(*args, **kwargs)),
     "capture_manager": latest(_capture_manager),

@@ -217,11 +217,8 @@ class Survey:
 
 
 def is_tested(release: str, tested: Collection[str]) -> bool:
-    return Version(release).public in tested
-
-
-def describe(engine: str, release: str, tested: Collection[str]) -> str:
-    return f"{engine} {release}{'' if is_tested(release, tested) else ', which is untested'}"
+    """A local suffix, such as ``+cu129``, names only a build."""
+    return release.partition("+")[0] in tested
 
 
 def survey(

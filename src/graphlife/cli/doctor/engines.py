@@ -8,9 +8,10 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
-from graphlife.adapters.seams import describe, is_tested
+from graphlife.adapters.seams import is_tested
 from graphlife.cli.doctor.check import Check, failed, ok, warning
 from graphlife.core.versions import release_of
 
@@ -24,7 +25,7 @@ _PATIENCE = 300
 
 def installed() -> Iterator[Check]:
     for package, name in _ENGINES.items():
-        if release_of(package) is None:
+        if release_of(package) is None and not (package == "b12x" and find_spec(package)):
             yield ok(f"{name} is not installed")
         else:
             yield from _loading(package)
@@ -34,15 +35,16 @@ def installed() -> Iterator[Check]:
 def seams(package: str) -> Iterator[Check]:
     """This imports the engine."""
     releases = importlib.import_module(f"graphlife_{package}.releases")
-    release = metadata.version(package)
-    engine = describe(_ENGINES[package], release, releases.TESTED)
+    release = releases.installed()
+    is_known = is_tested(release, releases.TESTED + getattr(releases, "TESTED_COPIES", ()))
+    engine = f"{_ENGINES[package]} {release}{'' if is_known else ', which is untested'}"
     everything = [seam for seam in releases.all_seams() if seam.is_needed()]
     troubles = {seam: trouble for seam in everything if (trouble := seam.trouble())}
     text = f"{engine}: {len(everything) - len(troubles)} of {len(everything)} seams found"
     tested = f"{releases.TESTED[0]} or {releases.TESTED[-1]}"
     if not troubles:
-        remedy = f"Install {_ENGINES[package]} {tested}, or leave GRAPHLIFE_STRICT unset."
-        yield ok(text) if is_tested(release, releases.TESTED) else warning(text, remedy)
+        remedy = f"If it fails, install {_ENGINES[package]} {tested}."
+        yield ok(text) if is_known else warning(text, remedy)
         return
     yield warning(text, f"Mend what does not import, or install {_ENGINES[package]} {tested}.")
     for feature, trouble in {seam.feature: trouble for seam, trouble in troubles.items()}.items():
