@@ -482,6 +482,7 @@ def test_odd_tensors_elsewhere_in_the_process_do_no_harm(run):
             odd = [torch.ones(2, device=me.device)]
         odd += x.to_sparse(), x.to("meta"), torch.nested.as_nested_tensor([x, x[:1]])
         odd += x.clone().as_subclass(Touchy), x[:0]
+        assert x.data_ptr() in [seen.address for seen in census.scan_unfrozen()]
         with session(me) as boot, boot.capture("step"):
             x.add_(1)
         x.resize_(64)

@@ -5,9 +5,26 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import capture_foreign, capture_in, communicator, declared, names, part, session, total
+from helpers import (
+    capture_foreign,
+    capture_in,
+    communicator,
+    declared,
+    logged,
+    names,
+    part,
+    session,
+    total,
+)
 
-from graphlife import CaptureSession, ChannelBroken, GraphlifeError, StaleGraph, UsageError
+from graphlife import (
+    CaptureSession,
+    ChannelBroken,
+    GraphlifeError,
+    StaleGraph,
+    UsageError,
+    configure_logging,
+)
 from graphlife.core.capture import naming
 from graphlife.core.device import resolve
 from graphlife.testing import assert_no_leaks, usage
@@ -34,7 +51,9 @@ def test_foreign_graphs_are_listed_replayable_and_reset_with_their_owner(run):
         assert x.tolist() == [11] * 4
         boot.close()
         assert type(first) is torch.cuda.CUDAGraph
-        with pytest.raises(RuntimeError, match="without a preceding successful capture"):
+        with pytest.raises(
+            RuntimeError, match=r"without a preceding successful capture|capture_end"
+        ):
             first.replay()
         with pytest.raises(StaleGraph):
             handles["foreign/1"].replay()
@@ -183,19 +202,19 @@ def test_a_pool_whose_only_graphs_were_discarded_takes_the_real_capture(run, sty
         boot.close()
 
 
-def test_graphs_in_one_pool_share_memory_across_owners(run):
+def test_graphs_in_one_pool_share_memory_across_owners(run, tmp_path):
     @run()
     def _(me):
+        configure_logging(tmp_path)
         x, pool = torch.ones(16 << 20, device="cuda"), torch.cuda.graph_pool_handle()
         baseline = usage()
         with session(me) as boot:
             for name in ("target", "draft"):
                 with CaptureSession(name) as owner, owner.capture("step", pool=pool):
                     x.copy_(x * 2)
-        assert [resource.nbytes >= x.nbytes for resource in declared(boot.resources)] == [
-            True,
-            False,
-        ]
+        pairs = zip(declared(boot.resources), logged(tmp_path, "capture.finished"), strict=True)
+        pooled = [resource.nbytes - event["driver_nbytes"] for resource, event in pairs]
+        assert [nbytes >= x.nbytes for nbytes in pooled] == [True, False]
         boot.close()
         assert_no_leaks(baseline)
 

@@ -1,12 +1,14 @@
 """The audit's part in each capture, commit and release."""
 
 import contextlib
+import functools
 import importlib
 import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Protocol, cast
 
 import attrs
+import torch
 
 from graphlife.audit import footprint, leftovers
 from graphlife.audit.footprint import Footprint, examine
@@ -45,8 +47,13 @@ class _Tracer(Protocol):
 
 
 def _tracer(device: Device) -> _Tracer:
+    return _tracer_for(device.name)
+
+
+@functools.cache
+def _tracer_for(name: torch.device) -> _Tracer:
     # Imported on first use, so that the CPU device needs none of NVIDIA's packages.
-    return cast(_Tracer, importlib.import_module(f"graphlife.audit.{device.name.type}"))
+    return cast(_Tracer, importlib.import_module(f"graphlife.audit.{name.type}"))
 
 
 @contextlib.contextmanager

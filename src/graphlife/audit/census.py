@@ -9,6 +9,7 @@ import contextlib
 import functools
 import gc
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterator
 from gc import collect  # by name, since vLLM replaces the module's attribute while it captures
@@ -165,11 +166,16 @@ def _note(found: list[Any]) -> list[Sighting]:
                 continue
             # An owner comes before an alias made from its address, and a whole before a slice.
             is_owner = storage.resizable()
-            if (known := at(address)) and (not is_owner or known.reference() is storage):
+            known = at(address)
+            if known is not None and (not is_owner or known.reference() is storage):
                 continue
-            merit = is_owner, 0 if tensor is None else tensor.nbytes
-            if storage.nbytes() and (address not in new or merit > new[address][0]):
-                new[address] = merit, Sighting.of(storage, tensor)
+            try:
+                seen = Sighting.of(storage, tensor)
+            except RuntimeError:  # a nested tensor has no shape
+                seen = Sighting.of(storage)
+            merit = is_owner, 0 if tensor is None else math.prod(seen.shape) * seen.dtype.itemsize
+            if seen.nbytes and (address not in new or merit > new[address][0]):
+                new[address] = merit, seen
     sightings = [seen for _, seen in new.values()]
     _seen.update((seen.address, seen) for seen in sightings)
     return sightings

@@ -10,7 +10,7 @@ from graphlife import _torch_graphs as compat
 from graphlife.audit import census
 from graphlife.audit.cuda_contents import losses
 from graphlife.audit.cuda_slumber import Slumber
-from graphlife.audit.cuda_survey import Survey, owner_of
+from graphlife.audit.cuda_survey import Search, Survey, owner_of
 from graphlife.audit.cuda_targets import DriverMemory, TorchBlock
 from graphlife.audit.footprint import Footprint
 from graphlife.audit.targets import Moment, Pinned, Target, Traced
@@ -60,22 +60,18 @@ class Trace:
         own = survey.segments(pool, recording.usage)
         traced.outputs = survey.end(own, recording.usage)
 
-        tensors: dict[int, Sighting] = {}
+        addresses = own.without(sorted(self._reading.addresses() - survey.padding - memory.OURS))
+        tensors, rest = survey.split(addresses, own)
+        self._pin(tensors)
         unowned: dict[Block, None] = {}
         others = []
-        for address in sorted(self._reading.addresses() - survey.padding):
-            if address in own:
-                continue
-            if seen := survey.tensor_at(address, own):
-                tensors[seen.address] = seen
-            elif block := survey.unowned.at(address):
-                if address < block.address + block.requested:
-                    unowned[block] = None
-            elif address not in memory.OURS:
+        for address in rest:
+            if (block := survey.unowned.at(address)) is None:
                 others.append(address)
-        self._pin(tensors.values())
+            elif address < block.address + block.requested:
+                unowned[block] = None
         if unowned:
-            self._attribute_blocks(unowned, search=True)
+            self._attribute_blocks(unowned, Search.ALWAYS)
         if others:
             self._attribute_others(others)
         return traced
@@ -92,9 +88,9 @@ class Trace:
         own = Segments(pool)
         return Traced(outputs=[seen for seen in young if seen.address in own], pools={pool})
 
-    def _attribute_blocks(self, blocks: Collection[Block], *, search: bool) -> list[Block]:
+    def _attribute_blocks(self, blocks: Collection[Block], search: Search) -> list[Block]:
         """Pin the tensors of these blocks, and return the blocks that have none."""
-        tensors = self._survey.find(blocks, owner_of, search=search)
+        tensors = self._survey.find(blocks, owner_of, search)
         self._pin(tensors.values())
         rest = [block for block in blocks if block not in tensors]
         for block in rest:
@@ -119,9 +115,8 @@ class Trace:
                     new[block] = None
             elif not self._keep_pool(block):
                 self._use_free(address, block, blocks)
-        # A tensor that was made during the capture is young, and so has been scanned.
         if new:
-            survey.add_unowned(self._attribute_blocks(new, search=census.has_gap()))
+            survey.add_unowned(self._attribute_blocks(new, Search.IF_UNSCANNED))
         if foreign or pageable:
             self._attribute_foreign(foreign, pageable)
 
@@ -129,9 +124,9 @@ class Trace:
         """Deal with memory that is not the caching allocator's, such as NCCL's or the host's."""
         self._survey.foreign.update(foreign.values())
         is_copied = pageable or not self._reading.operands.keys().isdisjoint(foreign)
-        search = bool(is_copied) or census.has_gap()
+        search = Search.ALWAYS if is_copied else Search.IF_UNSCANNED
         starts = {a: foreign[a].address if a in foreign else a for a in (*foreign, *pageable)}
-        tensors = self._survey.find_foreign(starts, search=search)
+        tensors = self._survey.find_foreign(starts, search)
         self._pin(tensors.values())
         for allocation in {foreign[address] for address in foreign if address not in tensors}:
             self._use_unpinned(DriverMemory.of(allocation))

@@ -1,6 +1,8 @@
 """An index of GPU memory, which one outermost ``CaptureSession`` keeps from capture to capture."""
 
 import bisect
+import collections
+import enum
 import operator
 import weakref
 from collections.abc import Callable, Collection, Iterable
@@ -17,6 +19,19 @@ from graphlife.devices.storages import Sighting, address_of
 _Key = TypeVar("_Key")
 
 _surveys: weakref.WeakKeyDictionary[Owner, "Survey"] = weakref.WeakKeyDictionary()
+
+
+class Search(enum.Enum):
+    """When to search the whole heap for a tensor that is not known."""
+
+    NEVER = enum.auto()
+    IF_UNSCANNED = enum.auto()
+    """For new memory. Its tensor is new too, so a young scan misses it only if it has aged."""
+    ALWAYS = enum.auto()
+    """An old tensor may have taken it, as by ``weight.data = new``."""
+
+    def is_due(self) -> bool:
+        return self is Search.ALWAYS or (self is Search.IF_UNSCANNED and census.has_gap())
 
 
 class StorageIndex:
@@ -42,12 +57,15 @@ class StorageIndex:
         self._references.insert(position, seen.reference)
         self.nbytes += seen.nbytes
 
-    def around(self, address: int) -> Sighting | None:
-        if position := bisect.bisect(self._starts, address):
-            seen = self._sightings[position - 1]
-            if address < seen.address + seen.nbytes:
-                return seen
-        return None
+    def split(self, addresses: list[int]) -> tuple[list[tuple[Sighting, list[int]]], list[int]]:
+        """Return each storage with those of ``addresses`` that lie in it, and those in none."""
+        hits: dict[int, list[int]] = collections.defaultdict(list)
+        rest: list[int] = []
+        for address in addresses:
+            seen = self._sightings[n - 1] if (n := bisect.bisect(self._starts, address)) else None
+            is_inside = seen is not None and address < seen.address + seen.nbytes
+            (hits[n - 1] if is_inside else rest).append(address)
+        return [(self._sightings[n], theirs) for n, theirs in hits.items()], rest
 
     def hold(self) -> list[Any]:
         """Forget the storages that are gone, and return the rest."""
@@ -97,23 +115,25 @@ class Survey:
 
     def begin(self, pool: Pool | None, usage: Usage) -> list[Any]:
         """Catch up as a capture into ``pool`` begins, and return the storages outside it."""
-        self._add_outside(census.scan_young())
         known, held = len(self._outside), self._outside.hold()
         if len(held) < known:
             self._blocks = None
+        if pool == self._pool and self._remainder_of(usage) == self._remainder:
+            return held
+        self._add_outside(census.scan_young())
         if pool != self._pool or self._remainder_of(usage) != self._remainder:
             self._start_over(pool, usage)
-            held = self._outside.hold()
-        return held
+        return self._outside.hold()
 
     def end(self, own: Segments, usage: Usage) -> list[Sighting]:
         """Catch up as that capture ends, and return the storages that it made in ``own``."""
         young = census.scan_young()
         outputs = [seen for seen in young if seen.address in own]
-        if self._pool is not None:
+        if self._pool is None:
+            self._add_outside(young)
+        else:
             self._add_inside(outputs)
-            young = [seen for seen in young if seen.address not in own]
-        self._add_outside(young)
+            self._add_outside([seen for seen in young if seen.address not in own])
         if (remainder := self._remainder_of(usage)) != self._remainder:
             self._blocks = None
             # More blocks are usual: from torch 2.12, a graph has its own for the generator.
@@ -128,16 +148,17 @@ class Survey:
             self._segments, self._blocks = (key, Segments(pool)), None
         return self._segments[1]
 
-    def tensor_at(self, address: int, own: Segments) -> Sighting | None:
-        """Return the storage that had ``address`` as the capture into ``own`` began."""
-        seen = self._outside.around(address)
-        if seen is None or seen.is_current():
-            return seen
-        storage = seen.reference()
-        if storage is not None and (not storage.nbytes() or (address_of(storage) or 0) in own):
-            return seen  # the capture itself has resized it
-        self._remainder = self._blocks = None  # it had moved, and kept its size
-        return None
+    def split(self, addresses: list[int], own: Segments) -> tuple[list[Sighting], list[int]]:
+        """Return the storages that had these addresses as the capture began, and the other ones."""
+        hits, rest = self._outside.split(addresses)
+        tensors = []
+        for seen, theirs in hits:
+            if seen.is_current() or _is_resized_into(own, seen):
+                tensors.append(seen)
+            else:  # it had moved before, and kept its size
+                self._remainder = self._blocks = None
+                rest += theirs
+        return tensors, rest
 
     def blocks(self) -> Blocks:
         """Return the allocator's blocks. Those of the capture's own pool may be out of date."""
@@ -146,30 +167,29 @@ class Survey:
         return self._blocks
 
     def add_unowned(self, blocks: list[Block]) -> None:
-        """Remember blocks that a capture has made with no tensor, so that none looks for one."""
-        self._searched.update(blocks)
+        """Remember blocks that a capture has made with no tensor."""
         self.unowned = Blocks.of([*self.unowned.all, *blocks])
 
     def find(
         self,
         wanted: Collection[_Key],
         look_up: Callable[[_Key], Sighting | None],
-        *,
-        search: bool,
+        search: Search,
     ) -> dict[_Key, Sighting]:
         """Look among the known tensors, and then, once for each key, in the whole heap."""
         found = {key: seen for key in wanted if (seen := look_up(key))}
-        heap = (census.scan_unfrozen, census.scan_frozen) if search else ()
-        for scan in (census.follow_moves, *heap):
-            if missing := [k for k in wanted if k not in found and k not in self._searched]:
-                if scan():
-                    self._remainder = None
-                found.update((key, seen) for key in missing if (seen := look_up(key)))
-        if search:
+        for scan in (census.follow_moves, census.scan_unfrozen, census.scan_frozen):
+            missing = [key for key in wanted if key not in found and key not in self._searched]
+            if not missing or not (scan is census.follow_moves or search.is_due()):
+                break
+            if any(seen.is_cuda and seen.is_owner for seen in scan()):
+                self._remainder = None
+            found.update((key, seen) for key in missing if (seen := look_up(key)))
+        if search is not Search.NEVER:
             self._searched.update(key for key in wanted if key not in found)
         return found
 
-    def find_foreign(self, starts: dict[int, int], *, search: bool) -> dict[int, Sighting]:
+    def find_foreign(self, starts: dict[int, int], search: Search) -> dict[int, Sighting]:
         """Return the tensors at addresses outside torch's blocks, given their allocations' starts.
 
         NCCL's addresses are in every graph, so each gets the slow look only once.
@@ -181,16 +201,14 @@ class Survey:
                 return seen
             return None if address in self._searched else census.around(address)
 
-        found = self.find(starts, look_up, search=search)
-        self._searched.update(starts.keys() - found.keys())
-        return found
+        return self.find(starts, look_up, search)
 
     def _start_over(self, pool: Pool | None, usage: Usage) -> None:
-        is_first, self._has_begun = not self._has_begun, True
+        search, self._has_begun = Search.NEVER if self._has_begun else Search.ALWAYS, True
         self._pool, self._blocks, self._inside = pool, Blocks(), {}
         used = [block for block in self._blocks.all if block.is_active]
         outside = [block for block in used if block.pool != pool]
-        owners = self.find(outside, owner_of, search=is_first)
+        owners = self.find(outside, owner_of, search)
         self._outside = StorageIndex(owners.values())
         self.unowned = Blocks.of(block for block in outside if block not in owners)
         self._add_inside(filter(None, (owner_of(block) for block in used if block.pool == pool)))
@@ -212,6 +230,11 @@ class Survey:
         count = len(self._outside) + len(self._inside)
         nbytes = self._outside.nbytes + sum(self._inside.values())
         return usage.blocks - count, usage.requested - nbytes
+
+
+def _is_resized_into(own: Segments, seen: Sighting) -> bool:
+    storage = seen.reference()
+    return storage is not None and (not storage.nbytes() or (address_of(storage) or 0) in own)
 
 
 def owner_of(block: Block) -> Sighting | None:

@@ -83,11 +83,12 @@ class Capture:
         self.nccl_words: set[int] | None = None
         self._audit: auditing.CaptureAudit
         self._items = [Item(f"graph {label!r}", owner.ranks)]
-        self._calls: collections.Counter[str] = collections.Counter()
+        self._calls: dict[str, int] = collections.defaultdict(int)
         self._alarms: list[Alarm] = []
         self._fields = {"session": owner.name, "graph": label}
         self._running = contextlib.ExitStack()
         self._began = 0.0
+        self._channel_bytes = owner.channel_bytes
 
     @property
     def label(self) -> str:
@@ -131,7 +132,11 @@ class Capture:
         graph._launch, graph._alarms[:], graph._pool = launch, self._alarms, recording.pool
         with self._running:
             self._audit.settle()
-            nbytes = recording.nbytes + recording.driver_nbytes
+            opened = (
+                self.owner.channel_bytes - self._channel_bytes
+            )  # which have entries of their own
+            driver_nbytes = max(0, recording.driver_nbytes - opened)
+            nbytes = recording.nbytes + driver_nbytes
             entry = self.entry = Entry(
                 ResourceInfo("graph", self.label, nbytes, self.owner.name),
                 [Step(Phase.GRAPHS, lambda deadline: recording.reset())],
@@ -145,7 +150,7 @@ class Capture:
         events.info(
             "capture.finished",
             seconds=time.monotonic() - self._began,
-            driver_nbytes=recording.driver_nbytes,
+            driver_nbytes=driver_nbytes,
             collectives=self._calls,
             holds=sorted(graph._held),
             **self._fields,

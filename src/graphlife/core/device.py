@@ -25,7 +25,7 @@ class Recording(Protocol):
     nbytes: int
     """What its capture made the allocator reserve."""
     driver_nbytes: int
-    """What the driver took for the graph itself."""
+    """What else the device lost meanwhile: the graph itself, and channels that it opened."""
 
     @property
     def pool(self) -> object:

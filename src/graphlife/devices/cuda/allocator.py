@@ -1,6 +1,7 @@
 """What torch's caching allocator holds, and how to take back a block that it has freed."""
 
 import bisect
+import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
@@ -74,6 +75,10 @@ class Segments:
     def __contains__(self, address: int) -> bool:
         return bisect.bisect(self._edges, address) % 2 == 1
 
+    def without(self, addresses: list[int]) -> list[int]:
+        """Return the addresses that lie outside."""
+        return [address for address in addresses if not bisect.bisect(self._edges, address) % 2]
+
 
 class Usage(NamedTuple):
     """The allocator's totals for one GPU.
@@ -90,6 +95,7 @@ class Usage(NamedTuple):
     turnover: tuple[int, int]
 
 
+@functools.cache
 def is_readable() -> bool:
     """Other backends, such as ``cudaMallocAsync``, keep no list of blocks."""
     return torch.cuda.get_allocator_backend() == "native"

@@ -16,7 +16,7 @@ from graphlife.devices.cuda.allocator import empty_caches, reserved_bytes
 from graphlife.devices.cuda.driver import call, context, cu, outside_capture
 from graphlife.devices.cuda.memory import MappedMailbox
 from graphlife.devices.cuda.recording import OwnRecording
-from graphlife.devices.cuda.streams import CaptureStreams, as_stream, service_stream
+from graphlife.devices.cuda.streams import CaptureStreams, as_stream, current_stream, service_stream
 from graphlife.devices.cuda.transports import HostMemory, PeerMemory
 
 _BUSY = cu.CUresult.CUDA_ERROR_NOT_READY
@@ -106,7 +106,7 @@ class CudaDevice:
         return restore
 
     def save_stream(self) -> Callable[[], None]:
-        stream, device = torch.cuda.current_stream(self._index), torch.cuda.current_device()
+        stream, device = current_stream(self._index), torch.cuda.current_device()
 
         def restore() -> None:
             torch.cuda.set_stream(stream)

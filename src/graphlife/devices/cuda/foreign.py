@@ -24,6 +24,7 @@ from graphlife.core.ledger import Entry
 from graphlife.core.owner import Owner, current_owner
 from graphlife.devices.cuda import allocator, following, repair
 from graphlife.devices.cuda.recording import CudaRecording, OwnGraph
+from graphlife.devices.cuda.streams import current_stream
 from graphlife.devices.patches import Method, Patches
 
 _Graph = torch.cuda.CUDAGraph
@@ -41,7 +42,7 @@ class _ForeignRecording(CudaRecording):
         self, index: int, graph: _Graph, begin: Callable[[Any], None], pool: object
     ) -> None:
         super().__init__(index, pool)
-        self.stream = torch.cuda.current_stream(index)
+        self.stream = current_stream(index)
         self.torch_end = _patches.original(_Graph, "capture_end")
         self.error: BaseException | None = None
         self._capturing: _Graph | None = graph
@@ -64,6 +65,7 @@ class _ForeignRecording(CudaRecording):
     def abort(self) -> None:
         graph, self._capturing, self.error = self._capturing, None, None
         if graph is not None:
+            _captures.pop(graph, None)  # or the repair's own end would be taken for the maker's
             self._abandon_capture(graph, functools.partial(self.torch_end, graph))
 
     def reset(self) -> None:

@@ -25,7 +25,7 @@ _POINTERLESS = {
 }
 _LAUNCH = struct.Struct("Q32xQQ16x")  # func, kernelParams and extra of CUDA_KERNEL_NODE_PARAMS_v2
 _WORD = struct.Struct("Q")
-_TWO_OPTIONS = struct.Struct("4Q")
+_OPTIONS = struct.Struct("4Q")
 _NO_WORDS = np.zeros(0, np.int64)
 
 
@@ -64,8 +64,8 @@ class Kernel:
 
     def packed(self, extra: int) -> list[bytes]:
         """Return those of a launch that passes all parameters in one buffer, as cuBLAS does."""
-        words = _TWO_OPTIONS.unpack_from(MEMORY, extra) if extra else ()
-        options = dict(zip(words[::2], words[1::2], strict=True))
+        key, value, other_key, other = _OPTIONS.unpack_from(MEMORY, extra) if extra else (0,) * 4
+        options = {key: value, other_key: other}
         start = options.get(cu.CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT)
         length_at = options.get(cu.CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT)
         if not start or not length_at:
@@ -171,10 +171,10 @@ def _read_nodes(graph: int, reading: Reading, parts: list[bytes | memoryview]) -
 def _nodes_of(graph: int) -> list[int]:
     count = ctypes.c_size_t()
     native.call("cuGraphGetNodes", graph, None, ctypes.byref(count))
-    nodes = np.empty(count.value, np.int64)
+    nodes = ctypes.create_string_buffer(8 * count.value)
     if count.value:
-        native.call("cuGraphGetNodes", graph, nodes.ctypes.data, ctypes.byref(count))
-    return nodes.tolist()
+        native.call("cuGraphGetNodes", graph, nodes, ctypes.byref(count))
+    return memoryview(nodes.raw).cast("Q").tolist()
 
 
 def _read_other(node: int, reading: Reading, parts: list[bytes | memoryview]) -> None:

@@ -40,12 +40,6 @@ def allocations(addresses: Iterable[int]) -> dict[int, Allocation]:
     return found
 
 
-def free_bytes(index: int) -> int:
-    """Return how much of the GPU no process has taken, also during a capture."""
-    with outside_capture(index):
-        return int(call(cu.cuMemGetInfo))
-
-
 def pin(index: int, host_address: int, nbytes: int) -> int:
     """Let kernels reach host memory, at the address that is returned."""
     with outside_capture(index):

@@ -9,7 +9,7 @@ import torch
 
 from graphlife import _torch_graphs as compat
 from graphlife.core.errors import UsageError
-from graphlife.devices.cuda import allocator, inspection, memory, repair
+from graphlife.devices.cuda import allocator, inspection, repair
 from graphlife.devices.cuda.allocator import Pool, Usage
 from graphlife.devices.cuda.streams import CaptureStreams
 
@@ -45,6 +45,7 @@ class CudaRecording:
         self.stream: torch.cuda.Stream
         self.usage: Usage
         self._index = index
+        self._free = 0
         self._raw_graph: int | None = None
         self._is_end_tried = False
 
@@ -54,6 +55,7 @@ class CudaRecording:
 
     def _begin_capture(self, begin: Callable[[Any], None]) -> None:
         self.usage = allocator.usage(self._index)
+        self._free, _ = torch.cuda.mem_get_info(self._index)
         self.pool = repair.begin_capture(begin, self.pool)
 
     def _end_capture(self, graph: Any, end: Callable[[], None], read: Callable[[], None]) -> None:
@@ -65,7 +67,6 @@ class CudaRecording:
 
         if not compat.HAS_GRAPH_HOOKS:
             read()
-        free = memory.free_bytes(self._index)
         self._is_end_tried = True
         if compat.HAS_GRAPH_HOOKS:
             with graph.register_capture_end_hook(read_ended):
@@ -74,12 +75,13 @@ class CudaRecording:
                 read_ended(graph)
         else:
             end()
-        self.driver_nbytes = max(0, free - memory.free_bytes(self._index))
         self.pool = graph.pool()
         if compat.HAS_GRAPH_HOOKS:
             self.other_pools = [pool for pool in graph.pools() if pool != self.pool]
         before, self.usage = self.usage, allocator.usage(self._index)
-        self.nbytes = max(0, self.usage.reserved - before.reserved)
+        reserved = self.usage.reserved - before.reserved
+        taken = self._free - torch.cuda.mem_get_info(self._index)[0]
+        self.nbytes, self.driver_nbytes = max(0, reserved), max(0, taken - reserved)
 
     def _abandon_capture(self, graph: torch.cuda.CUDAGraph, end: Callable[[], None]) -> None:
         repair.abandon_capture(graph, end, self.stream, self.pool, self._is_end_tried)

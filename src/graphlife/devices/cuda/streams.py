@@ -11,6 +11,7 @@ from collections.abc import Hashable
 
 import torch
 
+from graphlife import _torch_graphs as compat
 from graphlife.core.deadline import Deadline
 from graphlife.core.errors import DeadlineExceeded
 from graphlife.devices.cuda.driver import call, cu, new_stream
@@ -20,6 +21,17 @@ def as_stream(index: int, handle: int) -> torch.cuda.Stream:
     if not handle:
         return torch.cuda.default_stream(index)
     return torch.cuda.ExternalStream(handle, device=index)
+
+
+_met: dict[tuple[int, int], torch.cuda.Stream] = {}
+
+
+def current_stream(index: int) -> torch.cuda.Stream:
+    """As ``torch.cuda.current_stream``, which is too slow to call for each of many graphs."""
+    key = index, compat.current_raw_stream(index)
+    if key not in _met:
+        _met[key] = torch.cuda.current_stream(index)
+    return _met[key]
 
 
 @functools.cache
