@@ -371,6 +371,7 @@ def test_new_tensors_are_found_among_few_objects_and_no_garbage_is_touched(run, 
     @run()
     def _(me):
         with collector(state):
+            census.scan_unfrozen(), census.scan_frozen()
             before, kept = (gc.isenabled(), gc.get_freeze_count() > 10_000), []
             garbage = Library("cpu")
             garbage.cycle, alive = garbage, weakref.ref(garbage)
@@ -378,7 +379,10 @@ def test_new_tensors_are_found_among_few_objects_and_no_garbage_is_touched(run, 
             for _ in range(200):
                 kept += ([] for _ in range(50))
                 kept.append(torch.ones(4))
-                assert kept[-1].data_ptr() in [seen.address for seen in census.scan_young()]
+                found = census.scan_young()
+                if gc.isenabled() and census.has_gap():  # the collector has aged it twice
+                    found += census.scan_unfrozen()
+                assert kept[-1].data_ptr() in [seen.address for seen in found]
                 assert len(gc.get_objects(0)) < 3000
             assert (gc.isenabled(), gc.get_freeze_count() > 10_000) == before
             assert gc.isenabled() or alive() is not None
