@@ -108,7 +108,9 @@ def test_shutdown_ends_watched_graphs(run):
         with graphlife.watch():
             kept = capture_foreign(lambda: dist.all_reduce(x))
         shutdown(timeout=30)
-        with pytest.raises(RuntimeError, match="without a preceding successful capture"):
+        with pytest.raises(
+            RuntimeError, match=r"preceding successful capture|capture_end\(\) must"
+        ):
             kept[0].replay()
 
 

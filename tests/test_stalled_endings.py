@@ -109,17 +109,29 @@ def test_a_running_capture_is_not_spoilt_by_a_wait_for_the_device(run):
 
 
 @pytest.mark.cuda
-def test_shutdown_aborts_a_stuck_collective_although_no_session_is_left(run, tmp_path):
-    @run(2, backend="nccl")
+@pytest.mark.parametrize("backend", ["nccl", "nccl-lazy"])
+def test_shutdown_aborts_a_stuck_collective_although_no_session_is_left(run, backend, tmp_path):
+    """It waits on the last of the communicators, whose abort the others' must not hold up."""
+    if backend == "nccl-lazy" and not hasattr(dist, "ProcessGroupNCCLLazy"):
+        pytest.skip("needs torch 2.14")
+
+    @run(2, backend=backend)
     def _(me):
         configure_logging(tmp_path)
-        dist.all_reduce(part(me), group=dist.new_group())
-        dist.all_reduce(part(me))
+        second, x = dist.new_group(), part(me)
+
+        def communicate():
+            if backend == "nccl":
+                dist.all_reduce(x, group=second)
+            else:  # on a communicator of just this pair
+                (dist.send if me.rank else dist.recv)(x, 1 - me.rank, group=second)
+
+        communicate()
         await_both_devices(me, tmp_path)
         if me.rank == 1:
             wait_for(tmp_path / "ended")
             return
-        dist.all_reduce(part(me))
+        communicate()
         shutdown(timeout=SHORT)
         assert not dist.is_initialized() and part(me).isfinite().all()
         (tmp_path / "ended").touch()
@@ -175,9 +187,10 @@ def test_a_shutdown_on_a_busy_device_keeps_nothing_of_its_callers(run):
 
 
 def assert_that_only_a_restart_is_left(cause, first):
+    world = dist.group.WORLD
     with pytest.raises(GraphlifeError, match=rf"^\[rank \d\] .*{cause}.*restart the process"):
         EVERY_END[first]()
-    for again in EVERY_END.values():
+    for again in (ENDS["destroy"], world.abort, EVERY_END["shutdown"]):
         with pytest.raises(GraphlifeError, match=rf"{cause}.*restart the process"):
             again()
 

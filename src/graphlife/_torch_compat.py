@@ -1,6 +1,9 @@
 """torch's private names, and what differs between its releases 2.11 to 2.16."""
 
+import contextlib
+import ctypes
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -90,6 +93,18 @@ def nccl_version() -> tuple[int, ...] | None:
     if not NCCL_BACKENDS:
         return None
     return tuple(NCCL_BACKENDS[0].get_runtime_nccl_version())
+
+
+@contextlib.contextmanager
+def nccl_group() -> Iterator[None]:
+    """Run a block between ``ncclGroupStart`` and ``ncclGroupEnd``, which ``nccl2`` lacks."""
+    nccl = ctypes.CDLL("libtorch_cuda.so")  # a search from here finds the NCCL that torch uses
+    nccl.ncclGroupStart()
+    try:
+        yield
+    finally:
+        if status := nccl.ncclGroupEnd():
+            raise dist.DistBackendError(f"ncclGroupEnd failed with status {status}")
 
 
 def gpus_in_use() -> list[int]:

@@ -16,7 +16,7 @@ from torch.distributed import ProcessGroup
 
 from graphlife import _torch_compat
 from graphlife.core import events, faults, transaction
-from graphlife.core.deadline import DEFAULT_TIMEOUT, Deadline, in_background
+from graphlife.core.deadline import DEFAULT_TIMEOUT, LONGEST_TIMEOUT, Deadline, in_background
 from graphlife.core.device import Device
 from graphlife.core.errors import GraphlifeError, summarize
 from graphlife.core.interrupts import shielded
@@ -89,7 +89,32 @@ def _abort(group: ProcessGroup, why: str) -> Future[object]:
     if not is_ending(group):
         name = groups.describe(group)
         events.warning("group.aborted", f"aborting {name}, because {why}.", group=name)
-    return _start(_patches.original(ProcessGroup, "abort"), group)
+    return _start_abort(group)
+
+
+def _start_abort(group: ProcessGroup) -> Future[object]:
+    """Stop the group's kernels now, and let no wait of this abort hold up another group's.
+
+    ``nccl2`` aborts under a lock that a group shares with all that were split from it. Within an
+    NCCL group, an abort only raises a flag. The rest, which blocks the driver until every kernel
+    has stopped, is put off until they have.
+    """
+    abort = _patches.original(ProcessGroup, "abort")
+    if not groups.is_nccl2(groups.nccl_backends().get(group)):
+        return _start(abort, group)
+    devices = set() if _is_capturing() else stalls.gpus_in_use()
+
+    def abort_in_two_steps(group: ProcessGroup) -> None:
+        with _torch_compat.nccl_group():
+            abort(group)
+            stalls.are_busy(devices, LONGEST_TIMEOUT)
+
+    return _start(abort_in_two_steps, group)
+
+
+def _is_capturing() -> bool:
+    """A wait for the device would spoil a running capture."""
+    return any(inner.capture for root in list(roots) for inner in root.tree())
 
 
 @functools.cache
@@ -149,12 +174,11 @@ def _end_in_order(original: Method, group: ProcessGroup, is_abort: bool) -> None
     """Abort what hangs the device, release the graphs of all that ends, then wait for the end."""
     name, held = groups.describe(group), holders(group) or holders()
     timeout = max((e.owner.timeout for e in held if e.owner), default=DEFAULT_TIMEOUT)
-    is_capturing = any(inner.capture for root in list(roots) for inner in root.tree())
-    devices = set() if is_capturing else devices_of(held)  # a wait would spoil that capture
+    devices = set() if _is_capturing() else devices_of(held)
     why = f"the device is still busy after {timeout:g} s"
     ends = {}
     if is_abort:
-        ends[group] = _start(original, group)
+        ends[group] = _start_abort(group)
     elif stalls.are_busy(devices, timeout):
         ends[group] = _abort(group, why)
     # As NCCL frees a group's memory, it waits for the kernels of all other groups too.

@@ -1,9 +1,14 @@
 """Tells whether a device is stuck, and frees it from graphlife's own kernels."""
 
+from graphlife import _torch_compat
 from graphlife.core import events, ledger
 from graphlife.core.deadline import GRACE, Deadline
-from graphlife.core.device import Device, synchronize_aside
+from graphlife.core.device import Device, resolve, synchronize_aside
 from graphlife.core.errors import DeadlineExceeded, GraphlifeError, summarize
+
+
+def gpus_in_use() -> set[Device]:
+    return {resolve(index, "a process group") for index in _torch_compat.gpus_in_use()}
 
 
 def are_stuck(devices: set[Device], timeout: float) -> bool:

@@ -4,10 +4,8 @@ import os
 
 import torch.distributed as dist
 
-from graphlife import _torch_compat
 from graphlife.core import events, ledger, transaction
 from graphlife.core.deadline import DEFAULT_TIMEOUT, GRACE, Deadline, checked_timeout
-from graphlife.core.device import resolve
 from graphlife.core.errors import GraphlifeError, UsageError, summarize
 from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import Phase
@@ -42,7 +40,7 @@ def shutdown(*, destroy_groups: bool = True, timeout: float = DEFAULT_TIMEOUT) -
     owners = _closable()
     devices = {inner.device for root in owners for inner in root.tree()}
     if destroy_groups and groups.nccl_backends():  # an eager collective may hang too
-        devices |= {resolve(index, "shutdown()") for index in _torch_compat.gpus_in_use()}
+        devices |= stalls.gpus_in_use()
     if (is_stuck := stalls.are_stuck(devices, timeout)) and destroy_groups:
         disbanding.abort_all(f"the device is still busy after {timeout:g} s")
     problems = _release(owners, min(timeout, _AT_EXIT) if is_stuck else timeout)
@@ -67,7 +65,7 @@ def at_exit(pid: int) -> None:
     held = [entry for entry in ledger.live_entries() if entry.ranks] + disbanding.holders()
     on_gpus = [entry for entry in held if entry.owner and entry.owner.device.name.type == "cuda"]
     devices, aborts = disbanding.devices_of(on_gpus), {}
-    if stalls.are_stuck(devices, _AT_EXIT):
+    if stalls.are_stuck(devices, _AT_EXIT):  # from 2.14, torch waits for the device as it unloads
         aborts = disbanding.abort_all(f"the device is still busy {_AT_EXIT:g} s into the exit")
         stalls.are_busy(devices, _AT_EXIT)
     for entry in on_gpus:
