@@ -95,7 +95,7 @@ def capture(name, *, rounds=3, ways=WAYS, rehearse=True, profile=None, logs=None
     engine, boots = ENGINES[name], collections.defaultdict(list)
     with contextlib.ExitStack() as stack:
         root = logs or Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        # Runs for both engines may start together. Neither measures until both have imported.
+        # Runs for both engines may start together. Neither measures until both are ready.
         turn = stack.enter_context(Path(tempfile.gettempdir(), "graphlife-bench.lock").open("a"))
         fcntl.flock(turn, fcntl.LOCK_SH)
 
@@ -105,12 +105,11 @@ def capture(name, *, rounds=3, ways=WAYS, rehearse=True, profile=None, logs=None
             server = engine.server(folder, chosen | more, env, is_timed=True)
             return stack.enter_context(server)
 
-        queue = []
+        turns = itertools.product(range(rounds), ways)
+        queue = [(way, start(f"{way} {number}", WAYS[way])) for number, way in turns]
         if rehearse or profile:
             env = WAYS["graphlife"] | ({stopwatch.PROFILE: str(profile)} if profile else {})
-            queue.append((None, start("rehearsal", env, **engine.small)))
-        for number, way in itertools.product(range(rounds), ways):
-            queue.append((way, start(f"{way} {number}", WAYS[way])))
+            _boot(engine, start("rehearsal", env, **engine.small), is_on=True)
         for _, server in queue:
             server.wait_for("rank", (server.folder / stopwatch.WAITING).exists)
         fcntl.flock(turn, fcntl.LOCK_UN)

@@ -80,9 +80,9 @@ def serve(engine, folder, ranks=1, env=None, off=(), **options):
         "force killing|workers still running|Schedulers still alive", server.output
     )
     for file in mapped:
-        if file.name.startswith("sglang_loads_"):  # SGLang's own, which it never removes
+        if file.name.startswith(("sglang_loads_", "sgl_shm_")):  # SGLang leaves its own behind
             file.unlink(missing_ok=True)
-        assert not file.exists()
+    assert [file for file in mapped if file.exists()] == []
     if IS_STOCK:
         pytest.skip("the stock engine runs this case")
 
@@ -225,7 +225,7 @@ def test_vllm_ends_in_its_grace_period_when_a_worker_is_killed(tmp_path):
         assert server.survivors(STOP) == set()
     assert "all workers exited gracefully" in server.output
     if not IS_STOCK:
-        assert "rank 1" in report(tmp_path, status=1)
+        assert "rank 1" in report(tmp_path, status=1).splitlines()[0]
 
 
 @needs(Vllm)

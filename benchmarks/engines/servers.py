@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from engines import sglang_launch, vllm_launch
+from engines import importable, sglang_launch, vllm_launch
 
 PATIENCE = 600
 """Seconds for a boot, which may compile beside many others."""
@@ -31,11 +31,10 @@ class Server:
             self.port = reserved.getsockname()[1]
         self.folder = folder
         command, own = self._command(options, torch.cuda.device_count() < ranks, is_timed)
-        search = filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
         with (folder / "output.txt").open("w") as sink:
             self.process = subprocess.Popen(
                 [sys.executable, *command, "--host", "127.0.0.1", "--port", str(self.port)],
-                env=os.environ | own | {"PYTHONPATH": os.pathsep.join(search)} | env,
+                env=os.environ | own | importable() | env,
                 cwd=folder,
                 stdout=sink,
                 stderr=sink,

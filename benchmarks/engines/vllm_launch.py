@@ -10,6 +10,8 @@ from pathlib import Path
 
 import torch
 
+from engines import importable
+
 SIZES = {"cudagraph_capture_sizes": [1, 2, 4, 6, 12]}
 OPTIONS = {
     "model": "target",
@@ -71,7 +73,7 @@ def launch(folder, ranks=1, *, options=None, env=None, program="vllm_rank", **pl
         script = Path(__file__).with_name(f"{program}.py")
         done = subprocess.run(
             [sys.executable, script, json.dumps([options, plan])],
-            env=os.environ | variables,
+            env=os.environ | importable() | variables,
             cwd=folder,
             timeout=400,
             capture_output=True,

@@ -21,6 +21,9 @@ SHUTDOWN = 30
 def boot(options, fails=False):
     from vllm import LLM
 
+    from engines.vllm_workers import sample_without_triton
+
+    sample_without_triton()
     with contextlib.ExitStack() as faults:
         if fails:  # the first draft's session opens after `start`, `boot` and the target's
 

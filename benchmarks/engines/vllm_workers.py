@@ -1,11 +1,18 @@
 """Workers for ``vllm serve --worker-cls``."""
 
+import faulthandler
 import os
 
 from vllm.config import ParallelConfig
+from vllm.v1.sample.ops import topk_topp_triton
 from vllm.v1.worker.gpu_worker import Worker
 
 from engines import stopwatch
+
+
+def sample_without_triton():
+    """Greedy decoding never runs the top-k kernel, which takes each rank 40 s to compile."""
+    topk_topp_triton._supported_device = lambda: False
 
 
 class OnFirstGpu(Worker):
@@ -14,7 +21,12 @@ class OnFirstGpu(Worker):
         self.local_rank = 0
         self.parallel_config.assigned_physical_gpu_ids = None
         ParallelConfig.get_local_gpu_index = lambda *args, **kwargs: 0
+        sample_without_triton()
         super().init_device()
+
+    def shutdown(self):
+        faulthandler.dump_traceback_later(2, repeat=True)  # shows where a slow one waits
+        super().shutdown()
 
 
 class Timed(Worker):
