@@ -383,7 +383,9 @@ def test_an_unknown_back_end_is_named_and_stops_a_strict_boot(run):
 def test_a_closing_engine_does_not_wait_for_a_rank_that_has_died(run, tmp_path, victim):
     @run(3, may_die=[victim], leaks=True, env={"GRAPHLIFE_LOG_DIR": str(tmp_path)})
     def _(me):
-        engine = start(me, timeout=3600)
+        holder = SimpleNamespace(pynccl_comm=SimpleNamespace(available=True))
+        natives = Natives(lambda: [("tp", holder)], lambda _: (tmp_path / "aborted").touch())
+        engine = Engine(Settings(timeout=3600), me.device, natives)
         engine.introduce(me.group)
         engine.adopt(reduce := communicator(me))
         with engine.transaction("boot", me.group, me.group), current_session().capture("decode"):
@@ -397,9 +399,12 @@ def test_a_closing_engine_does_not_wait_for_a_rank_that_has_died(run, tmp_path, 
             time.sleep(0.05)
         engine.close(timeout=3600)
         assert "graph" not in {resource.kind for resource in live_resources()}
+        assert holder.pynccl_comm is None
+        wait_for(tmp_path / "aborted")
 
     log = {event["event"]: event for event in read_events(tmp_path, 1)}
-    assert victim in log["adapter.closing"]["ended"] and "adapter.unreleased" in log
+    assert victim in log["adapter.closing"]["ended"]
+    assert "has ended" in log["adapter.unreleased"]["message"]
 
 
 def test_a_process_that_cannot_be_seen_does_not_count_as_ended():

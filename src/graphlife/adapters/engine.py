@@ -281,12 +281,15 @@ class Engine:
         # The graphs go first, so that the time which they take is not taken from the peers'.
         graphs = [e for owner in owners for e in owner.live_entries() if e.info.kind == "graph"]
         problems = transaction.release_early(watched + graphs, timeout)
+        if ended:  # vLLM would abort them one by one, and wait up to 5 s for each
+            self._rescue.abort_natives()
         problems += transaction.close(*owners, timeout=for_peers) if owners else []
         if problems:
             error = as_error("the engine", problems)
             if not isinstance(error, Exception):
                 raise error
-            events.error("adapter.unreleased", summarize(error))
+            cause = f"the process of rank {min(ended)} has ended. " if ended else ""
+            events.error("adapter.unreleased", cause + summarize(error))
         self._boots.clear()
         self._sleepers.clear()
         self._communicators.clear()

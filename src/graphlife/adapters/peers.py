@@ -3,6 +3,9 @@
 import os
 from pathlib import Path
 
+_IS_EXITING = 0x4
+"""Linux's ``PF_EXITING``. A killed process that has a GPU takes a while to become a zombie."""
+
 
 def this_process() -> tuple[str, int]:
     """Its pid, after what makes that unique: the running kernel, and the pid namespace."""
@@ -18,4 +21,5 @@ def has_ended(namespace: str, pid: int) -> bool:
         status = Path(f"/proc/{pid}/stat").read_text()
     except (FileNotFoundError, ProcessLookupError):
         return True
-    return status.rpartition(")")[2].split()[0] in "ZX"  # its parent has not waited for it yet
+    fields = status.rpartition(")")[2].split()
+    return fields[0] in "ZX" or bool(int(fields[6]) & _IS_EXITING)

@@ -31,11 +31,15 @@ class Rescue:
         """A kernel that is not NCCL's outlasts the abort, and may never end."""
         return min(timeout, LAST_WAIT) if self.has_aborted else timeout
 
+    def abort_natives(self) -> None:
+        """Start aborting the engine's own NCCL communicators, all at once."""
+        for abort in self._natives.take_aborts():
+            in_background(abort)
+
     def unstick(self, devices: set[Device], patience: float) -> None:
         """NCCL's kernels wait for ever, and the engine's next wait for the device would too."""
         if not self.has_aborted and stalls.are_stuck(devices, patience):
             self.has_aborted = True
-            for abort in self._natives.take_aborts():
-                in_background(abort)
+            self.abort_natives()
             disbanding.abort_all("its kernel may wait for a rank that has left")
             events.warning("adapter.aborted", "aborting the engine's NCCL, as the device is stuck.")
