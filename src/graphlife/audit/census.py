@@ -37,6 +37,7 @@ _MARKERS = (_Marker, type(_ANCIENT))
 _META = torch.device("meta")
 
 _seen: dict[int, Sighting] = {}
+_is_frozen = False
 _last_scan = _Marker()
 _gap: object | None = _ANCIENT
 """The marker from which on some objects have aged without being scanned."""
@@ -74,17 +75,21 @@ def scan_young() -> list[Sighting]:
 
 def scan_unfrozen() -> list[Sighting]:
     """Scan all but frozen objects. That takes tens of milliseconds, unless most are frozen."""
-    global _gap
+    global _gap, _is_frozen
     found, markers = _select(None)
-    if _ANCIENT in markers or _gap in markers:
+    _is_frozen = _ANCIENT not in markers
+    if not _is_frozen or _gap in markers:
         _gap = None
     return _note(found)
 
 
 def scan_frozen() -> list[Sighting]:
-    """Scan what ``gc.freeze()`` hides, such as an engine's weights. All else is frozen too."""
+    """After `scan_unfrozen`, scan what ``gc.freeze()`` hides, such as an engine's weights.
+
+    There is no way to look without also freezing all that is alive now.
+    """
     global _last_scan, _gap
-    if gc.get_freeze_count() < 10_000:  # Python freezes a few hundred objects of its own
+    if not _is_frozen:
         return []
     gc.unfreeze()
     try:
