@@ -398,13 +398,13 @@ def test_a_closing_engine_does_not_wait_for_a_rank_that_has_died(run, tmp_path, 
         while not peers.has_ended(*engine._peers[victim]):
             time.sleep(0.05)
         engine.close(timeout=3600)
-        assert "graph" not in {resource.kind for resource in live_resources()}
+        assert {resource.kind for resource in live_resources()} == {"channel"}
         assert holder.pynccl_comm is None
         wait_for(tmp_path / "aborted")
 
     log = {event["event"]: event for event in read_events(tmp_path, 1)}
     assert victim in log["adapter.closing"]["ended"]
-    assert "has ended" in log["adapter.unreleased"]["message"]
+    assert f"{victim} died" in log["adapter.unreleased"]["message"] and "resource.kept" not in log
 
 
 def test_a_process_that_cannot_be_seen_does_not_count_as_ended():

@@ -25,13 +25,11 @@ from graphlife.core.ledger import ResourceInfo
 from graphlife.core.manifest import Ranks
 from graphlife.core.owner import ENDED, Owner, State, current_owner, innermost
 from graphlife.core.release import as_error
+from graphlife.core.rounds import name_ranks
 from graphlife.core.session import CaptureSession
 from graphlife.resources import disbanding, holds
 
 _T = TypeVar("_T")
-
-_AFTER_A_DEATH = 0.2
-"""Seconds that a closing rank waits for its peers once one of them has ended."""
 
 
 @attrs.define
@@ -265,12 +263,12 @@ class Engine:
         """It logs what has to be kept, and raises nothing, since the engine has more to close.
 
         Args:
-            timeout: Seconds for each wait. They are far fewer once a peer's process has ended.
+            timeout: Seconds for each wait. A rank whose process has ended is not waited for.
         """
-        timeout = for_peers = min(self.settings.timeout, timeout)
-        if ended := [rank for rank, process in self._peers.items() if peers.has_ended(*process)]:
-            timeout, for_peers = min(timeout, GRACE), _AFTER_A_DEATH
-        events.info("adapter.closing", ended=sorted(ended))
+        timeout = min(self.settings.timeout, timeout)
+        ended = sorted(rank for rank, process in self._peers.items() if peers.has_ended(*process))
+        timeout = min(timeout, GRACE) if ended else timeout
+        events.info("adapter.closing", ended=ended)
         self._watch.close()
         owners = [boot._owner for boot in self._boots if boot.resources]
         for communicator in self._communicators:
@@ -278,18 +276,25 @@ class Engine:
             owners += communicator._channels.unreleased()
         watched = self._watch._entries()
         self._rescue.unstick({o.device for o in owners} | disbanding.devices_of(watched), timeout)
-        # The graphs go first, so that the time which they take is not taken from the peers'.
-        graphs = [e for owner in owners for e in owner.live_entries() if e.info.kind == "graph"]
-        problems = transaction.release_early(watched + graphs, timeout)
+
+        # What needs no peer goes first, so that its time is not taken from the wait for them.
+        entries = [entry for owner in owners for entry in owner.live_entries()]
+        problems = transaction.release_early(watched + [e for e in entries if not e.ranks], timeout)
         if ended:  # vLLM would abort them one by one, and wait up to 5 s for each
             self._rescue.abort_natives()
-        problems += transaction.close(*owners, timeout=for_peers) if owners else []
+        if dead := {rank for entry in entries for rank in entry.ranks} & {*ended}:
+            message = (
+                f"{name_ranks(sorted(dead))} died, so the channels are left to this process's "
+                "exit. Look for the cause in the engine's log and the kernel's."
+            )
+            events.error("adapter.unreleased", message, ended=sorted(dead))
+        elif owners:
+            problems += transaction.close(*owners, timeout=timeout)
         if problems:
             error = as_error("the engine", problems)
             if not isinstance(error, Exception):
                 raise error
-            cause = f"the process of rank {min(ended)} has ended. " if ended else ""
-            events.error("adapter.unreleased", cause + summarize(error))
+            events.error("adapter.unreleased", summarize(error))
         self._boots.clear()
         self._sleepers.clear()
         self._communicators.clear()
