@@ -448,6 +448,7 @@ def test_a_storage_that_is_freed_and_allocated_between_graphs_is_followed(run, d
     def _(me):
         pool = torch.cuda.graph_pool_handle() if device == "cuda" else "pool"
         x, shard = torch.ones(8, device=me.device), torch.ones(256, device=me.device)
+        view = shard[:8]
         with session(me) as boot:
             capture_in(boot, "own", "first", lambda: x.add_(1), pool=pool)
             shard.untyped_storage().resize_(0)
@@ -455,11 +456,26 @@ def test_a_storage_that_is_freed_and_allocated_between_graphs_is_followed(run, d
             shard.untyped_storage().resize_(
                 {"the same": 1024, "smaller": 800, "larger": 2048}[size]
             )
-            capture_in(boot, "own", "second", shard[:8].zero_, pool=pool)
+            capture_in(boot, "own", "second", view.zero_, pool=pool)
         assert boot.verify() == [] and len(pins(boot)) == 2
         assert f"at {shard.data_ptr():#x}" in pins(boot)[1][1]
-        del shard, squatter
+        del shard, view, squatter
         assert kinds(boot.verify()) == ["orphaned"]
+        boot.close()
+
+
+def test_a_storage_that_takes_the_block_of_an_offloaded_one_is_pinned(run, device):
+    @run()
+    def _(me):
+        pool = torch.cuda.graph_pool_handle() if device == "cuda" else "pool"
+        x, offloaded, loaded = (torch.ones(256, device=me.device) for _ in range(3))
+        loaded.untyped_storage().resize_(0)
+        with session(me) as boot:
+            capture_in(boot, "own", "first", lambda: x.add_(1), pool=pool)
+            offloaded.untyped_storage().resize_(0)
+            loaded.untyped_storage().resize_(1024)
+            capture_in(boot, "own", "second", lambda: loaded.copy_(x), pool=pool)
+        assert boot.verify() == [] and pins(boot) == [("boot", named(x)), ("boot", named(loaded))]
         boot.close()
 
 

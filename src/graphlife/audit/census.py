@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from graphlife import _torch_graphs as compat
+from graphlife import _torch_compat
 from graphlife.core import collector
 from graphlife.core.classes import with_subclasses
 from graphlife.devices.cpu.recording import is_alias
@@ -111,7 +111,7 @@ def follow_moves() -> list[Sighting]:
 
 def names(storage: torch.UntypedStorage) -> list[str]:
     """Return the attributes, globals and keys under which the program keeps ``storage``."""
-    with compat.without_torch_function():
+    with _torch_compat.without_torch_function():
         pairs = _storages(_select(None)[0])
         users = [tensor for theirs, tensor in pairs if theirs is storage and tensor is not None]
     tensors = {id(tensor): tensor for tensor in users if not is_alias(tensor)}
@@ -157,7 +157,7 @@ def _storages(found: list[Any]) -> Iterator[tuple[torch.UntypedStorage, torch.Te
             yield candidate, None
         else:
             try:
-                yield compat.storage_of(candidate), candidate
+                yield _torch_compat.storage_of(candidate), candidate
             except RuntimeError:  # sparse and batched tensors have no storage
                 continue
 
@@ -165,7 +165,7 @@ def _storages(found: list[Any]) -> Iterator[tuple[torch.UntypedStorage, torch.Te
 def _note(found: list[Any]) -> list[Sighting]:
     """Remember these tensors' storages, and return those that were not known."""
     new: dict[int, tuple[tuple[bool, int], Sighting]] = {}
-    with compat.without_torch_function():
+    with _torch_compat.without_torch_function():
         for storage, tensor in _storages(found):
             if storage.device == _META or not (address := address_of(storage)):
                 continue

@@ -6,7 +6,7 @@ from typing import cast
 
 import torch
 
-from graphlife import _torch_graphs as compat
+from graphlife import _torch_compat
 from graphlife.audit import census
 from graphlife.audit.cuda_contents import losses
 from graphlife.audit.cuda_slumber import Slumber
@@ -61,7 +61,7 @@ class Trace:
         traced.outputs = survey.end(own, recording.usage)
 
         addresses = own.without(sorted(self._reading.addresses() - survey.padding - memory.OURS))
-        tensors, rest = survey.split(addresses, own)
+        tensors, rest = survey.split(addresses)
         self._pin(tensors)
         unowned: dict[Block, None] = {}
         others = []
@@ -162,7 +162,7 @@ class Trace:
             return True
         with holds.lock:
             if (hold := holds.find(key)) is None:
-                let_go = _is_a_graphs(pool) and compat.retain_pool(block.device, pool)
+                let_go = _is_a_graphs(pool) and _torch_compat.retain_pool(block.device, pool)
                 if not let_go:
                     return False
                 info = ResourceInfo(holds.PINNED, f"pool {pool}", bytes_in([pool]), key[0].name)

@@ -1,7 +1,6 @@
 """An index of GPU memory, which one outermost ``CaptureSession`` keeps from capture to capture."""
 
 import bisect
-import collections
 import enum
 import operator
 import weakref
@@ -14,7 +13,7 @@ from graphlife.audit import census
 from graphlife.core.owner import Owner
 from graphlife.devices.cuda.allocator import Block, Blocks, Pool, Segments, Usage
 from graphlife.devices.cuda.memory import Allocation
-from graphlife.devices.storages import Sighting, address_of
+from graphlife.devices.storages import Sighting
 
 _Key = TypeVar("_Key")
 
@@ -57,15 +56,17 @@ class StorageIndex:
         self._references.insert(position, seen.reference)
         self.nbytes += seen.nbytes
 
-    def split(self, addresses: list[int]) -> tuple[list[tuple[Sighting, list[int]]], list[int]]:
-        """Return each storage with those of ``addresses`` that lie in it, and those in none."""
-        hits: dict[int, list[int]] = collections.defaultdict(list)
-        rest: list[int] = []
+    def split(self, addresses: list[int]) -> tuple[list[Sighting], list[int]]:
+        """Return the storages in which ``addresses`` lie, and the addresses that lie in none."""
+        hits: dict[int, Sighting] = {}
+        rest = []
         for address in addresses:
             seen = self._sightings[n - 1] if (n := bisect.bisect(self._starts, address)) else None
-            is_inside = seen is not None and address < seen.address + seen.nbytes
-            (hits[n - 1] if is_inside else rest).append(address)
-        return [(self._sightings[n], theirs) for n, theirs in hits.items()], rest
+            if seen is not None and address < seen.address + seen.nbytes:
+                hits[n] = seen
+            else:
+                rest.append(address)
+        return [*hits.values()], rest
 
     def hold(self) -> list[Any]:
         """Forget the storages that are gone, and return the rest."""
@@ -77,9 +78,10 @@ class StorageIndex:
                     del column[position]
         return storages
 
-    def is_in_place(self) -> bool:
+    def is_in_place(self, held: list[Any]) -> bool:
+        """Return whether the storages that `hold` has given are where they were seen."""
         try:
-            return [*map(torch.UntypedStorage.data_ptr, self.hold())] == self._starts
+            return [*map(torch.UntypedStorage.data_ptr, held)] == self._starts
         except RuntimeError:  # torch will not give the address of a compiled graph's old output
             return False
 
@@ -88,7 +90,8 @@ class Survey:
     """Follows the allocator without asking it for its blocks at each capture.
 
     New tensors come from the census. The allocator's totals, less those of the known tensors, then
-    tell whether any other block has come or gone. Only that makes the survey start over.
+    tell whether any other block has come or gone. Only that, or a tensor that has moved, makes the
+    survey start over.
 
     Attributes:
         unowned: The used blocks outside the capture's pool for which no tensor is known.
@@ -118,10 +121,11 @@ class Survey:
         known, held = len(self._outside), self._outside.hold()
         if len(held) < known:
             self._blocks = None
-        if pool == self._pool and self._remainder_of(usage) == self._remainder:
+        is_valid = pool == self._pool and self._outside.is_in_place(held)
+        if is_valid and self._remainder_of(usage) == self._remainder:
             return held
         self._add_outside(census.scan_young())
-        if pool != self._pool or self._remainder_of(usage) != self._remainder:
+        if not is_valid or self._remainder_of(usage) != self._remainder:
             self._start_over(pool, usage)
         return self._outside.hold()
 
@@ -148,21 +152,13 @@ class Survey:
             self._segments, self._blocks = (key, Segments(pool)), None
         return self._segments[1]
 
-    def split(self, addresses: list[int], own: Segments) -> tuple[list[Sighting], list[int]]:
+    def split(self, addresses: list[int]) -> tuple[list[Sighting], list[int]]:
         """Return the storages that had these addresses as the capture began, and the other ones."""
-        hits, rest = self._outside.split(addresses)
-        tensors = []
-        for seen, theirs in hits:
-            if seen.is_current() or _is_resized_into(own, seen):
-                tensors.append(seen)
-            else:  # it had moved before, and kept its size
-                self._remainder = self._blocks = None
-                rest += theirs
-        return tensors, rest
+        return self._outside.split(addresses)
 
     def blocks(self) -> Blocks:
         """Return the allocator's blocks. Those of the capture's own pool may be out of date."""
-        if self._blocks is None or not self._outside.is_in_place():
+        if self._blocks is None:
             self._blocks = Blocks()
         return self._blocks
 
@@ -230,11 +226,6 @@ class Survey:
         count = len(self._outside) + len(self._inside)
         nbytes = self._outside.nbytes + sum(self._inside.values())
         return usage.blocks - count, usage.requested - nbytes
-
-
-def _is_resized_into(own: Segments, seen: Sighting) -> bool:
-    storage = seen.reference()
-    return storage is not None and (not storage.nbytes() or (address_of(storage) or 0) in own)
 
 
 def owner_of(block: Block) -> Sighting | None:

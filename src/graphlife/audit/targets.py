@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import attrs
 
-from graphlife import _torch_graphs as compat
+from graphlife import _torch_compat
 from graphlife.audit import census
 from graphlife.core.auditing import Kind
 from graphlife.devices.cpu.recording import count_aliases
@@ -115,7 +115,7 @@ class Pinned(NamedTuple):
         hold = self.hold
         if hold.storage is None or not hold.seen.is_owner:
             return False
-        handle, tensors = id(hold.storage), compat.count_tensors(hold.storage)
+        handle, tensors = id(hold.storage), _torch_compat.count_tensors(hold.storage)
         if tensors and (hold.seen.is_cuda or tensors > now.once(count_aliases)[handle]):
             return False
         # The Python object is referred to by this call, by torch while a tensor uses it, by each

@@ -10,8 +10,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from torch._C._distributed_c10d import Store
-
+from graphlife._torch_compat import Store
 from graphlife.core import events, faults
 from graphlife.core.deadline import Deadline
 from graphlife.core.errors import summarize

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from graphlife import _torch_graphs as compat
+from graphlife import _torch_compat
 from graphlife.devices.cuda.streams import as_stream
 
 Pool = tuple[int, int]
@@ -119,7 +119,7 @@ def reserved_bytes(index: int) -> int:
 
 def empty_caches() -> None:
     torch.cuda.empty_cache()
-    compat.empty_host_cache()
+    _torch_compat.empty_host_cache()
 
 
 def take_back(block: Block) -> list[torch.UntypedStorage]:
@@ -142,4 +142,4 @@ def take_back(block: Block) -> list[torch.UntypedStorage]:
 
 
 def _segments(pool: Pool | None) -> list[dict[str, Any]]:
-    return compat.memory_snapshot(pool or DEFAULT_POOL) if is_readable() else []
+    return _torch_compat.memory_snapshot(pool or DEFAULT_POOL) if is_readable() else []

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from graphlife import _torch_graphs as compat
+from graphlife import _torch_compat
 from graphlife.core.deadline import Deadline, in_background
 from graphlife.core.device import Transport
 from graphlife.core.errors import DeadlineExceeded, GraphlifeError
@@ -55,7 +55,7 @@ class CudaDevice:
         return outside_capture(self._index)
 
     def stream(self) -> int:
-        return compat.current_raw_stream(self._index)
+        return _torch_compat.current_raw_stream(self._index)
 
     def follow(self, stream: int) -> None:
         torch.cuda.current_stream(self._index).wait_stream(as_stream(self._index, stream))

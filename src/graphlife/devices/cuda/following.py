@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from graphlife import _torch_graphs as compat
+from graphlife import _torch_compat
 from graphlife.core.graph import Alarm
 
 _Graph = torch.cuda.CUDAGraph
@@ -18,7 +18,7 @@ def follow(graph: _Graph, alarms: list[Alarm], on_end: Callable[[], None]) -> Ca
 
     Returns what stops that.
     """
-    return (_by_hooks if compat.HAS_GRAPH_HOOKS else _by_class)(graph, alarms, on_end)
+    return (_by_hooks if _torch_compat.HAS_GRAPH_HOOKS else _by_class)(graph, alarms, on_end)
 
 
 def _by_hooks(graph: Any, alarms: list[Alarm], on_end: Callable[[], None]) -> Callable[[], None]:
@@ -42,7 +42,7 @@ def _by_class(graph: _Graph, alarms: list[Alarm], on_end: Callable[[], None]) ->
     base: Any = type(graph)
     references = [weakref.ref(graph, lambda _: on_end())]
     vars(graph).update(_graphlife_alarms=alarms, _graphlife_on_end=on_end)
-    graph.__class__ = _followed(base, compat.launcher(graph))
+    graph.__class__ = _followed(base, _torch_compat.launcher(graph))
 
     def stop() -> None:
         if references and (graph := references.pop()()) is not None:

@@ -13,7 +13,7 @@ from typing import Any, cast
 
 import torch
 
-from graphlife import _torch_graphs as compat
+from graphlife import _torch_compat
 from graphlife.core import events, interrupts
 from graphlife.core.capture import Capture, foreign_label, prepare
 from graphlife.core.classes import with_subclasses
@@ -59,7 +59,7 @@ class _ForeignRecording(CudaRecording):
     def end(self, read: Callable[[], None]) -> Callable[[], None]:
         graph = cast(_Graph, self._capturing)
         self._end_capture(graph, functools.partial(self.torch_end, graph), read)
-        self._capturing, self._launch = None, compat.launcher(graph)
+        self._capturing, self._launch = None, _torch_compat.launcher(graph)
         return self._replay
 
     def abort(self) -> None:
@@ -218,7 +218,7 @@ _patches = Patches(
     {
         (_Graph, "capture_begin"): _capture_begin,
         (_Graph, "capture_end"): _capture_end,
-        **({(_Graph, "capture_end_pre"): _capture_end} if compat.HAS_GRAPH_HOOKS else {}),
+        **({(_Graph, "capture_end_pre"): _capture_end} if _torch_compat.HAS_GRAPH_HOOKS else {}),
         (torch.cuda.graph, "__enter__"): _block_enter,
         (torch.cuda.graph, "__exit__"): _block_exit,
     }

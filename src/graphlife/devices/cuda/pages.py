@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from graphlife import _torch_graphs as compat
+from graphlife import _torch_compat
 from graphlife.devices.cuda.allocator import Block
 from graphlife.devices.cuda.driver import call, cu
 
@@ -47,7 +47,7 @@ def kind_of(address: int) -> Kind:
 def words_of(block: Block) -> torch.Tensor:
     """The block's memory, which the result does not keep alive."""
     device, count = torch.device("cuda", block.device), -(-block.requested // 8)
-    storage = compat.storage_at(block.address, device, 8 * count)
+    storage = _torch_compat.storage_at(block.address, device, 8 * count)
     return torch.empty(0, dtype=torch.int64, device=device).set_(storage)
 
 

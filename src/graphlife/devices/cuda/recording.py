@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from graphlife import _torch_graphs as compat
+from graphlife import _torch_compat
 from graphlife.core.errors import UsageError
 from graphlife.devices.cuda import allocator, inspection, repair
 from graphlife.devices.cuda.allocator import Pool, Usage
@@ -65,10 +65,10 @@ class CudaRecording:
             self._raw_graph = graph.raw_cuda_graph()
             read()
 
-        if not compat.HAS_GRAPH_HOOKS:
+        if not _torch_compat.HAS_GRAPH_HOOKS:
             read()
         self._is_end_tried = True
-        if compat.HAS_GRAPH_HOOKS:
+        if _torch_compat.HAS_GRAPH_HOOKS:
             with graph.register_capture_end_hook(read_ended):
                 end()
             if self._raw_graph is None:  # capture_end_pre runs no hook
@@ -76,7 +76,7 @@ class CudaRecording:
         else:
             end()
         self.pool = graph.pool()
-        if compat.HAS_GRAPH_HOOKS:
+        if _torch_compat.HAS_GRAPH_HOOKS:
             self.other_pools = [pool for pool in graph.pools() if pool != self.pool]
         before, self.usage = self.usage, allocator.usage(self._index)
         reserved = self.usage.reserved - before.reserved
@@ -114,7 +114,7 @@ class OwnRecording(CudaRecording):
         torch.cuda.set_stream(self.stream)
         self._end_capture(self._graph, self._graph.capture_end, read)
         self._on_stream.close()
-        return functools.partial(compat.launcher(self._graph), self._graph)
+        return functools.partial(_torch_compat.launcher(self._graph), self._graph)
 
     def abort(self) -> None:
         with self._on_stream:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from graphlife import _torch_graphs as compat
+from graphlife import _torch_compat
 from graphlife.core import events
 from graphlife.core.errors import DeviceLost, summarize
 from graphlife.devices.cuda.allocator import Pool
@@ -23,8 +23,9 @@ def begin_capture(begin: Callable[[Any], None], pool: Pool | None) -> Pool | Non
     Returns the one that is used.
     """
     if pool is not None:
-        compat.empty_host_cache()  # else the pool's dead twin for pinned memory refuses it too
-    elif compat.FAILED_END_LEAKS_POOL:
+        # Else the pool's dead twin for pinned memory refuses it too.
+        _torch_compat.empty_host_cache()
+    elif _torch_compat.FAILED_END_LEAKS_POOL:
         pool = torch.cuda.graph_pool_handle()  # torch would not tell which one to release
     try:
         try:
@@ -36,7 +37,7 @@ def begin_capture(begin: Callable[[Any], None], pool: Pool | None) -> Pool | Non
             events.info("pool.replaced", pool=pool, successor=_successors[pool])
             begin(_successors[pool])
     except RuntimeError:
-        if compat.HAS_GLOBAL_GENERATOR_MODE and not torch.cuda.is_current_stream_capturing():
+        if _torch_compat.HAS_GLOBAL_GENERATOR_MODE and not torch.cuda.is_current_stream_capturing():
             _release_generator()
         raise
     return _successors.get(pool, pool) if pool else None
@@ -59,7 +60,9 @@ def abandon_capture(
     try:
         with torch.cuda.stream(stream), context(index):
             _drop_capture(handle)
-            if not has_ended(graph) and not (is_end_tried and compat.RESET_FREES_FAILED_CAPTURE):
+            if not has_ended(graph) and not (
+                is_end_tried and _torch_compat.RESET_FREES_FAILED_CAPTURE
+            ):
                 relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
                 call(cu.cuStreamBeginCapture, handle, relaxed)
                 try:
@@ -67,8 +70,8 @@ def abandon_capture(
                 except RuntimeError as error:  # the first end has got half-way
                     events.info("capture.repair_refused", error=summarize(error))
                     _drop_capture(handle)
-                    if compat.FAILED_END_LEAKS_POOL and pool and not has_ended(graph):
-                        compat.release_pool(index, pool)
+                    if _torch_compat.FAILED_END_LEAKS_POOL and pool and not has_ended(graph):
+                        _torch_compat.release_pool(index, pool)
             graph.reset()
     except DriverError as error:
         raise lost(index, error.args[0]) from error
@@ -101,7 +104,7 @@ def has_ended(graph: torch.cuda.CUDAGraph) -> bool:
 def _release_generator() -> None:
     """A failed ``capture_begin`` leaves the generator in capture mode until some capture ends."""
     with torch.cuda.stream(torch.cuda.Stream()):
-        graph = compat.unpatched_graph()
+        graph = _torch_compat.unpatched_graph()
         graph.capture_begin(pool=None, capture_error_mode="relaxed")
         _quietly(graph.capture_end)
 

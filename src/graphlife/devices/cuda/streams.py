@@ -11,7 +11,7 @@ from collections.abc import Hashable
 
 import torch
 
-from graphlife import _torch_graphs as compat
+from graphlife import _torch_compat
 from graphlife.core.deadline import Deadline
 from graphlife.core.errors import DeadlineExceeded
 from graphlife.devices.cuda.driver import call, cu, new_stream
@@ -28,7 +28,7 @@ _met: dict[tuple[int, int], torch.cuda.Stream] = {}
 
 def current_stream(index: int) -> torch.cuda.Stream:
     """As ``torch.cuda.current_stream``, which is too slow to call for each of many graphs."""
-    key = index, compat.current_raw_stream(index)
+    key = index, _torch_compat.current_raw_stream(index)
     if key not in _met:
         _met[key] = torch.cuda.current_stream(index)
     return _met[key]
