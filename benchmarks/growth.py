@@ -11,7 +11,8 @@ from timing import paired
 import graphlife
 from graphlife.testing import run_ranks
 
-FEW = 500
+FEW = 200
+"""Ten times as many are about what vLLM captures for a model of 8B."""
 
 
 def _boot(device, state, graphs):
@@ -35,7 +36,7 @@ def _boot(device, state, graphs):
 
 
 def _measure(state, me):
-    return paired({n: functools.partial(_boot, me.device, state, n) for n in (FEW, 10 * FEW)}, 3)
+    return paired({n: functools.partial(_boot, me.device, state, n) for n in (FEW, 10 * FEW)}, 7)
 
 
 def collectors():

@@ -27,6 +27,7 @@ class Trace:
         inputs = [
             pair for pair in self._recording.inputs.values() if pair[0].reference() is not None
         ]
+        self._recording.inputs.clear()
         # Loaded weights cannot be resized either, but they stand for what a GPU would own.
         pins = map(
             Pinned, holds.pin(self._capture, [seen._replace(is_owner=True) for seen, _ in inputs])

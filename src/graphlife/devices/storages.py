@@ -26,7 +26,7 @@ class Sighting(NamedTuple):
         dtype, shape = (torch.uint8, (nbytes,)) if tensor is None else (tensor.dtype, tensor.shape)
         is_owner, is_cuda = storage.resizable(), storage.device.index is not None
         reference, address = weakref.ref(storage), storage.data_ptr()
-        return cls(reference, address, nbytes, is_owner, is_cuda, dtype, shape)
+        return cls(reference, address, nbytes, is_owner, is_cuda, dtype, tuple(shape))
 
     def is_current(self) -> bool:
         """Whether the storage is alive, and still where it was."""

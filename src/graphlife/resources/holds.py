@@ -1,5 +1,6 @@
 """Memory that stays in the ledger for as long as it has users, such as graphs."""
 
+import functools
 import threading
 from collections.abc import Callable, Hashable, Iterable
 
@@ -14,6 +15,8 @@ from graphlife.devices.storages import Sighting
 PINNED = "pinned"
 WORKSPACE = "workspace"
 
+_NO_WORK = Step(Phase.LOCAL, lambda deadline: None)
+
 _holds: dict[Hashable, "Hold"] = {}
 lock = threading.RLock()
 """Held from finding a hold to joining it. Graphs can be dropped, and so leave, on any thread."""
@@ -25,8 +28,8 @@ class Hold:
     def __init__(
         self, key: Hashable, info: ResourceInfo, owner: Owner | None, let_go: Callable[[], object]
     ) -> None:
-        self.entry = Entry(info, [Step(Phase.LOCAL, lambda deadline: None)])
-        self.entry.on_close += (lambda: _holds.pop(key), let_go)
+        self.entry = Entry(info, [_NO_WORK])
+        self.entry.on_close += (functools.partial(_holds.pop, key), let_go)
         self._users: set[object] = set()
         _holds[key] = self
         if owner is None:
