@@ -88,7 +88,7 @@ class Boot(NamedTuple):
 
 
 def capture(name, *, rounds=3, ways=WAYS, rehearse=True, profile=None, logs=None, options=None):
-    """A rehearsal fills the compilers' caches. It is the boot that is profiled, and not timed."""
+    """A rehearsal fills the compilers' caches. A profile is of one more boot, at the end."""
     if not importlib.util.find_spec(name):
         yield f"{name}: it is not installed", None
         return
@@ -107,17 +107,21 @@ def capture(name, *, rounds=3, ways=WAYS, rehearse=True, profile=None, logs=None
 
         turns = itertools.product(range(rounds), ways)
         queue = [(way, start(f"{way} {number}", WAYS[way])) for number, way in turns]
-        if rehearse or profile:
-            env = WAYS["graphlife"] | ({stopwatch.PROFILE: str(profile)} if profile else {})
-            _boot(engine, start("rehearsal", env, **engine.small), is_on=True)
-        for _, server in queue:
+        waiting = [server for _, server in queue]
+        if profile:
+            waiting.append(start("profile", WAYS["graphlife"] | {stopwatch.PROFILE: str(profile)}))
+        if rehearse:
+            _boot(engine, start("rehearsal", WAYS["graphlife"], **engine.small), is_on=True)
+        for server in waiting:
             server.wait_for("rank", (server.folder / stopwatch.WAITING).exists)
         fcntl.flock(turn, fcntl.LOCK_UN)
         fcntl.flock(turn, fcntl.LOCK_EX)
         for way, server in queue:
             boots[way].append(_boot(engine, server, is_on=way != STOCK))
-    if rounds:
-        yield from _figures(f"{name} {importlib.metadata.version(name)}", boots, ways)
+        if rounds:
+            yield from _figures(f"{name} {importlib.metadata.version(name)}", boots, ways)
+        if profile:
+            _boot(engine, waiting[-1], is_on=True)
 
 
 def _write_config(folder, config):
@@ -231,7 +235,7 @@ def main():
     )
     is_met = True
     for figure, meets_target in figures:
-        print(f"{figure}{' MISSED' if meets_target is False else ''}")
+        print(f"{figure}{' MISSED' if meets_target is False else ''}", flush=True)
         is_met &= meets_target is not False
     return 0 if is_met else 1
 

@@ -60,7 +60,8 @@ def serving(engine, folder, ranks, options, env):
             apart = [server.generate([prompt], tiny.TOKENS)[0] for prompt in tiny.PROMPTS]
             for answers in (together, apart):
                 assert [*map(len, answers)] == [tiny.TOKENS] * len(tiny.PROMPTS)
-                assert tiny.shortfall(reference, answers) <= tiny.TOLERANCE
+                print("shortfall", shortfall := tiny.shortfall(reference, answers))
+                assert shortfall <= tiny.TOLERANCE
             yield server
         finally:
             print(server.output[-12000:])

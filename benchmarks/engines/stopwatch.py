@@ -42,11 +42,14 @@ def attach(subject, name):
         return begin(*args, **kwargs)
 
     def timed(*args, **kwargs):
+        capture = functools.partial(getattr(type(subject), name), subject, *args, **kwargs)
+        if kwargs.get("profile_only"):  # vLLM may try a few graphs, to estimate their memory
+            return capture()
         _beginnings.clear()
         profile = os.environ.get(PROFILE)
         with cProfile.Profile() if profile else contextlib.nullcontext() as profiler:
             began = time.perf_counter()
-            result = getattr(type(subject), name)(subject, *args, **kwargs)
+            result = capture()
             ended = time.perf_counter()
         if profile:
             profiler.dump_stats(profile)

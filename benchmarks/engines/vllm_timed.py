@@ -4,6 +4,7 @@ import contextlib
 import gc
 import inspect
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -35,17 +36,32 @@ def alone(plan):
     meet(plan, "after")
 
 
+def checked_graphs():
+    """Those whose replays graphlife checks: by a hook from torch 2.14, and before by a subclass."""
+    gc.unfreeze()  # vLLM has frozen the heap, which hides it from a search
+    graphs = [each for each in gc.get_objects() if issubclass(type(each), torch.cuda.CUDAGraph)]
+    gc.freeze()
+    marks = "_replay_start_hooks", "_graphlife_on_end"
+    checked = [graph for graph in graphs if any(getattr(graph, mark, None) for mark in marks)]
+    if bool(checked) != bool(os.environ["GRAPHLIFE"]):
+        raise RuntimeError(f"graphlife seems to check {len(checked)} of {len(graphs)} graphs")
+    return checked
+
+
 @contextlib.contextmanager
-def unhooked():
+def unhooked(graphs):
     """Takes off what graphlife leaves on a decode step: the graphs' checks and one hook."""
     from vllm.v1.worker.workspace import WorkspaceManager
 
-    graphs = (found for found in gc.get_objects() if issubclass(type(found), torch.cuda.CUDAGraph))
     grow = WorkspaceManager._ensure_workspace_size
     with contextlib.ExitStack() as undo:
-        for graph in [graph for graph in graphs if hasattr(graph, "_graphlife_alarms")]:
-            undo.callback(setattr, graph, "__class__", type(graph))
-            graph.__class__ = type(graph).__base__
+        for graph in graphs:
+            has_hooks = hasattr(graph, "_replay_start_hooks")
+            name, plain = (
+                ("_replay_start_hooks", {}) if has_hooks else ("__class__", type(graph).__base__)
+            )
+            undo.callback(setattr, graph, name, getattr(graph, name))
+            setattr(graph, name, plain)
         undo.callback(setattr, WorkspaceManager, "_ensure_workspace_size", grow)
         WorkspaceManager._ensure_workspace_size = inspect.unwrap(grow)
         yield
@@ -57,7 +73,8 @@ def main(options, plan):
     llm, prompts = LLM(**options), [[token] for token in range(BATCH)]
     generate(llm, prompts, STEPS)
     times = {"step": [], "unhooked step": []}
-    turns = [("step", contextlib.nullcontext), ("unhooked step", unhooked)]
+    graphs = checked_graphs()
+    turns = [("step", contextlib.nullcontext), ("unhooked step", lambda: unhooked(graphs))]
     with alone(plan):  # engines differ by more than 1%, so each is its own pair
         for what, state in (turns + turns[::-1]) * (ROUNDS // 2):
             with state():
