@@ -22,6 +22,8 @@ STOP = 60
 """Seconds for a server to stop."""
 GRACE = 5
 """Seconds that vLLM gives its workers to end by themselves, before it sends them signals."""
+TIME_TO_EXIT = {"VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS": "30"}
+"""Even without us, NCCL's aborts and the interpreter's exit take a worker about all of GRACE."""
 
 OUR_SUM = {"GRAPHLIFE_ALL_REDUCE": "1"}
 OUR_KERNELS = OUR_SUM | {"GRAPHLIFE_DCP": "1"}
@@ -69,17 +71,18 @@ def serving(engine, folder, ranks, options, env):
 
 def serve(engine, folder, ranks=1, env=None, off=(), **options):
     """Runs a server from its boot to its SIGTERM, and returns each rank's events."""
-    with serving(engine, folder, ranks, options, env or {}) as server:
+    with serving(engine, folder, ranks, options, TIME_TO_EXIT | (env or {})) as server:
         if "speculative_config" in options:
             drafted = re.findall(r"num_draft_tokens_total\{.*\} (\S+)", server.ask("/metrics"))
             assert sum(map(float, drafted)) > 0
         mapped = server.shared_memory()
         server.process.terminate()
+        signalled = time.monotonic()
         assert server.survivors(STOP) == set()
+        print(f"the server ended after {time.monotonic() - signalled:.1f} s")
         assert server.process.wait(STOP) == 0
-    assert not re.search(
-        "force killing|workers still running|Schedulers still alive", server.output
-    )
+    output = server.output
+    assert re.findall("force killing|workers still running|Schedulers still alive", output) == []
     for file in mapped:
         if file.name.startswith(("sglang_loads_", "sgl_shm_")):  # SGLang leaves its own behind
             file.unlink(missing_ok=True)
@@ -87,7 +90,7 @@ def serve(engine, folder, ranks=1, env=None, off=(), **options):
     if IS_STOCK:
         pytest.skip("the stock engine runs this case")
 
-    lines = re.findall(r"graphlife on rank (\d+) of (.*)", server.output)
+    lines = re.findall(r"graphlife on rank (\d+) of (.*)", output)
     assert sorted(int(rank) for rank, _ in lines) == [*range(ranks)]
     for _, line in lines:
         assert "capture" in line and "unknown" not in line and "but not" not in line

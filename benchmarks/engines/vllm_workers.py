@@ -25,7 +25,7 @@ class OnFirstGpu(Worker):
         super().init_device()
 
     def shutdown(self):
-        faulthandler.dump_traceback_later(2, repeat=True)  # shows where a slow one waits
+        faulthandler.dump_traceback_later(20)  # shows where one that hangs waits
         super().shutdown()
 
 
