@@ -4,7 +4,6 @@ New objects are in the collector's generation 0, which `scan_young` reads and ke
 capture pays for the objects made since the last one, and not for the size of the heap.
 """
 
-import collections
 import contextlib
 import functools
 import gc
@@ -32,6 +31,7 @@ class _Marker:
 
 
 _ANCIENT: object = torch.ops  # older than any tensor
+_NOT_REACHED = _Marker()
 _MARKERS = (_Marker, type(_ANCIENT))
 
 _META = torch.device("meta")
@@ -63,20 +63,20 @@ def scan_young() -> list[Sighting]:
     """Return the storages that are new since the last scan, unless only old tensors have them."""
     global _last_scan, _gap
     is_long = gc.get_count()[0] > _MOST_YOUNG[collector.is_enabled()]
-    found, markers = _select(0, promote=is_long)
-    if _last_scan not in markers:  # the collector has run, or the program has frozen it
-        older, markers = _select(1)
+    previous = _last_scan
+    found, markers, _last_scan = _select(0, since=previous, promote=is_long)
+    if _NOT_REACHED in markers:  # the collector has run, or the program has frozen it
+        older, markers, _ = _select(1, since=previous)
         found += older
-        if _last_scan not in markers and _gap is None:
-            _gap = _last_scan
-    _last_scan = _Marker()
+        if _NOT_REACHED in markers and _gap is None:
+            _gap = previous
     return _note(found)
 
 
 def scan_unfrozen() -> list[Sighting]:
     """Scan all but frozen objects. That takes tens of milliseconds, unless most are frozen."""
     global _gap, _is_frozen
-    found, markers = _select(None)
+    found, markers, _ = _select(None)
     _is_frozen = _ANCIENT not in markers
     if not _is_frozen or _gap in markers:
         _gap = None
@@ -93,7 +93,7 @@ def scan_frozen() -> list[Sighting]:
         return []
     gc.unfreeze()
     try:
-        found, _ = _select(None)
+        found, _, _ = _select(None)
     finally:
         gc.freeze()
     _last_scan, _gap = _Marker(), None
@@ -123,32 +123,42 @@ def names(storage: torch.UntypedStorage) -> list[str]:
     return sorted(found)
 
 
-def _select(generation: int | None, *, promote: bool = False) -> tuple[list[Any], list[object]]:
-    """Return a generation's tensors and storages, and its markers.
+def _select(
+    generation: int | None, *, since: _Marker | None = None, promote: bool = False
+) -> tuple[list[Any], list[object], _Marker]:
+    """Return a generation's tensors and storages, its markers, and a marker for what comes next.
 
     They are told by ``type``, since ``isinstance`` would wake lazy modules and proxies. The list
     holds tuples that other threads are still building, and those threads fail if they go on
     meanwhile. So it is made, read and dropped within one call that runs no bytecode.
 
     Args:
+        since: Read only what came after it. If it is not there, `_NOT_REACHED` is a marker too.
         promote: Move generation 0 into generation 1. A collection does that, and frees nothing,
             since the list refers to all that it looks at.
     """
     wanted = {*_MARKERS, *with_subclasses(torch.Tensor, torch.UntypedStorage)}
     lists: list[list[Any]] = []
     found: list[Any] = []
-    objects, again = itertools.chain.from_iterable(lists), itertools.chain.from_iterable(lists)
-    is_wanted = map(wanted.__contains__, map(type, again))
-    steps: tuple[Callable[[], object], ...] = (
+
+    def newest_first() -> Iterator[Any]:
+        objects = itertools.chain(
+            itertools.chain.from_iterable(map(reversed, lists)), [_NOT_REACHED]
+        )
+        is_newer = functools.partial(operator.is_not, since)
+        return objects if since is None else itertools.takewhile(is_newer, objects)
+
+    is_wanted = map(wanted.__contains__, map(type, newest_first()))
+    steps: tuple[Callable[[], Any], ...] = (
         functools.partial(lists.extend, map(gc.get_objects, [generation])),
-        functools.partial(found.extend, itertools.compress(objects, is_wanted)),
-        functools.partial(next, again, None),  # an iterator keeps its list until it has run out
+        functools.partial(found.extend, itertools.compress(newest_first(), is_wanted)),
         functools.partial(collect, 0) if promote else tuple,
-        lists.clear,
+        functools.partial(list, map(list.clear, lists)),
+        _Marker,
     )
-    collections.deque(map(operator.call, steps), maxlen=0)
+    *_, marker = map(operator.call, steps)
     markers = [each for each in found if type(each) in _MARKERS]
-    return [each for each in found if type(each) not in _MARKERS], markers
+    return [each for each in found if type(each) not in _MARKERS], markers, marker
 
 
 def _storages(found: list[Any]) -> Iterator[tuple[torch.UntypedStorage, torch.Tensor | None]]:
