@@ -77,7 +77,10 @@ class CaptureSession:
 
     @property
     def graphs(self) -> Mapping[str, Graph]:
-        """Its own live graphs by label. Those of other code are ``foreign/<position>``."""
+        """Its own live graphs by label.
+
+        Those of other code are ``foreign/<position>``, unless an engine's adapter names them.
+        """
         pairs = self._entered.graphs.items() if self._entered else ()
         return MappingProxyType({label: graph for label, (graph, entry) in pairs if entry.is_live})
 

@@ -149,6 +149,12 @@ def capturing_graph(stream: int) -> int:
     return int(graph)
 
 
+def count_nodes(graph: int) -> int:
+    count = ctypes.c_size_t()
+    native.call("cuGraphGetNodes", graph, None, ctypes.byref(count))
+    return count.value
+
+
 def _read_nodes(graph: int, reading: Reading, parts: list[bytes | memoryview]) -> None:
     launch, kernels = ctypes.create_string_buffer(_LAUNCH.size), dict[int, Kernel]()
     ask, into = native.function("cuGraphKernelNodeGetParams_v2", 2), ctypes.addressof(launch)
@@ -169,8 +175,7 @@ def _read_nodes(graph: int, reading: Reading, parts: list[bytes | memoryview]) -
 
 
 def _nodes_of(graph: int) -> list[int]:
-    count = ctypes.c_size_t()
-    native.call("cuGraphGetNodes", graph, None, ctypes.byref(count))
+    count = ctypes.c_size_t(count_nodes(graph))
     nodes = ctypes.create_string_buffer(8 * count.value)
     if count.value:
         native.call("cuGraphGetNodes", graph, nodes, ctypes.byref(count))

@@ -11,7 +11,13 @@ from graphlife import _torch_compat
 from graphlife.core.errors import UsageError
 from graphlife.devices.cuda import allocator, inspection, repair
 from graphlife.devices.cuda.allocator import Pool, Usage
+from graphlife.devices.cuda.driver import DriverError
 from graphlife.devices.cuda.streams import CaptureStreams
+
+# The driver tells only the whole GPU's free memory. It takes about 5 KiB for a node, in steps of
+# 2 MiB, so a loss far beyond that is another process's, or a library's that was loaded meanwhile.
+_MOST_FOR_A_GRAPH = 8 << 20
+_MOST_FOR_A_NODE = 32 << 10
 
 
 class OwnGraph(torch.cuda.CUDAGraph):
@@ -45,7 +51,7 @@ class CudaRecording:
         self.stream: torch.cuda.Stream
         self.usage: Usage
         self._index = index
-        self._free = 0
+        self._free = self._nodes = 0
         self._raw_graph: int | None = None
         self._is_end_tried = False
 
@@ -63,10 +69,10 @@ class CudaRecording:
 
         def read_ended(graph: Any) -> None:
             self._raw_graph = graph.raw_cuda_graph()
-            read()
+            self._read(read)
 
         if not _torch_compat.HAS_GRAPH_HOOKS:
-            read()
+            self._read(read)
         self._is_end_tried = True
         if _torch_compat.HAS_GRAPH_HOOKS:
             with graph.register_capture_end_hook(read_ended):
@@ -80,8 +86,14 @@ class CudaRecording:
             self.other_pools = [pool for pool in graph.pools() if pool != self.pool]
         before, self.usage = self.usage, allocator.usage(self._index)
         reserved = self.usage.reserved - before.reserved
-        taken = self._free - torch.cuda.mem_get_info(self._index)[0]
-        self.nbytes, self.driver_nbytes = max(0, reserved), max(0, taken - reserved)
+        taken = self._free - torch.cuda.mem_get_info(self._index)[0] - reserved
+        is_ours = 0 <= taken <= _MOST_FOR_A_GRAPH + _MOST_FOR_A_NODE * self._nodes
+        self.nbytes, self.driver_nbytes = max(0, reserved), taken if is_ours else 0
+
+    def _read(self, read: Callable[[], None]) -> None:
+        with contextlib.suppress(DriverError):  # the capture is invalid, and its end will say so
+            self._nodes = inspection.count_nodes(self.raw_graph())
+        read()
 
     def _abandon_capture(self, graph: torch.cuda.CUDAGraph, end: Callable[[], None]) -> None:
         repair.abandon_capture(graph, end, self.stream, self.pool, self._is_end_tried)
