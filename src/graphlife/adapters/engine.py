@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -20,6 +21,7 @@ from graphlife.core.auditing import Mode, default_mode
 from graphlife.core.deadline import GRACE
 from graphlife.core.device import resolve
 from graphlife.core.errors import GraphlifeError, summarize
+from graphlife.core.graph import check_alarms
 from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import ResourceInfo
 from graphlife.core.manifest import Ranks
@@ -129,13 +131,7 @@ class Engine:
         """The checks of the graph that was captured last, for an engine that launches it itself."""
         owner = current_owner()
         alarms = next(reversed(owner.graphs.values()))[0]._alarms if owner and owner.graphs else []
-
-        def check() -> None:
-            for word, raise_error in alarms:
-                if word.value:
-                    raise_error()
-
-        return check
+        return functools.partial(check_alarms, alarms)
 
     def count_graphs(self) -> collections.Counter[str]:
         """The live graphs of each owner."""

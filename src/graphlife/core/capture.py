@@ -88,7 +88,7 @@ class Capture:
         self._fields = {"session": owner.name, "graph": label}
         self._running = contextlib.ExitStack()
         self._began = 0.0
-        self._channel_bytes = owner.channel_bytes
+        self._channel_bytes = owner.channel_bytes()
 
     @property
     def label(self) -> str:
@@ -132,9 +132,8 @@ class Capture:
         graph._launch, graph._alarms[:], graph._pool = launch, self._alarms, recording.pool
         with self._running:
             self._audit.settle()
-            opened = (
-                self.owner.channel_bytes - self._channel_bytes
-            )  # which have entries of their own
+            # A channel that the capture opened has an entry of its own.
+            opened = self.owner.channel_bytes() - self._channel_bytes
             driver_nbytes = max(0, recording.driver_nbytes - opened)
             nbytes = recording.nbytes + driver_nbytes
             entry = self.entry = Entry(

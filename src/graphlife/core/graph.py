@@ -13,6 +13,13 @@ Alarm = tuple[ctypes.c_uint32, Callable[[], None]]
 ALWAYS = ctypes.c_uint32(1)
 
 
+def check_alarms(alarms: list[Alarm], *_: object) -> None:
+    """Do what `Graph.replay` does before it launches. A hook's own arguments are ignored."""
+    for word, check in alarms:
+        if word.value:
+            check()
+
+
 class Graph:
     """A graph that replays for as long as all that it points at is alive.
 

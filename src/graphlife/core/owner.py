@@ -76,7 +76,6 @@ class Owner:
         abort: Why it can no longer commit, if so.
         is_announced: Whether the peers' rounds already hold that abort.
         is_watch: Whether it stands in for a ``CaptureSession`` that the program never opened.
-        channel_bytes: Of all the channels that it has ever opened.
         name_counts: How many foreign graphs have been given each name.
         reports_losses: Whether buffers that a pause empties are findings.
         settings: What must be equal at its commit, on the ranks that have it.
@@ -101,7 +100,6 @@ class Owner:
         self.children: list[Owner] = []
         self.entries: list[Entry] = []
         self.graphs: dict[str, tuple[Graph, Entry]] = {}
-        self.channel_bytes = 0
         self.name_counts: collections.Counter[str] = collections.Counter()
         self.manifest: list[Item] = []
         self.settings: dict[str, str] = {}
@@ -150,8 +148,11 @@ class Owner:
         entry.owner = self
         if entry.ranks:
             self._shared.append(entry)
-            self.channel_bytes += entry.info.nbytes
         entry.open()
+
+    def channel_bytes(self) -> int:
+        """Return the bytes of all the channels that it has ever opened."""
+        return sum(entry.info.nbytes for entry in self._shared)
 
     def forget_released(self) -> None:
         self.entries = [entry for entry in self.entries if entry.is_live]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from graphlife import _torch_compat
-from graphlife.core.graph import Alarm
+from graphlife.core.graph import Alarm, check_alarms
 
 _Graph = torch.cuda.CUDAGraph
 
@@ -22,12 +22,7 @@ def follow(graph: _Graph, alarms: list[Alarm], on_end: Callable[[], None]) -> Ca
 
 
 def _by_hooks(graph: Any, alarms: list[Alarm], on_end: Callable[[], None]) -> Callable[[], None]:
-    def check_alarms(_: _Graph) -> None:
-        for word, check in alarms:
-            if word.value:
-                check()
-
-    checking = graph.register_replay_start_hook(check_alarms)
+    checking = graph.register_replay_start_hook(functools.partial(check_alarms, alarms))
     ending = graph.register_destroy_callback(on_end)
 
     def stop() -> None:
