@@ -13,9 +13,9 @@ import torch.distributed as dist
 
 from graphlife import CaptureAborted
 from graphlife.core import transaction
-from graphlife.core.device import resolve
-from graphlife.core.owner import Owner, State
-from graphlife.core.team import Team
+from graphlife.core.consensus.store_group import StoreGroup
+from graphlife.core.scope import Scope, State
+from graphlife.devices.selection import resolve
 
 TIMEOUT = 120
 
@@ -48,16 +48,16 @@ class Load(NamedTuple):
 def _rank(rank, world_size, transactions, store):
     """Every tenth transaction fails, on another rank each time."""
     counts, device = collections.Counter(), resolve("cpu", "the benchmark")
-    team = Team(tuple(range(world_size)), rank, _Counted(store, counts))
+    store_group = StoreGroup(tuple(range(world_size)), rank, _Counted(store, counts))
     operations, polls, keys = [], 0, 0
     for number in range(transactions):
-        owner = Owner.outermost("boot", team, device, TIMEOUT)
+        scope = Scope.outermost("boot", store_group, device, TIMEOUT)
         fails = number % 10 == 9
         is_culprit = fails and rank == number // 10 % world_size
         with contextlib.suppress(CaptureAborted):
-            transaction.finish(owner, KeyError() if is_culprit else None)
-        if owner.state is not (State.ROLLED_BACK if fails else State.COMMITTED):
-            raise RuntimeError(f"transaction {number} is {owner.state} on rank {rank}")
+            transaction.finish(scope, KeyError() if is_culprit else None)
+        if scope.state is not (State.ROLLED_BACK if fails else State.COMMITTED):
+            raise RuntimeError(f"transaction {number} is {scope.state} on rank {rank}")
         polls += counts.pop("check", 0) if rank == 0 else 0
         operations.append(counts.total())
         counts.clear()

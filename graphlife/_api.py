@@ -3,10 +3,12 @@
 import graphlife.nccl as nccl
 import graphlife.testing as testing
 from graphlife import audit, devices, resources
-from graphlife.audit.watch import watch
+from graphlife._session import CaptureSession, current_session
+from graphlife._shutdown import shutdown
+from graphlife._watch import watch
+from graphlife._workspace import Workspace
 from graphlife.comm.all_reduce import OneShotAllReduce
 from graphlife.comm.dcp import DcpExchange
-from graphlife.core.auditing import Finding
 from graphlife.core.errors import (
     CaptureAborted,
     ChannelBroken,
@@ -15,11 +17,9 @@ from graphlife.core.errors import (
     UsageError,
 )
 from graphlife.core.events import configure_logging
+from graphlife.core.findings import Finding
 from graphlife.core.graph import Graph
 from graphlife.core.ledger import Resource, live_resources
-from graphlife.core.session import CaptureSession, current_session
-from graphlife.resources.teardown import shutdown
-from graphlife.resources.workspace import Workspace
 
 __all__ = [
     "CaptureAborted",

@@ -9,23 +9,25 @@ from typing import Self, TypeVar
 
 import torch.distributed as dist
 
-from graphlife.core import auditing, events, faults, interrupts, ledger, suspension, transaction
-from graphlife.core.auditing import Finding, checked_mode, default_mode
+from graphlife.core import events, faults, hooks, interrupts, ledger, transaction
 from graphlife.core.capture import CaptureBlock
+from graphlife.core.consensus.store_group import single_rank, store_group_of
 from graphlife.core.deadline import DEFAULT_TIMEOUT, checked_timeout
-from graphlife.core.device import DeviceLike, resolve
 from graphlife.core.errors import UsageError, checked_name
+from graphlife.core.findings import Finding
 from graphlife.core.graph import Graph
 from graphlife.core.interrupts import shielded, shielded_enter
 from graphlife.core.ledger import Entry, Phase, Resource, ResourceInfo, Step
-from graphlife.core.owner import ENDED, Owner, State, current_owner, innermost, while_open
 from graphlife.core.release import as_error
-from graphlife.core.team import solo, team_of
+from graphlife.core.scope import ENDED, Scope, State, current_scope, innermost, while_open
+from graphlife.core.settings import checked_mode, default_mode
 from graphlife.core.transaction import Checkpoint
+from graphlife.devices.selection import DeviceLike, resolve
+from graphlife.sleep import suspension
 
 _ResourceT = TypeVar("_ResourceT", bound=Resource)
 
-_open_sessions: dict[Owner, "CaptureSession"] = {}
+_open_sessions: dict[Scope, "CaptureSession"] = {}
 
 
 class CaptureSession:
@@ -57,12 +59,12 @@ class CaptureSession:
     ) -> None:
         self._name = checked_name(name, "the name of a CaptureSession")
         whose = f"CaptureSession {name!r}"
-        self._team = None if group is None else team_of(group, whose)
+        self._store_group = None if group is None else store_group_of(group, whose)
         self._device = None if device is None else resolve(device, whose)
         self._timeout = None if timeout is None else checked_timeout(timeout, whose)
         self._audit = None if audit is None else checked_mode(audit, f"the audit of {whose}")
         self._disposable = disposable
-        self._entered: Owner | None = None
+        self._entered: Scope | None = None
         self._outer: CaptureSession | None = None  # kept, or it would warn that it was dropped
         self._checkpoints: list[Checkpoint] = []
 
@@ -96,14 +98,14 @@ class CaptureSession:
                 f"CaptureSession {self._name!r} was entered before. Make a new one for each use."
             )
         self._outer = current_session()
-        parent = current_owner()
+        parent = current_scope()
         audit = self._audit or (parent.audit if parent else default_mode())
-        owner = self._entered = self._new_owner(parent)
-        owner.audit, owner.is_disposable = audit, self._disposable
+        scope = self._entered = self._new_scope(parent)
+        scope.audit, scope.is_disposable = audit, self._disposable
         try:
-            self._open(owner)
+            self._open(scope)
         except BaseException as error:
-            transaction.finish(owner, error)
+            transaction.finish(scope, error)
             raise
         return self
 
@@ -114,12 +116,12 @@ class CaptureSession:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        owner = self._owner
+        scope = self._scope
         try:
-            if owner.state is State.OPEN:  # else an outer session ended first, and took it along
-                transaction.finish(owner, error)
+            if scope.state is State.OPEN:  # else an outer session ended first, and took it along
+                transaction.finish(scope, error)
         finally:
-            innermost.set(current_owner())
+            innermost.set(current_scope())
             self._checkpoints.clear()
 
     def capture(self, label: str, *, pool: object = None) -> AbstractContextManager[Graph]:
@@ -130,7 +132,7 @@ class CaptureSession:
             pool: A ``torch.cuda.graph_pool_handle()`` or ``MemPool`` to share with other graphs.
                 By default the graph has a pool of its own. The CPU device ignores it.
         """
-        return CaptureBlock(self._owner, checked_name(label, "the label of a graph"), pool)
+        return CaptureBlock(self._scope, checked_name(label, "the label of a graph"), pool)
 
     @shielded
     def record(self, resource: _ResourceT) -> _ResourceT:
@@ -163,12 +165,12 @@ class CaptureSession:
     @shielded
     def checkpoint(self) -> Checkpoint:
         """A savepoint for `rollback`."""
-        owner = self._owner
-        owner.require_idle("make a checkpoint")
+        scope = self._scope
+        scope.require_idle("make a checkpoint")
         serial = ledger.next_serial()
-        checkpoint = Checkpoint(serial, len(owner.manifest), owner.device.save_random_state())
+        checkpoint = Checkpoint(serial, len(scope.manifest), scope.device.save_random_state())
         self._checkpoints.append(checkpoint)
-        events.info("checkpoint.made", session=owner.name, serial=serial)
+        events.info("checkpoint.made", session=scope.name, serial=serial)
         return checkpoint
 
     @shielded
@@ -177,15 +179,15 @@ class CaptureSession:
 
         It is collective if a channel was opened since. ``checkpoint`` stays good; later ones end.
         """
-        owner = self._owner
-        owner.require_idle("roll back to a checkpoint")
+        scope = self._scope
+        scope.require_idle("roll back to a checkpoint")
         if checkpoint not in self._checkpoints:
             raise UsageError(
-                f"that checkpoint is not one of {owner.name!r}, or was itself rolled back. "
+                f"that checkpoint is not one of {scope.name!r}, or was itself rolled back. "
                 "Pass one from this CaptureSession's checkpoint()."
             )
         del self._checkpoints[self._checkpoints.index(checkpoint) + 1 :]
-        transaction.roll_back_to(owner, checkpoint)
+        transaction.roll_back_to(scope, checkpoint)
 
     def verify(self) -> list[Finding]:
         """What is wrong with the memory of its graphs, nested sessions included. It is local.
@@ -193,7 +195,7 @@ class CaptureSession:
         After a rollback, that is the tensors which have outlived their graphs. After `resume`, it
         includes the buffers that lost their contents and have not been written since.
         """
-        return auditing.auditor.verify(self._entered) if self._entered else []
+        return hooks.auditor.verify(self._entered) if self._entered else []
 
     @shielded
     def suspend(self) -> None:
@@ -205,7 +207,7 @@ class CaptureSession:
             UsageError: It is not committed, or a pause would leave NCCL a stale registration.
             CaptureAborted: Another rank refused, or did not come.
         """
-        suspension.suspend(self._owner)
+        suspension.suspend(self._scope)
 
     @shielded
     def resume(self) -> None:
@@ -215,7 +217,7 @@ class CaptureSession:
             UsageError: Some memory is still paused. All ranks stay suspended.
             CaptureAborted: Another rank refused, or did not come.
         """
-        suspension.resume(self._owner)
+        suspension.resume(self._scope)
 
     @shielded
     def close(self) -> None:
@@ -226,26 +228,26 @@ class CaptureSession:
         """
         if self.state in ENDED:
             return
-        owner = self._owner
-        owner.require_no_capture("close()")
-        if owner.state is State.OPEN:
+        scope = self._scope
+        scope.require_no_capture("close()")
+        if scope.state is State.OPEN:
             raise UsageError(
-                f"cannot close {owner.name!r} while it is open. Leave its with block first; "
+                f"cannot close {scope.name!r} while it is open. Leave its with block first; "
                 "to keep nothing, raise there or pass disposable=True."
             )
-        if problems := transaction.close(owner):
-            raise as_error(owner.name, problems)
+        if problems := transaction.close(scope):
+            raise as_error(scope.name, problems)
 
     def __repr__(self) -> str:
         return f"<CaptureSession {self._name!r} {self.state}, {len(self.resources)} resources>"
 
     @property
-    def _owner(self) -> Owner:
+    def _scope(self) -> Scope:
         if self._entered is None:
             raise UsageError(f"CaptureSession {self._name!r} is not open. Use it in a with block.")
         return self._entered
 
-    def _new_owner(self, parent: Owner | None) -> Owner:
+    def _new_scope(self, parent: Scope | None) -> Scope:
         name = self._name
         if parent is None:
             device = self._device or resolve(None, f"CaptureSession {name!r}")
@@ -255,64 +257,64 @@ class CaptureSession:
                     "Open it around that capture."
                 )
             timeout = self._timeout or DEFAULT_TIMEOUT
-            owner = Owner.outermost(name, self._team or solo(), device, timeout)
-            weakref.finalize(self, _warn_if_unclosed, owner)
-            return owner
+            scope = Scope.outermost(name, self._store_group or single_rank(), device, timeout)
+            weakref.finalize(self, _warn_if_unclosed, scope)
+            return scope
 
         parent.require_idle(f"open {name!r}")
-        ranks = tuple(sorted(self._team.ranks)) if self._team else parent.ranks
+        ranks = tuple(sorted(self._store_group.ranks)) if self._store_group else parent.ranks
         if not set(ranks) <= set(parent.ranks):
             raise UsageError(
                 f"the group of {name!r} has ranks {list(ranks)}, but {parent.name!r} around it has "
                 f"only {list(parent.ranks)}, so they could not roll back together. Give the outer "
                 "CaptureSession a group that holds them all."
             )
-        parent.raise_if_doomed()
+        parent.raise_if_failed()
         device, timeout = self._device or parent.device, self._timeout or parent.timeout
-        owner = Owner(name, parent.rounds.among(ranks), device, timeout, parent)
-        parent.children.append(owner)
-        return owner
+        scope = Scope(name, parent.sequence.among(ranks), device, timeout, parent)
+        parent.children.append(scope)
+        return scope
 
-    def _open(self, owner: Owner) -> None:
+    def _open(self, scope: Scope) -> None:
         events.info(
             "session.opened",
-            session=owner.name,
-            ranks=owner.ranks,
-            device=str(owner.device.name),
+            session=scope.name,
+            ranks=scope.ranks,
+            device=str(scope.device.name),
             disposable=self._disposable,
-            timeout=owner.timeout,
+            timeout=scope.timeout,
         )
         faults.reach("open")
-        owner.restore = [owner.device.save_stream(), owner.device.save_random_state()]
-        owner.while_open.enter_context(interrupts.relaying())
-        owner.while_open.enter_context(owner.device.watching())
+        scope.restore = [scope.device.save_stream(), scope.device.save_random_state()]
+        scope.while_open.enter_context(interrupts.relaying())
+        scope.while_open.enter_context(scope.device.watching())
         for keep_in_force in while_open:
-            owner.while_open.enter_context(keep_in_force(owner))
-        _open_sessions[owner] = self
-        owner.while_open.callback(_open_sessions.pop, owner)
-        innermost.set(owner)
+            scope.while_open.enter_context(keep_in_force(scope))
+        _open_sessions[scope] = self
+        scope.while_open.callback(_open_sessions.pop, scope)
+        innermost.set(scope)
 
     def _add(
         self, kind: str, name: str, nbytes: int, undo: Callable[[], object], subject: object
     ) -> None:
-        owner = self._owner
-        owner.require_open(f"record {kind} {name!r}")
-        info = ResourceInfo(str(kind), str(name), nbytes, owner.name)
+        scope = self._scope
+        scope.require_open(f"record {kind} {name!r}")
+        info = ResourceInfo(str(kind), str(name), nbytes, scope.name)
         step = Step(Phase.LOCAL, lambda deadline: interrupts.run_users(undo))
-        owner.add(Entry(info, [step], subject=subject))
+        scope.add(Entry(info, [step], subject=subject))
 
 
 def current_session() -> CaptureSession | None:
     """The innermost open ``CaptureSession`` of this thread or task."""
-    owner = current_owner()
-    return _open_sessions.get(owner) if owner else None
+    scope = current_scope()
+    return _open_sessions.get(scope) if scope else None
 
 
-def _warn_if_unclosed(owner: Owner) -> None:
-    if count := len(owner.live_entries()):
-        events.info("session.dropped", session=owner.name)
+def _warn_if_unclosed(scope: Scope) -> None:
+    if count := len(scope.live_entries()):
+        events.info("session.dropped", session=scope.name)
         warnings.warn(
-            f"CaptureSession {owner.name!r} was dropped on rank {owner.rounds.team.rank} with "
+            f"CaptureSession {scope.name!r} was dropped on rank {scope.sequence.store_group.rank} with "
             f"{count} resources, which stay allocated. Call close() on every rank.",
             ResourceWarning,
             stacklevel=1,

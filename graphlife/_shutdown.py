@@ -5,14 +5,14 @@ import os
 import torch.distributed as dist
 
 from graphlife.core import events, ledger, transaction
+from graphlife.core.consensus.store_group import store_group_of
 from graphlife.core.deadline import DEFAULT_TIMEOUT, GRACE, Deadline, checked_timeout
 from graphlife.core.errors import GraphlifeError, UsageError, summarize
 from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import Phase
-from graphlife.core.owner import ENDED, Owner, State, roots
 from graphlife.core.release import Problem, as_error
-from graphlife.core.team import team_of
-from graphlife.resources import disbanding, groups, stalls
+from graphlife.core.scope import ENDED, Scope, State, roots
+from graphlife.nccl import groups, hangs, teardown
 
 _AT_EXIT = 5.0
 """Seconds that running work gets, once the interpreter exits or the groups are aborted."""
@@ -35,20 +35,22 @@ def shutdown(*, destroy_groups: bool = True, timeout: float = DEFAULT_TIMEOUT) -
     timeout = checked_timeout(timeout, "shutdown()")
     if not isinstance(destroy_groups, bool):
         raise UsageError(f"destroy_groups of shutdown() is {destroy_groups!r}. Pass True or False.")
-    if destroy_groups and disbanding.failure is not None:
-        raise GraphlifeError(disbanding.failure)
-    owners = _closable()
-    devices = {inner.device for root in owners for inner in root.tree()}
+    if destroy_groups and teardown.failure is not None:
+        raise GraphlifeError(teardown.failure)
+    scopes = _closable()
+    devices = {inner.device for root in scopes for inner in root.tree()}
     if destroy_groups and groups.nccl_backends():  # an eager collective may hang too
-        devices |= stalls.gpus_in_use()
-    if (is_stuck := stalls.are_stuck(devices, timeout)) and destroy_groups:
-        disbanding.abort_all(f"the device is still busy after {timeout:g} s")
-    problems = _release(owners, min(timeout, _AT_EXIT) if is_stuck else timeout)
+        devices |= hangs.gpus_in_use()
+    if (is_stuck := hangs.device_is_hung(devices, timeout)) and destroy_groups:
+        teardown.abort_all(f"the device is still busy after {timeout:g} s")
+    problems = _release(scopes, min(timeout, _AT_EXIT) if is_stuck else timeout)
 
     try:
         if dist.is_initialized() and dist.group.WORLD is not None:
-            team = team_of(dist.group.WORLD, "shutdown()")
-            if not team.part(Deadline(GRACE if problems or is_stuck or team.absent else timeout)):
+            store_group = store_group_of(dist.group.WORLD, "shutdown()")
+            if not store_group.part(
+                Deadline(GRACE if problems or is_stuck or store_group.absent else timeout)
+            ):
                 events.info("store.unread")
             if destroy_groups:
                 _destroy_groups(problems, timeout)
@@ -62,12 +64,14 @@ def at_exit(pid: int) -> None:
     """Reset the graphs that hold NCCL, whose destructor would wait for them. No peer is asked."""
     if os.getpid() != pid:
         return
-    held = [entry for entry in ledger.live_entries() if entry.ranks] + disbanding.holders()
-    on_gpus = [entry for entry in held if entry.owner and entry.owner.device.name.type == "cuda"]
-    devices, aborts = disbanding.devices_of(on_gpus), {}
-    if stalls.are_stuck(devices, _AT_EXIT):  # from 2.14, torch waits for the device as it unloads
-        aborts = disbanding.abort_all(f"the device is still busy {_AT_EXIT:g} s into the exit")
-        stalls.are_busy(devices, _AT_EXIT)
+    held = [entry for entry in ledger.live_entries() if entry.ranks] + teardown.holders()
+    on_gpus = [entry for entry in held if entry.scope and entry.scope.device.name.type == "cuda"]
+    devices, aborts = teardown.devices_of(on_gpus), {}
+    if hangs.device_is_hung(
+        devices, _AT_EXIT
+    ):  # from 2.14, torch waits for the device as it unloads
+        aborts = teardown.abort_all(f"the device is still busy {_AT_EXIT:g} s into the exit")
+        hangs.device_is_busy(devices, _AT_EXIT)
     for entry in on_gpus:
         if entry.steps and entry.steps[0].phase is Phase.GRAPHS:
             entry.retire()
@@ -83,25 +87,25 @@ def at_exit(pid: int) -> None:
         deadline.wait(abort)
 
 
-def _closable() -> list[Owner]:
-    owners = sorted((o for o in list(roots) if o.state not in ENDED), key=lambda o: o.serial)
-    for owner in owners:
-        if owner.state is State.OPEN and not owner.is_watch:
-            raise UsageError(f"cannot shut down while {owner.name!r} is open. Leave it first.")
-        owner.require_no_capture("shut down")
-    return owners
+def _closable() -> list[Scope]:
+    scopes = sorted((o for o in list(roots) if o.state not in ENDED), key=lambda o: o.serial)
+    for scope in scopes:
+        if scope.state is State.OPEN and not scope.is_watch:
+            raise UsageError(f"cannot shut down while {scope.name!r} is open. Leave it first.")
+        scope.require_no_capture("shut down")
+    return scopes
 
 
-def _release(owners: list[Owner], timeout: float) -> list[Problem]:
+def _release(scopes: list[Scope], timeout: float) -> list[Problem]:
     problems = []
-    if watched := [entry for owner in owners if owner.is_watch for entry in owner.live_entries()]:
+    if watched := [entry for scope in scopes if scope.is_watch for entry in scope.live_entries()]:
         problems += transaction.release_early(watched, timeout)
-    if sessions := [owner for owner in owners if not owner.is_watch]:
+    if sessions := [scope for scope in scopes if not scope.is_watch]:
         problems += transaction.close(*sessions, timeout=timeout)
     for closable, close in list(ledger.closers.items()):
         close(closable)
     if not any(entry.info.kind == "graph" for entry in ledger.live_entries()):
-        dropped = [entry for entry in ledger.live_entries() if entry.owner is None]
+        dropped = [entry for entry in ledger.live_entries() if entry.scope is None]
         problems += transaction.release_early(dropped, timeout)
     return problems
 
@@ -109,12 +113,12 @@ def _release(owners: list[Owner], timeout: float) -> list[Problem]:
 def _destroy_groups(problems: list[Problem], timeout: float) -> None:
     """A graph that survives keeps the groups for the next call, unless they have been aborted."""
     if not (survivors := groups.uses()):
-        for entry in disbanding.holders():  # a registration ends with its communicator
+        for entry in teardown.holders():  # a registration ends with its communicator
             entry.close()
-        disbanding.destroy_all(timeout)
-    elif any(map(disbanding.is_ending, groups.nccl_backends())):
+        teardown.destroy_all(timeout)
+    elif any(map(teardown.is_ending, groups.nccl_backends())):
         why = f"{survivors[0]} could not be released, although the NCCL groups were aborted"
-        raise disbanding.give_up(why) from as_error("the process", problems) if problems else None
+        raise teardown.give_up(why) from as_error("the process", problems) if problems else None
     else:
         still_held = GraphlifeError(f"{survivors[0]} still holds one")
         problems.append(Problem("the process groups", still_held))

@@ -8,17 +8,19 @@ from typing import Self
 
 import torch
 
-from graphlife.audit import footprint
-from graphlife.audit.footprint import Footprint, examine, is_fatal
+from graphlife.audit import references
+from graphlife.audit.references import GraphReferences, examine, is_fatal
 from graphlife.core import events
-from graphlife.core.auditing import Finding, Mode, default_mode
+from graphlife.core.consensus.store_group import single_rank
 from graphlife.core.deadline import DEFAULT_TIMEOUT
-from graphlife.core.device import Device, resolve
+from graphlife.core.device import Device
 from graphlife.core.errors import UsageError
+from graphlife.core.findings import Finding
 from graphlife.core.identity import global_rank
 from graphlife.core.ledger import Entry
-from graphlife.core.owner import Owner
-from graphlife.core.team import solo
+from graphlife.core.scope import Scope
+from graphlife.core.settings import Mode, default_mode
+from graphlife.devices.selection import resolve
 
 FAULT_STATUS = 3
 
@@ -38,21 +40,21 @@ class _Tally:
         self.findings: dict[Finding, bool] = {}
         self.unreplaced: set[Finding] = set()
 
-    def captured(self, new: Footprint) -> None:
+    def captured(self, new: GraphReferences) -> None:
         self.graphs += 1
         self.nodes += new.nodes
         self.unattributed.update(new.unattributed)
         self.unreplaced.clear()
-        if new.owner.is_watch:
+        if new.scope.is_watch:
             new.check_next_replay()
-        while footprint.disarmed:
-            footprint.disarmed.pop().check_next_replay()
+        while references.disarmed:
+            references.disarmed.pop().check_next_replay()
 
     def found(self, finding: Finding, *, is_fault: bool) -> None:
         self.findings[finding] = is_fault or self.findings.get(finding, False)
 
-    def ended(self, old: Footprint) -> None:
-        if old.owner.is_watch:
+    def ended(self, old: GraphReferences) -> None:
+        if old.scope.is_watch:
             for finding in old.displaced():
                 self.found(finding, is_fault=False)
                 if is_fatal(finding) and not old.is_armed:
@@ -60,7 +62,7 @@ class _Tally:
 
     def conclude(self) -> int:
         """Print the summary, and return the number of faults."""
-        for finding in [*self.unreplaced, *filter(is_fatal, examine(footprint.live()))]:
+        for finding in [*self.unreplaced, *filter(is_fatal, examine(references.live()))]:
             self.found(finding, is_fault=True)
         faults = sum(self.findings.values())
         counts = {
@@ -86,22 +88,22 @@ class Watch:
 
     def __init__(self, mode: Mode, *, reports: bool = True) -> None:
         self._mode = mode
-        self._owners: dict[Device, Owner] = {}
+        self._scopes: dict[Device, Scope] = {}
         self._tally = _Tally()
         self._open = contextlib.ExitStack()
-        footprint.observers.append(self._tally)
-        self._open.callback(footprint.observers.remove, self._tally)
+        references.observers.append(self._tally)
+        self._open.callback(references.observers.remove, self._tally)
         if torch.backends.cuda.is_built():
-            from graphlife.devices.cuda import foreign
+            from graphlife.devices.cuda import external
 
-            self._open.enter_context(foreign.adopting(self._owner))
+            self._open.enter_context(external.adopting(self._scope))
         if reports:
             atexit.register(self._at_exit)
             self._open.callback(atexit.unregister, self._at_exit)
 
     def verify(self) -> list[Finding]:
         """The findings on every live, audited graph in the process."""
-        return examine(footprint.live())
+        return examine(references.live())
 
     def close(self) -> None:
         """Take in no more graphs, and leave the exit alone. Those taken in keep their pins."""
@@ -114,17 +116,19 @@ class Watch:
         self.close()
 
     def _entries(self) -> list[Entry]:
-        return [entry for owner in self._owners.values() for entry in owner.live_entries()]
+        return [entry for scope in self._scopes.values() for entry in scope.live_entries()]
 
-    def _owner(self) -> Owner:
+    def _scope(self) -> Scope:
         device = resolve("cuda", "watch()")
-        if device not in self._owners:
-            owner = self._owners[device] = Owner.outermost("watch", solo(), device, DEFAULT_TIMEOUT)
-            owner.audit, owner.is_watch = self._mode, True
-        owner = self._owners[device]
-        if len(owner.graphs) % 64 == 0:  # it never ends, which is when other owners do this
-            owner.forget_released()
-        return owner
+        if device not in self._scopes:
+            scope = self._scopes[device] = Scope.outermost(
+                "watch", single_rank(), device, DEFAULT_TIMEOUT
+            )
+            scope.audit, scope.is_watch = self._mode, True
+        scope = self._scopes[device]
+        if len(scope.graphs) % 64 == 0:  # it never ends, which is when other owners do this
+            scope.forget_released()
+        return scope
 
     def _at_exit(self) -> None:
         if self._tally.conclude():

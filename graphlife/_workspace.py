@@ -9,16 +9,15 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
-from graphlife.core import events
+from graphlife.core import events, keepalive
 from graphlife.core.capture import locate
-from graphlife.core.device import DeviceLike, resolve
 from graphlife.core.errors import UsageError, checked_name
 from graphlife.core.interrupts import shielded
+from graphlife.core.keepalive import RetainedStorage
 from graphlife.core.ledger import ResourceInfo, closers
-from graphlife.core.owner import Owner
-from graphlife.devices.storages import Sighting
-from graphlife.resources import holds
-from graphlife.resources.holds import StorageHold
+from graphlife.core.scope import Scope
+from graphlife.core.storages import StorageRef
+from graphlife.devices.selection import DeviceLike, resolve
 
 
 class _Lane:
@@ -26,7 +25,7 @@ class _Lane:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self.generations: list[StorageHold] = []
+        self.generations: list[RetainedStorage] = []
         self.grown = 0
 
 
@@ -52,15 +51,15 @@ class Workspace:
         Every call in a lane returns the same memory, until one asks for more than it has.
         """
         sizes, nbytes = self._checked(shape, dtype)
-        owner, capture = locate(self._device, f"workspace {self._name!r}", "its memory")
+        scope, capture = locate(self._device, f"workspace {self._name!r}", "its memory")
         tensor = torch.empty(0, dtype=dtype, device=self._device.name)
         if not nbytes:
             return tensor.view(sizes)
-        key = self._device.stream() if owner is None else owner
-        with holds.lock:
+        key = self._device.stream() if scope is None else scope
+        with keepalive.lock:
             generation = self._current(key)
             if generation is None or generation.seen.nbytes < nbytes:
-                generation = self._grow(key, owner, nbytes)
+                generation = self._grow(key, scope, nbytes)
             if capture is not None:
                 generation.serve(capture.graph, capture.on_end)
             tensor.set_(generation.storage, 0, sizes)  # type: ignore[call-overload]
@@ -71,7 +70,7 @@ class Workspace:
     @shielded
     def close(self) -> None:
         """Free every lane. What a graph points at goes when that graph does. Repeatable."""
-        with holds.lock:
+        with keepalive.lock:
             self._is_closed = True
             for lane in list(self._lanes.values()):
                 for generation in list(lane.generations):
@@ -101,22 +100,22 @@ class Workspace:
             )
         return sizes, nbytes
 
-    def _current(self, key: Hashable) -> StorageHold | None:
+    def _current(self, key: Hashable) -> RetainedStorage | None:
         lane = self._lanes.get(key)
         return None if lane is None else lane.generations[-1]
 
     @shielded
-    def _grow(self, key: Hashable, owner: Owner | None, nbytes: int) -> StorageHold:
+    def _grow(self, key: Hashable, scope: Scope | None, nbytes: int) -> RetainedStorage:
         try:
             storage = self._device.allocate(nbytes)
         except RuntimeError as error:
             error.add_note(f"It was raised while workspace {self._name!r} grew to {nbytes} bytes.")
             raise
         outgrown = self._current(key)
-        path = f"{self._name}/eager" if owner is None else owner.name
+        path = f"{self._name}/eager" if scope is None else scope.name
         lane = self._lanes.setdefault(key, _Lane(path))
-        info = ResourceInfo(holds.WORKSPACE, f"{self._name}#{lane.grown}", nbytes, lane.path)
-        generation = StorageHold(Sighting.of(storage), info, owner)
+        info = ResourceInfo(keepalive.WORKSPACE, f"{self._name}#{lane.grown}", nbytes, lane.path)
+        generation = RetainedStorage(StorageRef.of(storage), info, scope)
         generation.entry.on_close.append(functools.partial(_forget, self._lanes, key, generation))
         generation.join(lane)
         lane.generations.append(generation)
@@ -126,14 +125,14 @@ class Workspace:
         return generation
 
 
-def _forget(lanes: dict[Hashable, _Lane], key: Hashable, generation: StorageHold) -> None:
+def _forget(lanes: dict[Hashable, _Lane], key: Hashable, generation: RetainedStorage) -> None:
     lanes[key].generations.remove(generation)
     if not lanes[key].generations:
         del lanes[key]
 
 
 def _warn_if_unclosed(name: str, lanes: dict[Hashable, _Lane]) -> None:
-    if eager := [lane for key, lane in lanes.items() if not isinstance(key, Owner)]:
+    if eager := [lane for key, lane in lanes.items() if not isinstance(key, Scope)]:
         events.info("session.dropped", session=eager[0].path)
         warnings.warn(
             f"Workspace {name!r} was dropped with memory, which stays allocated. Call close().",

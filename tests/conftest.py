@@ -14,7 +14,7 @@ from mps import shared_gpu
 
 from graphlife import testing
 from graphlife.comm.backend import load_kernels
-from graphlife.core.team import team_of
+from graphlife.core.consensus.store_group import store_group_of
 
 
 def pytest_runtest_setup(item):
@@ -56,7 +56,9 @@ def style(request, device):
 def forkserver():
     """Ranks are forked from it, and would else each spend seconds on imports."""
     more = [] if torch.cuda.device_count() else ["preloaded"]
-    multiprocessing.forkserver.set_forkserver_preload(["graphlife._api", "pytest", *more])
+    multiprocessing.forkserver.set_forkserver_preload(
+        ["graphlife._session", "graphlife.comm.dcp", "pytest", *more]
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
         multiprocessing.forkserver.ensure_running()
@@ -80,7 +82,9 @@ def run(device, forkserver):
                 torch.ones(1, device=me.device).add(1).item()
                 if me.world_size > 1:  # start-up skew must not count against a test's deadline
                     if device == "cuda" and "XDG_CACHE_HOME" not in options.get("env", {}):
-                        load_kernels("all_reduce", me.device, team_of(me.group, "the test"), 1)
+                        load_kernels(
+                            "all_reduce", me.device, store_group_of(me.group, "the test"), 1
+                        )
                     dist.all_reduce(torch.zeros(1, device=me.device))
                 logging.getLogger("graphlife").addFilter(note_audit_failure)
                 result = body(me)

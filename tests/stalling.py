@@ -11,7 +11,7 @@ from graphlife import _torch_compat
 from graphlife.core.errors import DeadlineExceeded
 from graphlife.devices.cpu.device import CpuDevice
 from graphlife.devices.cuda.driver import call, cu
-from graphlife.resources import groups
+from graphlife.nccl import groups
 
 
 class StandIn:

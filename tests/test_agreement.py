@@ -34,8 +34,8 @@ from graphlife import (
     configure_logging,
     shutdown,
 )
-from graphlife.core.team import STORE_PATIENCE
-from graphlife.resources.mesh import Mesh
+from graphlife.comm.symmetric_buffer import SymmetricBuffer
+from graphlife.core.consensus.store_group import STORE_TIMEOUT
 from graphlife.testing import InjectedFault, inject
 
 
@@ -352,7 +352,7 @@ def test_a_slow_subgroup_commits_while_the_others_wait(run, is_store_stopped):
                     time.sleep(me.rank - 1)
                     if me.rank == 2 and is_store_stopped:
                         with stopped(host):
-                            time.sleep(STORE_PATIENCE + 1.5)
+                            time.sleep(STORE_TIMEOUT + 1.5)
         assert boot.state == "committed"
 
 
@@ -379,9 +379,9 @@ def test_a_late_rank_does_not_blame_the_subgroup_that_has_left_without_it(run, t
 def test_a_rank_that_is_slow_to_end_the_probe_is_named(run, tmp_path):
     @run(2)
     def _(me):
-        unmap = Mesh._unmap
+        unmap = SymmetricBuffer._unmap
         if me.rank == 1:
-            Mesh._unmap = lambda *args: (wait_for(tmp_path / "given up"), unmap(*args))
+            SymmetricBuffer._unmap = lambda *args: (wait_for(tmp_path / "given up"), unmap(*args))
         with pytest.raises(CaptureAborted) as raised, session(me, timeout=SHORT):
             communicator(me)
         (tmp_path / "given up").touch()
@@ -476,7 +476,7 @@ def test_a_frozen_store_is_not_waited_for_once_for_each_channel(run, tmp_path):
             began = time.monotonic()
             with stopped(host), pytest.raises(GraphlifeError, match="store"):
                 boot.close()
-            assert time.monotonic() - began < STORE_PATIENCE + SLACK
+            assert time.monotonic() - began < STORE_TIMEOUT + SLACK
             (tmp_path / "thawed").touch()
         wait_for(tmp_path / "thawed")
         boot.close()

@@ -23,7 +23,7 @@ from helpers import (
 )
 
 from graphlife import CaptureAborted, CaptureSession, StaleGraph, UsageError, configure_logging
-from graphlife.audit import census
+from graphlife.audit import tensor_index
 
 
 class Library:
@@ -356,11 +356,11 @@ def test_looking_for_tensors_keeps_none_alive():
     try:
         x = torch.ones(7)
         alive, address = weakref.ref(x), x.data_ptr()
-        census.scan_young()
-        census.scan_unfrozen()
-        assert str(census.around(address + 27)) == named(x)
+        tensor_index.scan_young()
+        tensor_index.scan_unfrozen()
+        assert str(tensor_index.around(address + 27)) == named(x)
         del x
-        assert alive() is None and census.at(address) is None
+        assert alive() is None and tensor_index.at(address) is None
     finally:
         gc.enable()
 
@@ -371,7 +371,7 @@ def test_new_tensors_are_found_among_few_objects_and_no_garbage_is_touched(run, 
     @run()
     def _(me):
         with collector(state):
-            census.scan_unfrozen(), census.scan_frozen()
+            tensor_index.scan_unfrozen(), tensor_index.scan_frozen()
             before, kept = (gc.isenabled(), gc.get_freeze_count() > 10_000), []
             garbage = Library("cpu")
             garbage.cycle, alive = garbage, weakref.ref(garbage)
@@ -379,9 +379,9 @@ def test_new_tensors_are_found_among_few_objects_and_no_garbage_is_touched(run, 
             for _ in range(200):
                 kept += ([] for _ in range(50))
                 kept.append(torch.ones(4))
-                found = census.scan_young()
-                if gc.isenabled() and census.has_gap():  # the collector has aged it twice
-                    found += census.scan_unfrozen()
+                found = tensor_index.scan_young()
+                if gc.isenabled() and tensor_index.has_gap():  # the collector has aged it twice
+                    found += tensor_index.scan_unfrozen()
                 assert kept[-1].data_ptr() in [seen.address for seen in found]
                 assert len(gc.get_objects(0)) < 3000
             assert (gc.isenabled(), gc.get_freeze_count() > 10_000) == before
@@ -403,8 +403,8 @@ def test_looking_for_tensors_does_not_upset_other_threads():
         builder = pool.submit(build_tuples)
         try:
             for _ in range(10):
-                census.scan_unfrozen()
-                census.scan_young()
+                tensor_index.scan_unfrozen()
+                tensor_index.scan_young()
         finally:
             done.set()
             sys.setswitchinterval(interval)
@@ -502,7 +502,7 @@ def test_odd_tensors_elsewhere_in_the_process_do_no_harm(run):
             odd = [torch.ones(2, device=me.device)]
         odd += x.to_sparse(), x.to("meta"), torch.nested.as_nested_tensor([x, x[:1]])
         odd += x.clone().as_subclass(Touchy), x[:0]
-        assert x.data_ptr() in [seen.address for seen in census.scan_unfrozen()]
+        assert x.data_ptr() in [seen.address for seen in tensor_index.scan_unfrozen()]
         with session(me) as boot, boot.capture("step"):
             x.add_(1)
         x.resize_(64)

@@ -22,8 +22,8 @@ from helpers import (
 )
 
 from graphlife import CaptureAborted, CaptureSession, StaleGraph, configure_logging
-from graphlife.audit import census, cuda_survey
-from graphlife.devices.cuda import inspection, native
+from graphlife.audit import memory_index, tensor_index
+from graphlife.devices.cuda import native, nodes
 from graphlife.devices.cuda.allocator import Blocks
 from graphlife.devices.cuda.driver import call, cu
 
@@ -384,7 +384,7 @@ def test_a_stream_that_cannot_be_read_is_a_gap_and_not_a_clean_graph(run):
     @run()
     def _(me):
         stream = torch.cuda.Stream().cuda_stream
-        reading = inspection.read_graph(lambda: inspection.capturing_graph(stream))
+        reading = nodes.read_graph(lambda: nodes.capturing_graph(stream))
         assert reading.gaps == {"the stream was not capturing as its graph was read"}
 
 
@@ -395,8 +395,10 @@ def test_more_graphs_take_no_more_searches_of_the_heap_or_the_allocator(run, sty
         weights, pool = [ones() for _ in range(60)], torch.cuda.graph_pool_handle()
         inputs, kept, counts = [], [], []
         with (
-            mock.patch.object(census, "scan_unfrozen", wraps=census.scan_unfrozen) as heap,
-            mock.patch.object(cuda_survey, "Blocks", wraps=Blocks) as listing,
+            mock.patch.object(
+                tensor_index, "scan_unfrozen", wraps=tensor_index.scan_unfrozen
+            ) as heap,
+            mock.patch.object(memory_index, "Blocks", wraps=Blocks) as listing,
             collector(state),
             session(me) as boot,
         ):
@@ -416,7 +418,9 @@ def test_a_generators_state_for_each_graph_takes_no_search_of_the_heap(run):
     def _(me):
         x, pool, counts = ones(), torch.cuda.graph_pool_handle(), []
         with (
-            mock.patch.object(census, "scan_unfrozen", wraps=census.scan_unfrozen) as heap,
+            mock.patch.object(
+                tensor_index, "scan_unfrozen", wraps=tensor_index.scan_unfrozen
+            ) as heap,
             collector("off"),
             session(me) as boot,
         ):

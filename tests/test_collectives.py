@@ -32,8 +32,8 @@ from references import exercise
 
 from graphlife import ChannelBroken
 from graphlife.comm import calibration
+from graphlife.comm.channel import PROTOCOL_OFFSET
 from graphlife.comm.schedules import Operation, Plan, Schedule
-from graphlife.resources.channel import PROTOCOL_OFFSET
 
 
 @pytest.mark.parametrize("world_size", range(2, 9))
@@ -58,7 +58,7 @@ def test_every_operation_matches_float64_eager_and_replayed(run_together, world_
                 for geometry in geometries if schedule.shots == 1 else ():
                     dcp = exchange(me, transport=transport, **geometry)
                     exercise(boot, dcp, references.dcp_cases(me, **geometry), str(geometry))
-                calls = [item.text for item in boot._owner.manifest if " by " in item.text]
+                calls = [item.text for item in boot._scope.manifest if " by " in item.text]
                 assert calls and all(" by kernel" in call for call in calls)
         return digest.hexdigest()
 
@@ -151,7 +151,7 @@ def test_the_epoch_wraps_with_a_slow_rank(run_together):
         for schedule, wrap in itertools.product(schedules(me), (2**31, 2**32)):
             with scheduled(schedule), session(me, disposable=True) as boot:
                 reduce, results = communicator(me), []
-                set_epoch(me, reduce._channels.for_call(boot._owner), wrap - 5)
+                set_epoch(me, reduce._channels.for_call(boot._scope), wrap - 5)
                 for seed, size in enumerate(4 * [8, 40_000, 1000]):
                     time.sleep(0.01 if me.rank == 1 else 0)
                     results.append((reduce.all_reduce(part(me, size, seed)), size, seed))

@@ -26,7 +26,7 @@ from graphlife import (
     configure_logging,
 )
 from graphlife.core.capture import naming
-from graphlife.core.device import resolve
+from graphlife.devices.selection import resolve
 from graphlife.testing import assert_no_leaks, usage
 
 pytestmark = pytest.mark.cuda

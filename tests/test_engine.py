@@ -15,7 +15,7 @@ import torch.distributed as dist
 from helpers import SHORT, communicator, group_of_its_own, part, read_events, total, wait_for
 
 from graphlife import CaptureAborted, GraphlifeError, StaleGraph, current_session, live_resources
-from graphlife.adapters import Dispatch, Engine, Natives, Settings, Survey, peers
+from graphlife.engine import Dispatch, Engine, Natives, Settings, Survey, peers
 from graphlife.testing import inject
 
 pytestmark = pytest.mark.cpu

@@ -11,8 +11,7 @@ import torch.distributed as dist
 from helpers import capture_sum, refused, session
 
 from graphlife import _torch_compat
-from graphlife.nccl import configure_graph_registration
-from graphlife.resources import nccl_variable
+from graphlife.nccl import configure_graph_registration, variables
 
 NAME, LOCAL = "NCCL_GRAPH_REGISTER", "NCCL_LOCAL_REGISTER"
 
@@ -158,7 +157,7 @@ def test_nccl_takes_the_same_home_folder(run, tmp_path):
 
     @run(2, backend="nccl", env=env)
     def sources(me):
-        return nccl_variable.read("NCCL_BUFFSIZE").source
+        return variables.read("NCCL_BUFFSIZE").source
 
     told = "".join(path.read_text() for path in tmp_path.glob("*.log"))
     assert ("NCCL_BUFFSIZE set by environment to 1048576" in told) == (sources[0] is not None)

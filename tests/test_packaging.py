@@ -36,7 +36,7 @@ def git_url(source, folder):
 @pytest.mark.parametrize("package", [wheel, git_url])
 def test_the_demo_runs_from_an_installed_copy(package, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    for name in ("src", "integrations"):
+    for name in ("graphlife", "integrations"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)

@@ -240,9 +240,9 @@ def test_200_throw_away_captures_by_the_drivers_account(run):
     @run(2, timeout=300)
     def _(me):
         from graphlife.devices.cuda.driver import cu
-        from graphlife.devices.cuda.transports import IpcRegion
+        from graphlife.devices.cuda.transports import PeerBuffer
 
-        addresses, construct = [], IpcRegion.__init__
+        addresses, construct = [], PeerBuffer.__init__
 
         def is_mapped(address):
             return cu.cuMemGetAddressRange(address)[0] == cu.CUresult.CUDA_SUCCESS
@@ -261,7 +261,7 @@ def test_200_throw_away_captures_by_the_drivers_account(run):
         arguments = me, communicator(me), part(me, (8, 64)), torch.eye(64, device=me.device)
         throw_away(*arguments)
         baseline, free = usage(), free_bytes()
-        IpcRegion.__init__ = noting
+        PeerBuffer.__init__ = noting
         for _ in range(200):
             throw_away(*arguments)
         mapped = sum(map(is_mapped, addresses))

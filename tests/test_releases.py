@@ -9,7 +9,7 @@ import torch
 from packaging.version import Version
 
 from graphlife import GraphlifeError
-from graphlife.adapters import Seam, Settings, seams, survey
+from graphlife.engine import Seam, Settings, seams, survey
 from graphlife_sglang import plugin as sglang_plugin
 from graphlife_sglang import releases as sglang
 from graphlife_vllm import plugin as vllm_plugin

@@ -5,7 +5,7 @@ import os
 import pytest
 from helpers import refused
 
-from graphlife.adapters import Settings
+from graphlife.engine import Settings
 
 
 @pytest.fixture

@@ -17,9 +17,9 @@ from forks import forked
 from helpers import list_as_installed
 
 from graphlife import CaptureSession, GraphlifeError, StaleGraph, current_session
-from graphlife.adapters import Engine, Natives, Settings
 from graphlife.cli.doctor import engines
-from graphlife.core.capture import foreign_label
+from graphlife.core.capture import external_label
+from graphlife.engine import Engine, Natives, Settings
 from graphlife_sglang import capture, dispatch, rank, releases
 
 if not importlib.util.find_spec("sglang"):
@@ -298,7 +298,7 @@ def test_graphs_are_named_by_mode_size_and_variant():
             labels = []
             for mode, key in [("full", shape_key(8)), ("breakable", shape_key(64, **LORA))]:
                 capture.HOOKS[mode](
-                    lambda *args: labels.append(foreign_label(boot._owner)), None, key, print
+                    lambda *args: labels.append(external_label(boot._scope)), None, key, print
                 )
         assert labels == ["full/8", "breakable/64/lora"]
 

@@ -205,7 +205,7 @@ def test_a_device_that_no_abort_frees_asks_for_a_restart(run, device, end, tmp_p
             with session(me) as boot:
                 graph, _ = capture_sum(me, boot)
             await_both_devices(me, tmp_path)
-            boot._owner.timeout = 1
+            boot._scope.timeout = 1
             with stuck_beyond_rescue(stand_in):
                 assert_that_only_a_restart_is_left("could not be released", end)
                 with pytest.raises(StaleGraph):
@@ -227,7 +227,7 @@ def test_a_graph_that_we_never_saw_asks_for_a_restart(run, device, end, tmp_path
             with session(me) as boot:
                 capture_sum(me, boot)
             await_both_devices(me, tmp_path)
-            boot._owner.timeout = 1
+            boot._scope.timeout = 1
             began = time.monotonic()
             assert_that_only_a_restart_is_left("made outside any CaptureSession", end)
             assert time.monotonic() - began < SHORT + SLACK
@@ -246,7 +246,7 @@ UNFINISHED = """
 import sys, time
 import torch, torch.distributed as dist
 import graphlife
-from graphlife.resources import groups
+from graphlife.nccl import groups
 
 dist.init_process_group("gloo", init_method=f"file://{sys.argv[1]}/store", rank=0, world_size=1)
 groups.nccl_backends = lambda: {dist.group.WORLD: None}

@@ -242,7 +242,7 @@ def test_an_error_after_the_last_vote_leaves_all_ranks_resumed(run):
             owner.suspend()
         with contextlib.ExitStack() as failing:
             if me.rank == 1:
-                slumber = type(nested[0]._owner.suspension.slumber)
+                slumber = type(nested[0]._scope.suspension.slumber)
                 failing.enter_context(mock.patch.object(slumber, "end", side_effect=MemoryError))
                 failing.enter_context(pytest.raises(MemoryError))
             boot.resume()

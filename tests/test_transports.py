@@ -21,7 +21,7 @@ from helpers import (
 
 from graphlife import CaptureAborted, ChannelBroken, configure_logging, live_resources
 from graphlife.core.deadline import Deadline
-from graphlife.core.device import resolve
+from graphlife.devices.selection import resolve
 from graphlife.testing import assert_no_leaks, usage
 
 

@@ -17,9 +17,9 @@ from forks import forked
 from helpers import python
 
 from graphlife import CaptureSession, GraphlifeError, current_session
-from graphlife.adapters import Seam, Settings
 from graphlife.cli.doctor import engines
-from graphlife.core.capture import foreign_label
+from graphlife.core.capture import external_label
+from graphlife.engine import Seam, Settings
 from graphlife_vllm import releases
 
 if not importlib.util.find_spec("vllm"):
@@ -238,8 +238,8 @@ def booting():
     names = []
 
     def note(*args, **kwargs):
-        owner = current_session()._owner
-        names.append((owner.name, foreign_label(owner)))
+        owner = current_session()._scope
+        names.append((owner.name, external_label(owner)))
 
     with CaptureSession("boot", device="cpu"):
         yield names, note

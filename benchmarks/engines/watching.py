@@ -3,7 +3,7 @@
 import torch
 
 from graphlife.comm import kernels_cpu
-from graphlife.resources.channel import PROTOCOL_OFFSET
+from graphlife.comm.channel import PROTOCOL_OFFSET
 
 
 def epochs(engine):

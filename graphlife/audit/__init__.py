@@ -1,10 +1,10 @@
 """Which memory a graph points at, and whether it is still there."""
 
-from graphlife.audit import saver
-from graphlife.audit.auditor import Auditor
-from graphlife.core import auditing, capture
+from graphlife.audit.hook import Auditor
+from graphlife.core import capture, hooks
+from graphlife.sleep import hook
 
 
 def register() -> None:
-    auditing.auditor = Auditor()
-    capture.followers.append(saver.follow)
+    hooks.auditor = Auditor()
+    capture.followers.append(hook.follow)

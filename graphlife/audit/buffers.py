@@ -8,19 +8,19 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import attrs
 
 from graphlife import _torch_compat
-from graphlife.audit import census
-from graphlife.core.auditing import Kind
-from graphlife.devices.cpu.recording import count_aliases
-from graphlife.devices.storages import Sighting, address_of
-from graphlife.resources import holds
-from graphlife.resources.holds import StorageHold
+from graphlife.audit import tensor_index
+from graphlife.core import keepalive
+from graphlife.core.findings import Kind
+from graphlife.core.keepalive import RetainedStorage
+from graphlife.core.storages import StorageRef, address_of
+from graphlife.devices.cpu.graph import count_aliases
 
 _T = TypeVar("_T")
 
 _NAMED = 3  # each search for a buffer's name walks the whole heap
 
 
-class Moment:
+class CheckCache:
     """What the checks of one examination share, so that each costly question is asked once."""
 
     def __init__(self, *, is_brief: bool = False) -> None:
@@ -34,24 +34,24 @@ class Moment:
         return answer
 
 
-class Target(Hashable, Protocol):
+class BufferRef(Hashable, Protocol):
     @property
     def address(self) -> int: ...
 
     @property
     def nbytes(self) -> int: ...
 
-    def trouble(self, now: Moment) -> Kind | None: ...
+    def trouble(self, now: CheckCache) -> Kind | None: ...
 
-    def describe(self, now: Moment) -> str: ...
+    def describe(self, now: CheckCache) -> str: ...
 
 
-def _nobody(target: Target) -> tuple[str, bool]:
+def _nobody(target: BufferRef) -> tuple[str, bool]:
     raise KeyError(target)
 
 
 @attrs.define
-class Traced:
+class TraceResult:
     """What a device has learnt from one capture.
 
     Attributes:
@@ -65,20 +65,20 @@ class Traced:
     """
 
     nodes: int = 0
-    uses: set[Target] = attrs.Factory(set)
-    witness: Callable[[Target], tuple[str, bool]] = attrs.field(default=_nobody)
+    uses: set[BufferRef] = attrs.Factory(set)
+    witness: Callable[[BufferRef], tuple[str, bool]] = attrs.field(default=_nobody)
     unattributed: list[str] = attrs.Factory(list)
     is_pooled: Callable[[int], bool] = attrs.field(default=lambda address: False)
-    outputs: list[Sighting] = attrs.Factory(list)
+    outputs: list[StorageRef] = attrs.Factory(list)
     pools: set[Any] = attrs.Factory(set)
     borrowed: set[Any] = attrs.Factory(set)
     gaps: set[str] = attrs.Factory(set)
 
 
-class Pinned(NamedTuple):
+class Retained(NamedTuple):
     """A storage that we keep alive."""
 
-    hold: StorageHold
+    hold: RetainedStorage
 
     @property
     def address(self) -> int:
@@ -88,7 +88,7 @@ class Pinned(NamedTuple):
     def nbytes(self) -> int:
         return self.hold.seen.nbytes
 
-    def trouble(self, now: Moment) -> Kind | None:
+    def trouble(self, now: CheckCache) -> Kind | None:
         return self.displacement() or ("orphaned" if self._is_only_ours(now) else None)
 
     def displacement(self) -> Kind | None:
@@ -101,17 +101,17 @@ class Pinned(NamedTuple):
         is_in_place = storage.data_ptr() == seen.address and storage.nbytes() >= seen.nbytes
         return None if is_in_place else "moved"
 
-    def describe(self, now: Moment) -> str:
+    def describe(self, now: CheckCache) -> str:
         info, storage = self.hold.entry.info, self.hold.storage
-        if info.kind == holds.WORKSPACE:
+        if info.kind == keepalive.WORKSPACE:
             return f"workspace {info.name!r}"
         if storage is not None and now.searches_left and self.displacement():
             now.searches_left -= 1
-            if names := census.names(storage):
+            if names := tensor_index.names(storage):
                 return f"{' or '.join(map(repr, names))}, {info.name}"
         return info.name
 
-    def _is_only_ours(self, now: Moment) -> bool:
+    def _is_only_ours(self, now: CheckCache) -> bool:
         hold = self.hold
         if hold.storage is None or not hold.seen.is_owner:
             return False
@@ -125,5 +125,7 @@ class Pinned(NamedTuple):
 
 
 def _count_pins() -> collections.Counter[int]:
-    pins = (hold for hold in holds.storage_holds() if hold.entry.info.kind == holds.PINNED)
+    pins = (
+        hold for hold in keepalive.retained_storages() if hold.entry.info.kind == keepalive.PINNED
+    )
     return collections.Counter(id(pin.storage) for pin in pins if pin.storage is not None)

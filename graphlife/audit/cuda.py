@@ -7,24 +7,24 @@ from typing import cast
 import torch
 
 from graphlife import _torch_compat
-from graphlife.audit import census
-from graphlife.audit.cuda_contents import losses
-from graphlife.audit.cuda_slumber import Slumber
-from graphlife.audit.cuda_survey import Search, Survey, owner_of
-from graphlife.audit.cuda_targets import DriverMemory, TorchBlock
-from graphlife.audit.footprint import Footprint
-from graphlife.audit.targets import Moment, Pinned, Target, Traced
+from graphlife.audit import tensor_index
+from graphlife.audit.buffers import BufferRef, CheckCache, Retained, TraceResult
+from graphlife.audit.cuda_buffers import DriverMemory, TorchBlock
+from graphlife.audit.memory_index import MemoryIndex, Search, owner_of
+from graphlife.audit.references import GraphReferences
+from graphlife.core import keepalive
 from graphlife.core.capture import Capture
 from graphlife.core.ledger import ResourceInfo
+from graphlife.core.storages import StorageRef
 from graphlife.devices.cuda import allocator, memory, native
 from graphlife.devices.cuda.allocator import DEFAULT_POOL, Block, Blocks, Pool, Segments
-from graphlife.devices.cuda.inspection import Reading, read_graph
+from graphlife.devices.cuda.graph import CudaGraph
 from graphlife.devices.cuda.memory import Allocation
-from graphlife.devices.cuda.recording import CudaRecording
-from graphlife.devices.storages import Sighting
-from graphlife.resources import holds
+from graphlife.devices.cuda.nodes import GraphNodes, read_graph
+from graphlife.sleep.backup import losses
+from graphlife.sleep.state import SleepState
 
-__all__ = ["Slumber", "Trace", "bytes_in", "guard", "losses"]
+__all__ = ["SleepState", "Trace", "bytes_in", "guard", "losses"]
 
 _ALIGNMENT = 256  # of every allocation
 
@@ -37,36 +37,36 @@ class Trace:
 
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
-        self._recording = recording = cast(CudaRecording, capture.recording)
-        self._reading = Reading()
-        self._traced = Traced(is_pooled=_is_pooled)
-        self._survey = Survey.of(capture.owner)
-        _shared_pools.update([recording.pool] if recording.pool else [])
+        self._backend = backend = cast(CudaGraph, capture.backend)
+        self._reading = GraphNodes()
+        self._traced = TraceResult(is_pooled=_is_pooled)
+        self._index = MemoryIndex.of(capture.scope)
+        _shared_pools.update([backend.pool] if backend.pool else [])
         # Holding them costs no memory, since a capture allocates only from its own pool.
-        self._held = self._survey.begin(recording.pool, recording.usage)
+        self._held = self._index.begin(backend.pool, backend.usage)
         native.clear_stack()
 
     def read(self) -> None:
-        self._reading = read_graph(self._recording.raw_graph)
-        self._capture.nccl_words = self._reading.nccl_words()
+        self._reading = read_graph(self._backend.raw_graph)
+        self._capture.nccl_arguments = self._reading.nccl_arguments()
 
-    def settle(self) -> Traced:
-        traced, survey, recording = self._traced, self._survey, self._recording
-        pool = cast(Pool, recording.pool)
+    def settle(self) -> TraceResult:
+        traced, index, backend = self._traced, self._index, self._backend
+        pool = cast(Pool, backend.pool)
         traced.nodes, traced.gaps, traced.pools = self._reading.nodes, self._reading.gaps, {pool}
         traced.witness = functools.partial(_witness, self._reading)
         if not allocator.is_readable():
             traced.gaps.add("this allocator backend does not list its blocks")
-        own = survey.segments(pool, recording.usage)
-        traced.outputs = survey.end(own, recording.usage)
+        own = index.segments(pool, backend.usage)
+        traced.outputs = index.end(own, backend.usage)
 
-        addresses = own.without(sorted(self._reading.addresses() - survey.padding - memory.OURS))
-        tensors, rest = survey.split(addresses)
+        addresses = own.without(sorted(self._reading.addresses() - index.padding - memory.OURS))
+        tensors, rest = index.split(addresses)
         self._pin(tensors)
         unowned: dict[Block, None] = {}
         others = []
         for address in rest:
-            if (block := survey.unowned.at(address)) is None:
+            if (block := index.unowned.at(address)) is None:
                 others.append(address)
             elif address < block.address + block.requested:
                 unowned[block] = None
@@ -76,21 +76,21 @@ class Trace:
             self._attribute_others(others)
         return traced
 
-    def abandon(self) -> Traced:
-        young = census.scan_young()
-        pool = self._recording.pool
+    def abandon(self) -> TraceResult:
+        young = tensor_index.scan_young()
+        pool = self._backend.pool
         if pool is None:  # torch tells a graph's own pool only after a capture that ended well
-            blocks, stream = Blocks(), self._recording.stream.cuda_stream
+            blocks, stream = Blocks(), self._backend.stream.cuda_stream
             made = (b.pool for b in blocks.all if b.stream == stream and b.pool[0])
             pool = max(made, default=None)
         if pool is None:
-            return Traced()
+            return TraceResult()
         own = Segments(pool)
-        return Traced(outputs=[seen for seen in young if seen.address in own], pools={pool})
+        return TraceResult(outputs=[seen for seen in young if seen.address in own], pools={pool})
 
     def _attribute_blocks(self, blocks: Collection[Block], search: Search) -> list[Block]:
         """Pin the tensors of these blocks, and return the blocks that have none."""
-        tensors = self._survey.find(blocks, owner_of, search)
+        tensors = self._index.find(blocks, owner_of, search)
         self._pin(tensors.values())
         rest = [block for block in blocks if block not in tensors]
         for block in rest:
@@ -100,11 +100,11 @@ class Trace:
 
     def _attribute_others(self, addresses: list[int]) -> None:
         """Deal with the words that lay in no used block of torch's as the capture began."""
-        survey, known = self._survey, memory.allocations(addresses)
+        index, known = self._index, memory.allocations(addresses)
         unknown = set(addresses) - known.keys()
         pageable = sorted(unknown & self._reading.operands.keys())
-        survey.padding.update(a for a in unknown.difference(pageable) if a % _ALIGNMENT)
-        blocks = None if survey.foreign.issuperset(known.values()) else survey.blocks()
+        index.padding.update(a for a in unknown.difference(pageable) if a % _ALIGNMENT)
+        blocks = None if index.foreign.issuperset(known.values()) else index.blocks()
         new: dict[Block, None] = {}
         foreign = {}
         for address, allocation in known.items():
@@ -116,17 +116,17 @@ class Trace:
             elif not self._keep_pool(block):
                 self._use_free(address, block, blocks)
         if new:
-            survey.add_unowned(self._attribute_blocks(new, Search.IF_UNSCANNED))
+            index.add_unowned(self._attribute_blocks(new, Search.IF_UNSCANNED))
         if foreign or pageable:
             self._attribute_foreign(foreign, pageable)
 
     def _attribute_foreign(self, foreign: dict[int, Allocation], pageable: list[int]) -> None:
         """Deal with memory that is not the caching allocator's, such as NCCL's or the host's."""
-        self._survey.foreign.update(foreign.values())
+        self._index.foreign.update(foreign.values())
         is_copied = pageable or not self._reading.operands.keys().isdisjoint(foreign)
         search = Search.ALWAYS if is_copied else Search.IF_UNSCANNED
         starts = {a: foreign[a].address if a in foreign else a for a in (*foreign, *pageable)}
-        tensors = self._survey.find_foreign(starts, search)
+        tensors = self._index.find_foreign(starts, search)
         self._pin(tensors.values())
         for allocation in {foreign[address] for address in foreign if address not in tensors}:
             self._use_unpinned(DriverMemory.of(allocation))
@@ -138,12 +138,12 @@ class Trace:
             if address not in tensors
         )
 
-    def _pin(self, sightings: Iterable[Sighting]) -> None:
-        self._traced.uses.update(map(Pinned, holds.pin(self._capture, sightings)))
+    def _pin(self, sightings: Iterable[StorageRef]) -> None:
+        self._traced.uses.update(map(Retained, keepalive.pin(self._capture, sightings)))
 
-    def _use_unpinned(self, target: Target) -> None:
+    def _use_unpinned(self, target: BufferRef) -> None:
         self._traced.uses.add(target)
-        self._traced.unattributed.append(target.describe(Moment()))
+        self._traced.unattributed.append(target.describe(CheckCache()))
 
     def _use_free(self, address: int, block: Block, blocks: Blocks) -> None:
         """A word that points at free memory is usually padding, or marks the end of a tensor."""
@@ -156,33 +156,33 @@ class Trace:
     def _keep_pool(self, block: Block) -> bool:
         """Keep another graph's pool, where cuBLAS may have put the scratch for this stream."""
         capture, pool = self._capture, block.pool
-        key = capture.owner, pool
-        if pool in self._recording.other_pools:  # torch keeps it for as long as the graph
+        key = capture.scope, pool
+        if pool in self._backend.other_pools:  # torch keeps it for as long as the graph
             self._traced.borrowed.add(pool)
             return True
-        with holds.lock:
-            if (hold := holds.find(key)) is None:
+        with keepalive.lock:
+            if (hold := keepalive.find(key)) is None:
                 let_go = _is_a_graphs(pool) and _torch_compat.retain_pool(block.device, pool)
                 if not let_go:
                     return False
-                info = ResourceInfo(holds.PINNED, f"pool {pool}", bytes_in([pool]), key[0].name)
-                hold = holds.Hold(key, info, capture.owner, let_go)
+                info = ResourceInfo(keepalive.PINNED, f"pool {pool}", bytes_in([pool]), key[0].name)
+                hold = keepalive.KeepAlive(key, info, capture.scope, let_go)
             hold.serve(capture.graph, capture.on_end)
         self._traced.borrowed.add(pool)
         return True
 
 
-def guard(survivors: list[Footprint]) -> Callable[[], None]:
+def guard(survivors: list[GraphReferences]) -> Callable[[], None]:
     """Returns what takes back the blocks that resetting other graphs frees under these.
 
     From torch 2.12, resetting a graph frees cuBLAS's scratch for its stream, whoever shares it.
     """
-    now = Moment()
+    now = CheckCache()
     shared = {t for other in survivors for t in other.uses if isinstance(t, TorchBlock)}
     intact = [t for t in shared if t.block.pool == DEFAULT_POOL and not t.trouble(now)]
 
     def rescue() -> None:
-        later = Moment()
+        later = CheckCache()
         for target in intact:
             if target.trouble(later) and (storages := allocator.take_back(target.block)):
                 for other in survivors:
@@ -197,12 +197,12 @@ def bytes_in(pools: Collection[Pool]) -> int:
     return sum(block.size for pool in pools for block in Blocks(pool).all)
 
 
-def _keep(user: Footprint, target: TorchBlock, storages: list[torch.UntypedStorage]) -> None:
-    key, kept = (user.owner, target), list(storages)
+def _keep(user: GraphReferences, target: TorchBlock, storages: list[torch.UntypedStorage]) -> None:
+    key, kept = (user.scope, target), list(storages)
     nbytes = sum(storage.nbytes() for storage in kept)
-    info = ResourceInfo(holds.PINNED, target.describe(Moment()), nbytes, user.owner.name)
-    with holds.lock:
-        hold = holds.find(key) or holds.Hold(key, info, user.owner, kept.clear)
+    info = ResourceInfo(keepalive.PINNED, target.describe(CheckCache()), nbytes, user.scope.name)
+    with keepalive.lock:
+        hold = keepalive.find(key) or keepalive.KeepAlive(key, info, user.scope, kept.clear)
         hold.entry.outlasts_checkpoints = True
         hold.serve(user.graph, user.on_end)
 
@@ -219,7 +219,7 @@ def _is_pooled(address: int) -> bool:
     return block is not None and _is_a_graphs(block.pool)
 
 
-def _witness(reading: Reading, target: Target) -> tuple[str, bool]:
+def _witness(reading: GraphNodes, target: BufferRef) -> tuple[str, bool]:
     if target.nbytes:
         return reading.witness(target.address, target.nbytes)
     # It was free all along, so a kernel may have been given it as a placeholder.

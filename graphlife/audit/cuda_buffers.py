@@ -2,8 +2,8 @@
 
 from typing import NamedTuple, Self
 
-from graphlife.audit.targets import Moment
-from graphlife.core.auditing import Kind
+from graphlife.audit.buffers import CheckCache
+from graphlife.core.findings import Kind
 from graphlife.devices.cuda import pages
 from graphlife.devices.cuda.allocator import DEFAULT_POOL, Block, Blocks
 from graphlife.devices.cuda.memory import Allocation, allocations
@@ -22,7 +22,7 @@ class TorchBlock(NamedTuple):
     def nbytes(self) -> int:
         return self.block.requested if self.block.is_active else 0
 
-    def trouble(self, now: Moment) -> Kind | None:
+    def trouble(self, now: CheckCache) -> Kind | None:
         then, found = self.block, now.once(Blocks).at(self.address)
         if then.is_active:
             is_there = found == then
@@ -30,7 +30,7 @@ class TorchBlock(NamedTuple):
             is_there = found is not None and found.pool == then.pool != DEFAULT_POOL
         return None if is_there else "freed"
 
-    def describe(self, now: Moment) -> str:
+    def describe(self, now: CheckCache) -> str:
         size = f"{self.nbytes} bytes" if self.nbytes else "memory"
         return f"{size} of torch's at {self.address:#x}"
 
@@ -56,9 +56,9 @@ class DriverMemory(NamedTuple):
     def nbytes(self) -> int:
         return self.allocation.nbytes
 
-    def trouble(self, now: Moment) -> Kind | None:
+    def trouble(self, now: CheckCache) -> Kind | None:
         found = allocations([self.address]).get(self.address)
         return None if found and (self.is_paged or found == self.allocation) else "freed"
 
-    def describe(self, now: Moment) -> str:
+    def describe(self, now: CheckCache) -> str:
         return f"{self.nbytes} bytes from the driver at {self.address:#x}"

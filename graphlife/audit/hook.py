@@ -10,17 +10,18 @@ from typing import Any, Protocol, cast
 import attrs
 import torch
 
-from graphlife.audit import footprint, leftovers
-from graphlife.audit.footprint import Footprint, examine
-from graphlife.audit.targets import Traced
-from graphlife.core import events
-from graphlife.core.auditing import Finding, Mode, Slumber
+from graphlife.audit import leaks, references
+from graphlife.audit.buffers import TraceResult
+from graphlife.audit.references import GraphReferences, examine
+from graphlife.core import events, keepalive
 from graphlife.core.capture import Capture
 from graphlife.core.device import Device
 from graphlife.core.errors import summarize
+from graphlife.core.findings import Finding
+from graphlife.core.hooks import SleepState
 from graphlife.core.ledger import Entry
-from graphlife.core.owner import Owner
-from graphlife.resources import holds
+from graphlife.core.scope import Scope
+from graphlife.core.settings import Mode
 
 _logged_gaps: set[str] = set()
 
@@ -28,22 +29,22 @@ _logged_gaps: set[str] = set()
 class _Trace(Protocol):
     def read(self) -> None: ...
 
-    def settle(self) -> Traced: ...
+    def settle(self) -> TraceResult: ...
 
-    def abandon(self) -> Traced: ...
+    def abandon(self) -> TraceResult: ...
 
 
 class _Tracer(Protocol):
     """The module `graphlife.audit.cuda` or `graphlife.audit.cpu`."""
 
     Trace: Callable[[Capture], _Trace]
-    Slumber: Callable[[Sequence[Owner]], Slumber]
+    SleepState: Callable[[Sequence[Scope]], SleepState]
 
-    def guard(self, survivors: list[Footprint]) -> Callable[[], None]: ...
+    def guard(self, survivors: list[GraphReferences]) -> Callable[[], None]: ...
 
     def bytes_in(self, pools: Collection[Any]) -> int: ...
 
-    def losses(self, owner: Owner) -> list[Finding]: ...
+    def losses(self, scope: Scope) -> list[Finding]: ...
 
 
 def _tracer(device: Device) -> _Tracer:
@@ -57,24 +58,26 @@ def _tracer_for(name: torch.device) -> _Tracer:
 
 
 @contextlib.contextmanager
-def _harmless(owner: Owner, what: str) -> Iterator[None]:
+def _harmless(scope: Scope, what: str) -> Iterator[None]:
     """The audit leans on internals of torch and the driver, and must never be why a boot fails."""
     try:
         yield
     except Exception as error:  # noqa: BLE001 - logged
         message = f"the audit failed on {what}, and goes on without it: {summarize(error)}"
-        events.error("audit.failed", message, session=owner.name, trace=traceback.format_exc())
+        events.error("audit.failed", message, session=scope.name, trace=traceback.format_exc())
 
 
-def _guard(owner: Owner, devices: set[Device], survivors: list[Footprint]) -> Callable[[], None]:
+def _guard(
+    scope: Scope, devices: set[Device], survivors: list[GraphReferences]
+) -> Callable[[], None]:
     """Call it before graphs are reset, and its result right after."""
-    what = f"the reset of graphs of {owner.name!r}"
+    what = f"the reset of graphs of {scope.name!r}"
     rescues: list[Callable[[], None]] = []
-    with _harmless(owner, what):
+    with _harmless(scope, what):
         rescues += (_tracer(device).guard(survivors) for device in devices if survivors)
 
     def rescue_all() -> None:
-        with _harmless(owner, what):
+        with _harmless(scope, what):
             for rescue in rescues:
                 rescue()
 
@@ -85,9 +88,9 @@ class _CaptureAudit:
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
         self._trace: _Trace | None = None
-        if capture.owner.audit is not Mode.OFF:
+        if capture.scope.audit is not Mode.OFF:
             with self._harmless():
-                self._trace = _tracer(capture.owner.device).Trace(capture)
+                self._trace = _tracer(capture.scope.device).Trace(capture)
 
     def read(self) -> None:
         if self._trace is not None:
@@ -102,13 +105,13 @@ class _CaptureAudit:
                 del trace  # it holds every tensor
                 self._remember(traced)
                 self._log(traced)
-                Footprint(self._capture, traced)
+                GraphReferences(self._capture, traced)
 
     @contextlib.contextmanager
     def abandoning(self) -> Iterator[None]:
         trace, self._trace = self._trace, None
-        owner = self._capture.owner
-        rescue = _guard(owner, {owner.device}, footprint.live())
+        scope = self._capture.scope
+        rescue = _guard(scope, {scope.device}, references.live())
         yield
         rescue()
         if trace is not None:
@@ -116,15 +119,15 @@ class _CaptureAudit:
                 self._remember(trace.abandon())
 
     def _harmless(self) -> contextlib.AbstractContextManager[None]:
-        return _harmless(self._capture.owner, f"graph {self._capture.label!r}")
+        return _harmless(self._capture.scope, f"graph {self._capture.label!r}")
 
-    def _remember(self, traced: Traced) -> None:
-        owner, label = self._capture.owner, self._capture.label
-        if not owner.is_watch:  # which never rolls back
-            leftovers.remember(leftovers.made_by(owner, label, traced.outputs, traced.pools))
+    def _remember(self, traced: TraceResult) -> None:
+        scope, label = self._capture.scope, self._capture.label
+        if not scope.is_watch:  # which never rolls back
+            leaks.remember(leaks.made_by(scope, label, traced.outputs, traced.pools))
 
-    def _log(self, traced: Traced) -> None:
-        fields = {"session": self._capture.owner.name, "graph": self._capture.label}
+    def _log(self, traced: TraceResult) -> None:
+        fields = {"session": self._capture.scope.name, "graph": self._capture.label}
         for gap in sorted(traced.gaps - _logged_gaps):
             _logged_gaps.add(gap)
             message = f"the audit sees only part of what graphs point at: {gap}."
@@ -142,71 +145,71 @@ class Auditor:
     def follow(self, capture: Capture) -> _CaptureAudit:
         return _CaptureAudit(capture)
 
-    def verify(self, owner: Owner) -> list[Finding]:
-        losses = (loss for inner in owner.tree() for loss in _tracer(inner.device).losses(inner))
-        return [*examine(_within(owner)), *leftovers.findings(owner), *losses]
+    def verify(self, scope: Scope) -> list[Finding]:
+        losses = (loss for inner in scope.tree() for loss in _tracer(inner.device).losses(inner))
+        return [*examine(_within(scope)), *leaks.findings(scope), *losses]
 
-    def veto(self, owner: Owner) -> Finding | None:
+    def veto(self, scope: Scope) -> Finding | None:
         """The outermost commit looks at all graphs, but is refused only for its own."""
-        with _harmless(owner, f"the commit of {owner.name!r}"):
-            is_kept = not any(outer.is_disposable for outer in owner.lineage())
-            if examine(_within(owner) if owner.parent else footprint.live()) and is_kept:
-                for finding in filter(footprint.is_fatal, examine(_within(owner))):
-                    footprint.blame(finding)
+        with _harmless(scope, f"the commit of {scope.name!r}"):
+            is_kept = not any(outer.is_disposable for outer in scope.lineage())
+            if examine(_within(scope) if scope.parent else references.live()) and is_kept:
+                for finding in filter(references.is_fatal, examine(_within(scope))):
+                    references.blame(finding)
                     return finding
         return None
 
-    def slumber(self, owners: Sequence[Owner]) -> Slumber:
+    def slumber(self, scopes: Sequence[Scope]) -> SleepState:
         # Only a GPU's memory can be paused, and one slumber serves all GPUs.
-        sleepers = [owner for owner in owners if owner.device.name.type == "cuda"] or owners
-        return _tracer(sleepers[0].device).Slumber(sleepers)
+        sleepers = [scope for scope in scopes if scope.device.name.type == "cuda"] or scopes
+        return _tracer(sleepers[0].device).SleepState(sleepers)
 
     @contextlib.contextmanager
     def releasing(
-        self, owners: Sequence[Owner], entries: list[Entry], undone_since: int | None
+        self, scopes: Sequence[Scope], entries: list[Entry], undone_since: int | None
     ) -> Iterator[Callable[[], None]]:
-        owner = owners[0]
-        what = f"the release of {owner.name!r}"
-        devices = {inner.device for outer in owners for inner in outer.tree()}
+        scope = scopes[0]
+        what = f"the release of {scope.name!r}"
+        devices = {inner.device for outer in scopes for inner in outer.tree()}
         going = {id(entry.subject) for entry in entries}
-        survivors = [other for other in footprint.live() if id(other.graph) not in going]
+        survivors = [other for other in references.live() if id(other.graph) not in going]
         measure: Callable[[], None] | None = None
-        with _harmless(owner, what):
-            made = leftovers.take(owners, undone_since or -1)
-            if undone_since is not None and (made or owner.audit is not Mode.OFF):
-                measure = _measurement(owner, devices, made + _workspaces(owner, entries))
-        yield _guard(owner, devices, survivors)
+        with _harmless(scope, what):
+            made = leaks.take(scopes, undone_since or -1)
+            if undone_since is not None and (made or scope.audit is not Mode.OFF):
+                measure = _measurement(scope, devices, made + _workspaces(scope, entries))
+        yield _guard(scope, devices, survivors)
         if measure is not None:
-            with _harmless(owner, what):
+            with _harmless(scope, what):
                 measure()
-                examine(footprint.live())
+                examine(references.live())
 
 
-def _within(owner: Owner) -> list[Footprint]:
-    graphs = (graph for inner in owner.tree() for graph, _ in list(inner.graphs.values()))
-    return [found for graph in graphs if (found := footprint.of(graph))]
+def _within(scope: Scope) -> list[GraphReferences]:
+    graphs = (graph for inner in scope.tree() for graph, _ in list(inner.graphs.values()))
+    return [found for graph in graphs if (found := references.of(graph))]
 
 
-def _workspaces(owner: Owner, entries: list[Entry]) -> list[leftovers.Made]:
-    going = {entry for entry in entries if entry.info.kind == holds.WORKSPACE}
-    sightings = [hold.seen for hold in holds.storage_holds() if hold.entry in going]
-    return [leftovers.made_by(owner, "", sightings, set())] if sightings else []
+def _workspaces(scope: Scope, entries: list[Entry]) -> list[leaks.CaptureOutputs]:
+    going = {entry for entry in entries if entry.info.kind == keepalive.WORKSPACE}
+    sightings = [hold.seen for hold in keepalive.retained_storages() if hold.entry in going]
+    return [leaks.made_by(scope, "", sightings, set())] if sightings else []
 
 
 def _measurement(
-    owner: Owner, devices: set[Device], undone: list[leftovers.Made]
+    scope: Scope, devices: set[Device], undone: list[leaks.CaptureOutputs]
 ) -> Callable[[], None]:
     """Returns what reports, after a rollback, how much came back and what did not."""
     before = sum(device.reserved_bytes() for device in devices)
 
     def measure() -> None:
-        leftovers.discard(undone)
+        leaks.discard(undone)
         leaks = [finding for made in undone for finding in made.findings()]
         pools = {pool for made in undone for pool in made.pools}
-        pools.difference_update(*(other.pools for other in footprint.live()))
+        pools.difference_update(*(other.pools for other in references.live()))
         events.info(
             "rollback.measured",
-            session=owner.name,
+            session=scope.name,
             returned=max(0, before - sum(device.reserved_bytes() for device in devices)),
             kept=max(_tracer(device).bytes_in(pools) for device in devices),
             leaked=sum(finding.nbytes for finding in leaks),
@@ -215,6 +218,6 @@ def _measurement(
             largest = max(leaks, key=lambda finding: finding.nbytes)
             rest = sum(finding.nbytes for finding in leaks) - largest.nbytes
             more = f" So it is with {len(leaks) - 1} more, of {rest} bytes." if rest else ""
-            footprint.log(attrs.evolve(largest, message=largest.message + more))
+            references.log(attrs.evolve(largest, message=largest.message + more))
 
     return measure

@@ -5,24 +5,24 @@ from typing import Any
 
 import attrs
 
-from graphlife.core.auditing import Finding
+from graphlife.core.findings import Finding
 from graphlife.core.ledger import next_serial
-from graphlife.core.owner import Owner
-from graphlife.devices.storages import Sighting
+from graphlife.core.scope import Scope
+from graphlife.core.storages import StorageRef
 
 
 @attrs.frozen(eq=False)
-class Made:
+class CaptureOutputs:
     """The memory of one capture, or of one generation of a workspace.
 
     Attributes:
         lineage: The serials of its owner and of those around it.
     """
 
-    owner: str
+    scope: str
     lineage: frozenset[int]
     graph: str
-    storages: list[Sighting]
+    storages: list[StorageRef]
     pools: set[Any]
     serial: int = attrs.field(factory=next_serial)
 
@@ -31,13 +31,13 @@ class Made:
         return [
             Finding(
                 "leaked",
-                self.owner,
+                self.scope,
                 self.graph,
                 None,
                 str(seen),
                 seen.nbytes,
                 True,
-                f"{seen.nbytes} bytes did not come back from {maker} of {self.owner!r}: the "
+                f"{seen.nbytes} bytes did not come back from {maker} of {self.scope!r}: the "
                 f"program still holds {seen}. Drop it; a local or a traceback may have it.",
             )
             for seen in self.storages
@@ -45,29 +45,31 @@ class Made:
         ]
 
 
-_kept: dict[Made, None] = {}
-_discarded: list[Made] = []
+_kept: dict[CaptureOutputs, None] = {}
+_discarded: list[CaptureOutputs] = []
 
 
-def made_by(owner: Owner, graph: str, storages: list[Sighting], pools: set[Any]) -> Made:
-    lineage = frozenset(outer.serial for outer in owner.lineage())
-    return Made(owner.name, lineage, graph, storages, pools)
+def made_by(
+    scope: Scope, graph: str, storages: list[StorageRef], pools: set[Any]
+) -> CaptureOutputs:
+    lineage = frozenset(outer.serial for outer in scope.lineage())
+    return CaptureOutputs(scope.name, lineage, graph, storages, pools)
 
 
-def remember(made: Made) -> None:
+def remember(made: CaptureOutputs) -> None:
     _kept[made] = None
 
 
-def take(owners: Sequence[Owner], since: int) -> list[Made]:
+def take(scopes: Sequence[Scope], since: int) -> list[CaptureOutputs]:
     """Stop remembering what these owners have made after the serial ``since``, and return it."""
-    serials = {owner.serial for owner in owners}
+    serials = {scope.serial for scope in scopes}
     taken = [made for made in list(_kept) if made.serial > since and made.lineage & serials]
     for made in taken:
         del _kept[made]
     return taken
 
 
-def discard(taken: Iterable[Made]) -> None:
+def discard(taken: Iterable[CaptureOutputs]) -> None:
     """From now on, `findings` lists what is left of these."""
     _discarded[:] = [
         made
@@ -76,6 +78,6 @@ def discard(taken: Iterable[Made]) -> None:
     ]
 
 
-def findings(owner: Owner) -> list[Finding]:
-    ours = (made for made in list(_discarded) if owner.serial in made.lineage)
+def findings(scope: Scope) -> list[Finding]:
+    ours = (made for made in list(_discarded) if scope.serial in made.lineage)
     return [finding for made in ours for finding in made.findings()]

@@ -9,15 +9,15 @@ from typing import Any, TypeVar
 
 import torch
 
-from graphlife.audit import census
-from graphlife.core.owner import Owner
+from graphlife.audit import tensor_index
+from graphlife.core.scope import Scope
+from graphlife.core.storages import StorageRef
 from graphlife.devices.cuda.allocator import Block, Blocks, Pool, Segments, Usage
 from graphlife.devices.cuda.memory import Allocation
-from graphlife.devices.storages import Sighting
 
 _Key = TypeVar("_Key")
 
-_surveys: weakref.WeakKeyDictionary[Owner, "Survey"] = weakref.WeakKeyDictionary()
+_surveys: weakref.WeakKeyDictionary[Scope, "MemoryIndex"] = weakref.WeakKeyDictionary()
 
 
 class Search(enum.Enum):
@@ -30,7 +30,7 @@ class Search(enum.Enum):
     """An old tensor may have taken it, as by ``weight.data = new``."""
 
     def is_due(self) -> bool:
-        return self is Search.ALWAYS or (self is Search.IF_UNSCANNED and census.has_gap())
+        return self is Search.ALWAYS or (self is Search.IF_UNSCANNED and tensor_index.has_gap())
 
 
 class StorageIndex:
@@ -40,7 +40,7 @@ class StorageIndex:
         nbytes: Of them all, as they were seen.
     """
 
-    def __init__(self, sightings: Iterable[Sighting] = ()) -> None:
+    def __init__(self, sightings: Iterable[StorageRef] = ()) -> None:
         self._sightings = sorted(sightings, key=lambda seen: seen.address)
         self._starts = [seen.address for seen in self._sightings]
         self._references = [seen.reference for seen in self._sightings]
@@ -49,16 +49,16 @@ class StorageIndex:
     def __len__(self) -> int:
         return len(self._starts)
 
-    def add(self, seen: Sighting) -> None:
+    def add(self, seen: StorageRef) -> None:
         position = bisect.bisect(self._starts, seen.address)
         self._sightings.insert(position, seen)
         self._starts.insert(position, seen.address)
         self._references.insert(position, seen.reference)
         self.nbytes += seen.nbytes
 
-    def split(self, addresses: list[int]) -> tuple[list[Sighting], list[int]]:
+    def split(self, addresses: list[int]) -> tuple[list[StorageRef], list[int]]:
         """Return the storages in which ``addresses`` lie, and the addresses that lie in none."""
-        hits: dict[int, Sighting] = {}
+        hits: dict[int, StorageRef] = {}
         rest = []
         for address in addresses:
             seen = self._sightings[n - 1] if (n := bisect.bisect(self._starts, address)) else None
@@ -86,7 +86,7 @@ class StorageIndex:
             return False
 
 
-class Survey:
+class MemoryIndex:
     """Follows the allocator without asking it for its blocks at each capture.
 
     New tensors come from the census. The allocator's totals, less those of the known tensors, then
@@ -113,8 +113,8 @@ class Survey:
         self._searched: set[object] = set()
 
     @classmethod
-    def of(cls, owner: Owner) -> "Survey":
-        return _surveys.get(owner.root) or _surveys.setdefault(owner.root, cls())
+    def of(cls, scope: Scope) -> "MemoryIndex":
+        return _surveys.get(scope.root) or _surveys.setdefault(scope.root, cls())
 
     def begin(self, pool: Pool | None, usage: Usage) -> list[Any]:
         """Catch up as a capture into ``pool`` begins, and return the storages outside it."""
@@ -124,14 +124,14 @@ class Survey:
         is_valid = pool == self._pool and self._outside.is_in_place(held)
         if is_valid and self._remainder_of(usage) == self._remainder:
             return held
-        self._add_outside(census.scan_young())
+        self._add_outside(tensor_index.scan_young())
         if not is_valid or self._remainder_of(usage) != self._remainder:
             self._start_over(pool, usage)
         return self._outside.hold()
 
-    def end(self, own: Segments, usage: Usage) -> list[Sighting]:
+    def end(self, own: Segments, usage: Usage) -> list[StorageRef]:
         """Catch up as that capture ends, and return the storages that it made in ``own``."""
-        young = census.scan_young()
+        young = tensor_index.scan_young()
         outputs = [seen for seen in young if seen.address in own]
         if self._pool is None:
             self._add_outside(young)
@@ -152,7 +152,7 @@ class Survey:
             self._segments, self._blocks = (key, Segments(pool)), None
         return self._segments[1]
 
-    def split(self, addresses: list[int]) -> tuple[list[Sighting], list[int]]:
+    def split(self, addresses: list[int]) -> tuple[list[StorageRef], list[int]]:
         """Return the storages that had these addresses as the capture began, and the other ones."""
         return self._outside.split(addresses)
 
@@ -169,14 +169,18 @@ class Survey:
     def find(
         self,
         wanted: Collection[_Key],
-        look_up: Callable[[_Key], Sighting | None],
+        look_up: Callable[[_Key], StorageRef | None],
         search: Search,
-    ) -> dict[_Key, Sighting]:
+    ) -> dict[_Key, StorageRef]:
         """Look among the known tensors, and then, once for each key, in the whole heap."""
         found = {key: seen for key in wanted if (seen := look_up(key))}
-        for scan in (census.follow_moves, census.scan_unfrozen, census.scan_frozen):
+        for scan in (
+            tensor_index.follow_moves,
+            tensor_index.scan_unfrozen,
+            tensor_index.scan_frozen,
+        ):
             missing = [key for key in wanted if key not in found and key not in self._searched]
-            if not missing or not (scan is census.follow_moves or search.is_due()):
+            if not missing or not (scan is tensor_index.follow_moves or search.is_due()):
                 break
             if any(seen.is_cuda and seen.is_owner for seen in scan()):
                 self._remainder = None
@@ -185,17 +189,17 @@ class Survey:
             self._searched.update(key for key in wanted if key not in found)
         return found
 
-    def find_foreign(self, starts: dict[int, int], search: Search) -> dict[int, Sighting]:
+    def find_foreign(self, starts: dict[int, int], search: Search) -> dict[int, StorageRef]:
         """Return the tensors at addresses outside torch's blocks, given their allocations' starts.
 
         NCCL's addresses are in every graph, so each gets the slow look only once.
         """
 
-        def look_up(address: int) -> Sighting | None:
-            seen = census.at(address) or census.at(starts[address])
+        def look_up(address: int) -> StorageRef | None:
+            seen = tensor_index.at(address) or tensor_index.at(starts[address])
             if seen is not None and address < seen.address + seen.nbytes:
                 return seen
-            return None if address in self._searched else census.around(address)
+            return None if address in self._searched else tensor_index.around(address)
 
         return self.find(starts, look_up, search)
 
@@ -204,19 +208,19 @@ class Survey:
         self._pool, self._blocks, self._inside = pool, Blocks(), {}
         used = [block for block in self._blocks.all if block.is_active]
         outside = [block for block in used if block.pool != pool]
-        owners = self.find(outside, owner_of, search)
-        self._outside = StorageIndex(owners.values())
-        self.unowned = Blocks.of(block for block in outside if block not in owners)
+        scopes = self.find(outside, owner_of, search)
+        self._outside = StorageIndex(scopes.values())
+        self.unowned = Blocks.of(block for block in outside if block not in scopes)
         self._add_inside(filter(None, (owner_of(block) for block in used if block.pool == pool)))
         self._remainder = self._remainder_of(usage)
 
-    def _add_outside(self, sightings: list[Sighting]) -> None:
+    def _add_outside(self, sightings: list[StorageRef]) -> None:
         for seen in sightings:
             if seen.is_owner and seen.is_cuda:
                 self._outside.add(seen)
                 self._blocks = None
 
-    def _add_inside(self, sightings: Iterable[Sighting]) -> None:
+    def _add_inside(self, sightings: Iterable[StorageRef]) -> None:
         for seen in sightings:
             if seen.is_owner and (storage := seen.reference()) is not None:
                 self._inside[weakref.ref(storage, self._inside.pop)] = seen.nbytes
@@ -228,6 +232,6 @@ class Survey:
         return usage.blocks - count, usage.requested - nbytes
 
 
-def owner_of(block: Block) -> Sighting | None:
-    seen = census.at(block.address)
+def owner_of(block: Block) -> StorageRef | None:
+    seen = tensor_index.at(block.address)
     return seen if seen is not None and seen.is_owner else None

@@ -5,12 +5,13 @@ from typing import Protocol
 
 import attrs
 
-from graphlife.audit.targets import Moment, Pinned, Target, Traced
+from graphlife.audit.buffers import BufferRef, CheckCache, Retained, TraceResult
 from graphlife.core import events
-from graphlife.core.auditing import Finding, Kind, Mode
 from graphlife.core.capture import Capture
 from graphlife.core.errors import StaleGraph
+from graphlife.core.findings import Finding, Kind
 from graphlife.core.graph import ALWAYS, Graph
+from graphlife.core.settings import Mode
 
 _STORIES: dict[Kind, str] = {
     "freed": "which has been freed. Keep it for as long as the graph, or capture the graph again",
@@ -26,24 +27,24 @@ _STORIES: dict[Kind, str] = {
 
 
 class Observer(Protocol):
-    def captured(self, footprint: "Footprint") -> None: ...
+    def captured(self, footprint: "GraphReferences") -> None: ...
 
     def found(self, finding: Finding, *, is_fault: bool) -> None: ...
 
-    def ended(self, footprint: "Footprint") -> None: ...
+    def ended(self, footprint: "GraphReferences") -> None: ...
 
 
 observers: list[Observer] = []
-disarmed: set["Footprint"] = set()
+disarmed: set["GraphReferences"] = set()
 """Watched graphs whose next replay is not checked."""
-_live: dict[Graph, "Footprint"] = {}
+_live: dict[Graph, "GraphReferences"] = {}
 
 
-def live() -> list["Footprint"]:
+def live() -> list["GraphReferences"]:
     return list(_live.copy().values())  # a finaliser may end one at any time
 
 
-def of(graph: Graph) -> "Footprint | None":
+def of(graph: Graph) -> "GraphReferences | None":
     return _live.get(graph)
 
 
@@ -55,10 +56,10 @@ def is_fatal(finding: Finding) -> bool:
     return is_dangling(finding) and finding.is_proven
 
 
-def examine(footprints: Iterable["Footprint"]) -> list[Finding]:
+def examine(footprints: Iterable["GraphReferences"]) -> list[Finding]:
     """Log what is new, and have a graph with a dangling pointer look again before it replays."""
-    footprints, now = [each for each in footprints if not each.pauses], Moment()
-    targets: set[Target] = set().union(*(footprint.uses for footprint in footprints))
+    footprints, now = [each for each in footprints if not each.pauses], CheckCache()
+    targets: set[BufferRef] = set().union(*(footprint.uses for footprint in footprints))
     troubles = {target: kind for target in targets if (kind := target.trouble(now))}
     if not troubles:
         return []
@@ -70,7 +71,7 @@ def blame(finding: Finding) -> None:
         observer.found(finding, is_fault=True)
 
 
-class Footprint:
+class GraphReferences:
     """Lives from the end of a capture to the end of its graph.
 
     Attributes:
@@ -78,9 +79,9 @@ class Footprint:
         pauses: While there are any, its memory may be away without being gone.
     """
 
-    def __init__(self, capture: Capture, traced: Traced) -> None:
+    def __init__(self, capture: Capture, traced: TraceResult) -> None:
         self.graph = capture.graph
-        self.owner = capture.owner
+        self.scope = capture.scope
         self.on_end = capture.on_end
         self.nodes = traced.nodes
         self.uses = traced.uses
@@ -91,9 +92,9 @@ class Footprint:
         self.unattributed = traced.unattributed
         self.is_armed = False
         self.pauses: set[object] = set()
-        self._is_strict = self.owner.audit is Mode.STRICT
+        self._is_strict = self.scope.audit is Mode.STRICT
         self._alarm = (ALWAYS, self._before_replay)
-        self._findings: dict[tuple[Target, Kind], Finding] = {}
+        self._findings: dict[tuple[BufferRef, Kind], Finding] = {}
         _live[self.graph] = self
         self.on_end.insert(0, self._end)  # while its pins still hold
         if self._is_strict:
@@ -108,12 +109,12 @@ class Footprint:
 
     def displaced(self) -> list[Finding]:
         """The findings that can be had in a finaliser."""
-        pins = (target for target in self.uses if isinstance(target, Pinned))
-        now = Moment(is_brief=True)
+        pins = (target for target in self.uses if isinstance(target, Retained))
+        now = CheckCache(is_brief=True)
         keys = ((pin, kind) for pin in pins if (kind := pin.displacement()))
         return [self._findings.get(key) or self._finding(*key, now) for key in keys]
 
-    def report(self, troubles: dict[Target, Kind], now: Moment) -> list[Finding]:
+    def report(self, troubles: dict[BufferRef, Kind], now: CheckCache) -> list[Finding]:
         findings = []
         for target in sorted(self.uses & troubles.keys(), key=lambda target: target.address):
             key = target, troubles[target]
@@ -125,18 +126,18 @@ class Footprint:
             self.check_next_replay()
         return findings
 
-    def _finding(self, target: Target, kind: Kind, now: Moment) -> Finding:
+    def _finding(self, target: BufferRef, kind: Kind, now: CheckCache) -> Finding:
         (kernel, is_certain), buffer = self._witness(target), target.describe(now)
-        owner, label = self.owner.name, self.graph.label
+        scope, label = self.scope.name, self.graph.label
         message = (
-            f"graph {label!r} of {owner!r} {'points' if is_certain else 'seems to point'} at "
+            f"graph {label!r} of {scope!r} {'points' if is_certain else 'seems to point'} at "
             f"{buffer}, {_STORIES[kind]}. The pointer is in {kernel}."
         )
-        return Finding(kind, owner, label, kernel, buffer, target.nbytes, is_certain, message)
+        return Finding(kind, scope, label, kernel, buffer, target.nbytes, is_certain, message)
 
     def _before_replay(self) -> None:
         findings = examine([self])
-        is_watched, current = self.owner.is_watch, set(findings)
+        is_watched, current = self.scope.is_watch, set(findings)
         for (target, _), finding in self._findings.items() if findings else ():
             # A watched program usually runs without us, and then nothing keeps an orphan.
             needs_pin = is_watched and finding.is_proven and not self._is_pooled(target.address)

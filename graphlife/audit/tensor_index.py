@@ -19,8 +19,8 @@ import torch
 from graphlife import _torch_compat
 from graphlife.core import collector
 from graphlife.core.classes import with_subclasses
-from graphlife.devices.cpu.recording import is_alias
-from graphlife.devices.storages import Sighting, address_of
+from graphlife.core.storages import StorageRef, address_of
+from graphlife.devices.cpu.graph import is_alias
 
 _MOST_YOUNG = {False: 200, True: 2500}
 """How long generation 0 may get, by whether the collector is on. Its own limit is 700 to 2,000."""
@@ -36,20 +36,20 @@ _MARKERS = (_Marker, type(_ANCIENT))
 
 _META = torch.device("meta")
 
-_seen: dict[int, Sighting] = {}
+_seen: dict[int, StorageRef] = {}
 _is_frozen = False
 _last_scan = _Marker()
 _gap: object | None = _ANCIENT
 """The marker from which on some objects have aged without being scanned."""
 
 
-def at(address: int) -> Sighting | None:
+def at(address: int) -> StorageRef | None:
     """Return the storage that was seen to start at ``address``, if it still does."""
     seen = _seen.get(address)
     return seen if seen is not None and seen.is_current() else None
 
 
-def around(address: int) -> Sighting | None:
+def around(address: int) -> StorageRef | None:
     inside = (s for s in list(_seen.values()) if s.address <= address < s.address + s.nbytes)
     return at(address) or next((seen for seen in inside if seen.is_current()), None)
 
@@ -59,7 +59,7 @@ def has_gap() -> bool:
     return _gap is not None
 
 
-def scan_young() -> list[Sighting]:
+def scan_young() -> list[StorageRef]:
     """Return the storages that are new since the last scan, unless only old tensors have them."""
     global _last_scan, _gap
     is_long = gc.get_count()[0] > _MOST_YOUNG[collector.is_enabled()]
@@ -73,7 +73,7 @@ def scan_young() -> list[Sighting]:
     return _note(found)
 
 
-def scan_unfrozen() -> list[Sighting]:
+def scan_unfrozen() -> list[StorageRef]:
     """Scan all but frozen objects. That takes tens of milliseconds, unless most are frozen."""
     global _gap, _is_frozen
     found, markers, _ = _select(None)
@@ -83,7 +83,7 @@ def scan_unfrozen() -> list[Sighting]:
     return _note(found)
 
 
-def scan_frozen() -> list[Sighting]:
+def scan_frozen() -> list[StorageRef]:
     """After `scan_unfrozen`, scan what ``gc.freeze()`` hides, such as an engine's weights.
 
     There is no way to look without also freezing all that is alive now.
@@ -100,7 +100,7 @@ def scan_frozen() -> list[Sighting]:
     return _note(found)
 
 
-def follow_moves() -> list[Sighting]:
+def follow_moves() -> list[StorageRef]:
     """Return the known storages that have been resized, as they are now. Forget the dead."""
     outdated = [seen for seen in list(_seen.values()) if not seen.is_current()]
     for seen in outdated:
@@ -172,9 +172,9 @@ def _storages(found: list[Any]) -> Iterator[tuple[torch.UntypedStorage, torch.Te
                 continue
 
 
-def _note(found: list[Any]) -> list[Sighting]:
+def _note(found: list[Any]) -> list[StorageRef]:
     """Remember these tensors' storages, and return those that were not known."""
-    new: dict[int, tuple[tuple[bool, int], Sighting]] = {}
+    new: dict[int, tuple[tuple[bool, int], StorageRef]] = {}
     with _torch_compat.without_torch_function():
         for storage, tensor in _storages(found):
             if storage.device == _META or not (address := address_of(storage)):
@@ -185,9 +185,9 @@ def _note(found: list[Any]) -> list[Sighting]:
             if known is not None and (not is_owner or known.reference() is storage):
                 continue
             try:
-                seen = Sighting.of(storage, tensor)
+                seen = StorageRef.of(storage, tensor)
             except RuntimeError:  # a nested tensor has no shape
-                seen = Sighting.of(storage)
+                seen = StorageRef.of(storage)
             merit = is_owner, 0 if tensor is None else math.prod(seen.shape) * seen.dtype.itemsize
             if seen.nbytes and (address not in new or merit > new[address][0]):
                 new[address] = merit, seen

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from rich.console import Console
 from rich.progress import Progress
 
+from graphlife._session import CaptureSession
 from graphlife.cli import common
 from graphlife.comm import calibration
 from graphlife.comm.all_reduce import OneShotAllReduce
@@ -21,7 +22,6 @@ from graphlife.comm.dcp import DcpExchange
 from graphlife.comm.schedules import Operation, Plan, Schedule, always, fitted_plan
 from graphlife.core.device import TRANSPORTS
 from graphlife.core.errors import GraphlifeError
-from graphlife.core.session import CaptureSession
 from graphlife.testing import Rank, run_ranks
 
 _LARGEST = 4 << 20

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import torch
 
+from graphlife.comm.channel import MAX_RANKS
 from graphlife.core.errors import GraphlifeError
-from graphlife.resources.channel import MAX_RANKS
 
 _Main = Callable[[argparse.Namespace], int]
 

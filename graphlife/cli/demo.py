@@ -10,12 +10,12 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
+from graphlife._session import CaptureSession
 from graphlife.cli import common
 from graphlife.cli.decoder import LAYERS, WINDOW, Decoder
 from graphlife.comm.all_reduce import OneShotAllReduce
 from graphlife.core.errors import CaptureAborted, summarize
 from graphlife.core.ledger import ResourceInfo, live_resources
-from graphlife.core.session import CaptureSession
 from graphlife.report import words
 from graphlife.testing import Rank, run_ranks
 

@@ -16,9 +16,9 @@ from graphlife.comm.operators import new_sum
 from graphlife.comm.packing import is_packed, packed
 from graphlife.comm.schedules import Operation
 from graphlife.core.deadline import DEFAULT_TIMEOUT
-from graphlife.core.device import DeviceLike
 from graphlife.core.errors import UsageError
-from graphlife.devices.storages import describe, dtype_name
+from graphlife.core.storages import describe, dtype_name
+from graphlife.devices.selection import DeviceLike
 
 _SUM = Operation.ALL_REDUCE
 

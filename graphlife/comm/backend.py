@@ -6,12 +6,12 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from graphlife.comm.channel import MAX_RANKS, Channel
 from graphlife.comm.layout import Layout
 from graphlife.comm.schedules import Schedule
+from graphlife.comm.symmetric_buffer import SymmetricBuffer
+from graphlife.core.consensus.store_group import StoreGroup
 from graphlife.core.errors import GraphlifeError
-from graphlife.core.team import Team
-from graphlife.resources.channel import MAX_RANKS, Channel
-from graphlife.resources.mesh import Mesh
 
 Base = Literal["e", "2"]
 
@@ -50,16 +50,18 @@ class Kernels(Protocol):
     ) -> None:
         """``merged_lse`` is contiguous, or empty if it is not wanted."""
 
-    def write_probe(self, mesh: Mesh) -> None:
+    def write_probe(self, mesh: SymmetricBuffer) -> None:
         """Write a token into every region, and wait until that is done."""
 
-    def read_probe(self, mesh: Mesh) -> list[int]:
+    def read_probe(self, mesh: SymmetricBuffer) -> list[int]:
         """The indices whose token has not come here, or at which ours cannot be read back."""
 
 
-def load_kernels(source: str, device: torch.device, team: Team, timeout: float) -> Kernels:
+def load_kernels(
+    source: str, device: torch.device, store_group: StoreGroup, timeout: float
+) -> Kernels:
     """Those of ``kernels/<source>.cu``. A `RuntimeError` says why they cannot run here."""
-    world, rank = len(team.ranks), team.ranks.index(team.rank)
+    world, rank = len(store_group.ranks), store_group.ranks.index(store_group.rank)
     if not 2 <= world <= MAX_RANKS:
         raise GraphlifeError(f"it takes 2 to {MAX_RANKS} ranks, not {world}")
     if not hasattr(os, "memfd_create"):

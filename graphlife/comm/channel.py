@@ -3,14 +3,14 @@
 import enum
 from collections.abc import Callable
 
+from graphlife.comm.symmetric_buffer import SymmetricBuffer
 from graphlife.core import events, faults
 from graphlife.core.capture import Capture
+from graphlife.core.consensus.manifest import Item
 from graphlife.core.deadline import GRACE, Deadline
-from graphlife.core.device import Mailbox
+from graphlife.core.device import StatusFlags
 from graphlife.core.errors import CaptureAborted, ChannelBroken, HandleGone
 from graphlife.core.ledger import Entry, Phase, ResourceInfo, Step
-from graphlife.core.manifest import Item
-from graphlife.resources.mesh import Mesh
 
 MAX_RANKS = 8
 
@@ -42,16 +42,16 @@ _LOGGED_CAUSES: dict[int, str] = {Failure.PEER_LEFT: "peer_left", Failure.OTHER_
 class Channel:
     """Lives in its owner's ledger from before it takes anything, so a failed opening is undone."""
 
-    def __init__(self, mesh: Mesh, name: str, on_retire: Callable[[], object]) -> None:
+    def __init__(self, mesh: SymmetricBuffer, name: str, on_retire: Callable[[], object]) -> None:
         self.mesh = mesh
-        self.owner = mesh.owner
+        self.scope = mesh.scope
         self.name = name
         self._on_retire = on_retire
         self._is_usable = False
         self._is_reported = False
         self._last_use: tuple[object, int] | None = None
         self._entry = Entry(
-            ResourceInfo("channel", name, mesh.nbytes, self.owner.name),
+            ResourceInfo("channel", name, mesh.nbytes, self.scope.name),
             [Step(Phase.IMPORTS, self._leave), *mesh.release_steps()],
             ranks=mesh.ranks,
             retire=self._retire,
@@ -60,43 +60,43 @@ class Channel:
         )
 
     @property
-    def mailbox(self) -> Mailbox:
-        return self.mesh.mailbox
+    def flags(self) -> StatusFlags:
+        return self.mesh.flags
 
     def open(self) -> None:
         """Collective, and legal inside a capture. After a failure the owner cannot commit."""
-        self.owner.raise_if_doomed()
-        self.owner.add(self._entry)
+        self.scope.raise_if_failed()
+        self.scope.add(self._entry)
         try:
             self._connect()
         except BaseException as error:
             if not isinstance(error, CaptureAborted):
                 error.add_note(f"It was raised while {self} was being opened.")
-            self.owner.doom(error)
+            self.scope.mark_failed(error)
             raise
         self._is_usable = True
-        self.owner.manifest.append(Item(f"channel {self.name!r}", self.mesh.ranks))
+        self.scope.manifest.append(Item(f"channel {self.name!r}", self.mesh.ranks))
         events.info("channel.opened", ranks=self.mesh.group, **self._entry.fields())
 
     def admit(self, capture: Capture | None) -> None:
         """Let the next collective in: after the last one, even if that ran on another stream."""
         self.check()
-        stream = self.owner.device.stream()
+        stream = self.scope.device.stream()
         match self._last_use:
             case (earlier, other) if earlier is capture and other != stream:
-                self.owner.device.follow(other)
+                self.scope.device.follow(other)
         self._last_use = (capture, stream)
         if capture is not None:
-            capture.guard(self.mailbox.error, self.check)
+            capture.guard(self.flags.error, self.check)
             capture.graph._held.add(self._entry.serial)
 
     def check(self) -> None:
         """Raise `ChannelBroken` if a collective has given up. It does not wait for the device."""
-        if self._is_usable and (self.mailbox.error.value or self.mailbox.cancel.value):
+        if self._is_usable and (self.flags.error.value or self.flags.cancel.value):
             raise self._report()
 
     def __str__(self) -> str:
-        return f"channel {self.name!r} of {self.owner.name!r}"
+        return f"channel {self.name!r} of {self.scope.name!r}"
 
     def _connect(self) -> None:
         faults.reach("channel.export")
@@ -104,7 +104,7 @@ class Channel:
         for index, handle in self.mesh.trade(f"the opening of channel {self.name!r}").items():
             faults.reach("channel.import")
             self._attach(index, handle)
-        self.owner.agree(f"the mapping of channel {self.name!r}", ranks=self.mesh.ranks)
+        self.scope.agree(f"the mapping of channel {self.name!r}", ranks=self.mesh.ranks)
 
     def _attach(self, index: int, handle: str) -> None:
         try:
@@ -117,7 +117,7 @@ class Channel:
             ) from error
 
     def _report(self) -> ChannelBroken:
-        failure, index = divmod(self.mailbox.error.value, 1 << 8)
+        failure, index = divmod(self.flags.error.value, 1 << 8)
         peer = self.mesh.group[index] if failure else None
         error = ChannelBroken(
             f"{self} is broken: {_CAUSES[failure].format(peer)}, and results since then are NaN. "
@@ -132,16 +132,16 @@ class Channel:
         return error
 
     def _retire(self) -> None:
-        if self._is_usable and self.mailbox.error.value and not self.mailbox.cancel.value:
+        if self._is_usable and self.flags.error.value and not self.flags.cancel.value:
             self._report()  # no later call will
         self._is_usable, self._last_use = False, None
         self._on_retire()
 
     def _cancel(self) -> None:
         if self._is_usable:
-            self.mailbox.cancel.value = 1
+            self.flags.cancel.value = 1
 
     def _leave(self, deadline: Deadline) -> None:
         """So that a peer whose kernel waits for this rank stops now, not at its deadline."""
         for region in self.mesh.imports.values():
-            region.store(4 * self.mesh.index, 0, Deadline(max(GRACE, self.owner.timeout)))
+            region.store(4 * self.mesh.index, 0, Deadline(max(GRACE, self.scope.timeout)))

@@ -14,21 +14,22 @@ import torch.distributed as dist
 from torch import Tensor
 
 from graphlife.comm.backend import Kernels, Lane, load_kernels
+from graphlife.comm.channels import Channels
 from graphlife.comm.fallback import Fallback, Site
 from graphlife.comm.handshake import shake_hands
 from graphlife.comm.layout import Layout
 from graphlife.comm.schedules import DEFAULT_CUTOFF, Operation, Plan, always, default_plan
 from graphlife.core import events, ledger
 from graphlife.core.capture import locate
+from graphlife.core.consensus.manifest import Item
+from graphlife.core.consensus.store_group import store_group_of
 from graphlife.core.deadline import checked_timeout
-from graphlife.core.device import TRANSPORTS, DeviceLike, resolve
+from graphlife.core.device import TRANSPORTS
 from graphlife.core.errors import UsageError, summarize
 from graphlife.core.interrupts import shielded
-from graphlife.core.manifest import Item
-from graphlife.core.owner import Owner
-from graphlife.core.team import team_of
-from graphlife.devices.storages import describe, dtype_name
-from graphlife.resources.channels import Channels
+from graphlife.core.scope import Scope
+from graphlife.core.storages import describe, dtype_name
+from graphlife.devices.selection import DeviceLike, resolve
 
 LARGEST_CALL = 1 << 30
 
@@ -67,9 +68,9 @@ class Communicator(abc.ABC):
             raise UsageError(
                 f"the transport of {whose} is {transport!r}. Pass 'auto', 'peer' or 'host'."
             )
-        team = team_of(group, whose)
-        self._ranks = tuple(sorted(team.ranks))
-        self._world = len(team.ranks)
+        store_group = store_group_of(group, whose)
+        self._ranks = tuple(sorted(store_group.ranks))
+        self._world = len(store_group.ranks)
         self._device = resolve(device, whose)
         timeout = checked_timeout(timeout, whose)
         fallback = Fallback(group, self._ranks, self._device, timeout)
@@ -78,11 +79,13 @@ class Communicator(abc.ABC):
 
         kernels: Kernels | str
         try:
-            kernels = self._kernels = load_kernels(self._KIND, self._device.name, team, timeout)
+            kernels = self._kernels = load_kernels(
+                self._KIND, self._device.name, store_group, timeout
+            )
         except RuntimeError as error:
             kernels = summarize(error)
         shared = {**settings, "transport": transport}
-        met = shake_hands(self._KIND, team, self._device, timeout, shared, kernels)
+        met = shake_hands(self._KIND, store_group, self._device, timeout, shared, kernels)
         self._name, self._obstacle, self._topology = met.name, met.obstacle, met.topology
 
         self._plans: dict[Operation, Plan] = {}
@@ -106,7 +109,7 @@ class Communicator(abc.ABC):
         )
         self._layout = Layout.fitting(self._world, calls)
         self._channels = Channels(
-            met.name, team, self._device, transport, self._layout.nbytes, timeout
+            met.name, store_group, self._device, transport, self._layout.nbytes, timeout
         )
         self._turn = _turn_of(self._device.name)
         by_name[met.name] = self
@@ -115,7 +118,7 @@ class Communicator(abc.ABC):
         events.info(
             "communicator.opened",
             name=met.name,
-            ranks=team.ranks,
+            ranks=store_group.ranks,
             transport=met.topology and transport,
             devices=met.topology and met.topology.devices,
             calibrated=met.calibration is not None,
@@ -130,7 +133,7 @@ class Communicator(abc.ABC):
         """
         fallback = self._require_open()
         site = self._site(f"the warm-up of {self._name}")
-        self._open_channel(site.owner)
+        self._open_channel(site.scope)
         if site.capture is None and fallback.backend == "nccl":
             self._connect(fallback, site)
 
@@ -151,11 +154,11 @@ class Communicator(abc.ABC):
     def _connect(self, fallback: Fallback, site: Site) -> None:
         """Run each collective that this communicator may fall back on."""
 
-    def _open_channel(self, owner: Owner | None = None) -> int:
+    def _open_channel(self, scope: Scope | None = None) -> int:
         """Returns its bytes, or zero if there is no use for one."""
         if self._obstacle is not None:
             self._log_once(self._obstacle)
-        return self._channels.for_call(owner).mesh.nbytes if any(self._limits.values()) else 0
+        return self._channels.for_call(scope).mesh.nbytes if any(self._limits.values()) else 0
 
     def _stop(self) -> None:
         if self._fallback is not None:
@@ -188,11 +191,11 @@ class Communicator(abc.ABC):
         yield site
         if site.capture is not None:
             site.capture.note(site.text, self._ranks)
-        elif site.owner is not None:
-            site.owner.manifest.append(Item(site.text, self._ranks))
+        elif site.scope is not None:
+            site.scope.manifest.append(Item(site.text, self._ranks))
 
     def _lane(self, site: Site, operation: Operation, x: Tensor) -> Lane:
-        channel = self._channels.for_call(site.owner)
+        channel = self._channels.for_call(site.scope)
         channel.admit(site.capture)
         return Lane(channel, self._layout, self._plans[operation].schedule(x.nbytes), x.nbytes)
 
@@ -216,14 +219,14 @@ class Communicator(abc.ABC):
         return UsageError(f"{role} of {self._name!r} is {found}. Pass {wanted}.")
 
     def _site(self, text: str) -> Site:
-        owner, capture = locate(self._device, repr(self._name), "its channel")
-        if owner and (owner.device is not self._device or not set(self._ranks) <= set(owner.ranks)):
+        scope, capture = locate(self._device, repr(self._name), "its channel")
+        if scope and (scope.device is not self._device or not set(self._ranks) <= set(scope.ranks)):
             raise UsageError(
                 f"{self._name!r} spans ranks {list(self._ranks)} on {self._device.name}, but "
-                f"{owner.name!r} spans {list(owner.ranks)} on {owner.device.name}. Give the "
+                f"{scope.name!r} spans {list(scope.ranks)} on {scope.device.name}. Give the "
                 "CaptureSession that device, and a group that holds those ranks."
             )
-        return Site(text, owner, capture)
+        return Site(text, scope, capture)
 
     def _log_once(self, reason: str) -> None:
         if reason in self._logged_reasons:
@@ -249,9 +252,9 @@ def _limit(capacity: int | None, cutoff: int | None) -> int:
 
 
 def _warn_if_unclosed(name: str, channels: Channels) -> None:
-    if owners := channels.unreleased():
-        for owner in owners:
-            events.info("session.dropped", session=owner.name)
+    if scopes := channels.unreleased():
+        for scope in scopes:
+            events.info("session.dropped", session=scope.name)
         warnings.warn(
             f"{name!r} was dropped with channels, which stay allocated. "
             "Call close() on every rank.",

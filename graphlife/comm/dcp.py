@@ -14,10 +14,10 @@ from graphlife.comm.layout import PACK_BYTES
 from graphlife.comm.operators import new_gathered, new_merged
 from graphlife.comm.packing import with_packed_rows
 from graphlife.comm.schedules import Operation
+from graphlife.core.consensus.store_group import store_group_of
 from graphlife.core.deadline import DEFAULT_TIMEOUT
-from graphlife.core.device import DeviceLike
 from graphlife.core.errors import UsageError
-from graphlife.core.team import team_of
+from graphlife.devices.selection import DeviceLike
 
 _GATHER, _MERGE = Operation.ALL_GATHER_HEADS, Operation.LSE_REDUCE
 _HALVES = (torch.float16, torch.bfloat16)
@@ -69,7 +69,7 @@ class DcpExchange(Communicator):
         for name, value in settings.items():
             if type(value) is not int or value < 1:
                 raise UsageError(f"{name} of DcpExchange is {value!r}. Pass an int, 1 or more.")
-        world = len(team_of(group, "DcpExchange").ranks)
+        world = len(store_group_of(group, "DcpExchange").ranks)
         if num_heads % world:
             raise UsageError(
                 f"num_heads of DcpExchange is {num_heads}, which {world} ranks cannot share "

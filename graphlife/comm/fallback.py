@@ -12,11 +12,11 @@ from torch import Tensor
 
 from graphlife import _torch_compat
 from graphlife.core.capture import Capture
+from graphlife.core.consensus.manifest import Ranks
 from graphlife.core.device import Device
 from graphlife.core.errors import ChannelBroken, UsageError, summarize
 from graphlife.core.identity import global_rank
-from graphlife.core.manifest import Ranks
-from graphlife.core.owner import Owner
+from graphlife.core.scope import Scope
 
 SUMMABLE = (
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
@@ -30,7 +30,7 @@ class Site(NamedTuple):
     """A call as the manifest names it, its owner, and the graph that it goes into."""
 
     text: str
-    owner: Owner | None
+    scope: Scope | None
     capture: Capture | None
 
 
@@ -44,7 +44,7 @@ class Fallback:
         self._ranks = ranks
         self._device = device
         self._timeout = datetime.timedelta(seconds=timeout)
-        self._captured: weakref.WeakKeyDictionary[Owner, set[str]] = weakref.WeakKeyDictionary()
+        self._captured: weakref.WeakKeyDictionary[Scope, set[str]] = weakref.WeakKeyDictionary()
         backend = _torch_compat.backend_of(group, device.name.type)
         is_nccl = isinstance(backend, _torch_compat.NCCL_BACKENDS)
         self.backend: str | None = "nccl" if is_nccl else backend and backend.name()
@@ -84,14 +84,14 @@ class Fallback:
         return received
 
     def _run(self, site: Site, options: Any, start: Callable[..., Any], *arguments: object) -> None:
-        text, owner, capture = site
-        if owner is not None and (capture is None or text not in self._captured.get(owner, ())):
+        text, scope, capture = site
+        if scope is not None and (capture is None or text not in self._captured.get(scope, ())):
             # Nothing can call a rank back out of the group's collective, so none enters alone. A
             # captured one waits too, at any new size, for which NCCL may connect another algorithm.
             step = text if capture is None else f"the capture of {text}"
-            owner.agree(step, ranks=self._ranks, compare=False)
+            scope.agree(step, ranks=self._ranks, compare=False)
             if capture is not None:
-                self._captured.setdefault(owner, set()).add(text)
+                self._captured.setdefault(scope, set()).add(text)
         options.asyncOp = False
         if capture is None and self.backend != "nccl":  # nccl2 would end the process at a timeout
             options.timeout = self._timeout

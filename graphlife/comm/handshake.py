@@ -13,13 +13,13 @@ import torch
 from graphlife.comm import calibration
 from graphlife.comm.backend import Kernels
 from graphlife.comm.calibration import Calibration, Topology
+from graphlife.comm.channels import alone
 from graphlife.comm.probe import probe
 from graphlife.core import events
+from graphlife.core.consensus.store_group import StoreGroup
 from graphlife.core.device import TRANSPORTS, Device
 from graphlife.core.errors import UsageError
-from graphlife.core.owner import Owner, current_owner
-from graphlife.core.team import Team
-from graphlife.resources.channels import alone
+from graphlife.core.scope import Scope, current_scope
 
 _made = 0
 
@@ -36,7 +36,7 @@ class Handshake:
 
 def shake_hands(
     kind: str,
-    team: Team,
+    store_group: StoreGroup,
     device: Device,
     timeout: float,
     settings: dict[str, object],
@@ -51,16 +51,16 @@ def shake_hands(
         "host": _host(),
         **_gpus(device.name),
     }
-    ranks = tuple(sorted(team.ranks))
-    with _meeting(kind, team, device, timeout) as owner:
-        offers = owner.agree(f"the making of {kind}", offer, ranks=ranks).payloads
+    ranks = tuple(sorted(store_group.ranks))
+    with _meeting(kind, store_group, device, timeout) as scope:
+        offers = scope.agree(f"the making of {kind}", offer, ranks=ranks).payloads
         first = offers[ranks[0]]["settings"]
         if not (odd := [rank for rank in ranks if offers[rank]["settings"] != first]):
             number = max(offer["number"] for offer in offers.values())
             _made, name = number + 1, f"{kind}#{number}"
             if (obstacle := _obstacle(offers)) or isinstance(kernels, str):
                 return Handshake(name, obstacle)
-            return _connect(owner, team, name, offers, kernels)
+            return _connect(scope, store_group, name, offers, kernels)
     refusal = (
         f"{kind} has {first} on rank {ranks[0]}, but {offers[odd[0]]['settings']} on rank "
         f"{odd[0]}. Pass the same on every rank."
@@ -70,23 +70,23 @@ def shake_hands(
 
 
 @contextlib.contextmanager
-def _meeting(kind: str, team: Team, device: Device, timeout: float) -> Iterator[Owner]:
+def _meeting(kind: str, store_group: StoreGroup, device: Device, timeout: float) -> Iterator[Scope]:
     """The current owner if it can serve, since a peer that fails says so in its rounds."""
-    owner = current_owner()
-    if owner is not None and owner.device is device and set(team.ranks) <= set(owner.ranks):
-        yield owner
+    scope = current_scope()
+    if scope is not None and scope.device is device and set(store_group.ranks) <= set(scope.ranks):
+        yield scope
     else:
-        with alone(Owner.outermost(f"new {kind}", team, device, timeout)) as owner:
-            yield owner
+        with alone(Scope.outermost(f"new {kind}", store_group, device, timeout)) as scope:
+            yield scope
 
 
 def _connect(
-    owner: Owner, team: Team, name: str, offers: dict[int, Any], kernels: Kernels
+    scope: Scope, store_group: StoreGroup, name: str, offers: dict[int, Any], kernels: Kernels
 ) -> Handshake:
-    asked, refusals = offers[team.rank]["settings"]["transport"], []
+    asked, refusals = offers[store_group.rank]["settings"]["transport"], []
     for transport in TRANSPORTS if asked == "auto" else (asked,):
         trouble = _without_access(offers) if transport == "peer" else None
-        if not (trouble := trouble or probe(owner, team, name, transport, kernels)):
+        if not (trouble := trouble or probe(scope, store_group, name, transport, kernels)):
             break
         refusals.append(f"{transport} memory is unusable: {trouble}")
     else:
@@ -96,9 +96,11 @@ def _connect(
         events.warning("transport.replaced", message, name=name, transport=transport)
 
     topology = Topology(tuple(sorted(offer["place"] for offer in offers.values())), transport)
-    found = calibration.find(topology) if team.rank == min(offers) else None  # files may differ
+    found = (
+        calibration.find(topology) if store_group.rank == min(offers) else None
+    )  # files may differ
     stored = found and found.as_json()
-    shared = owner.agree(f"the plans of {name}", stored, ranks=tuple(sorted(offers))).payloads
+    shared = scope.agree(f"the plans of {name}", stored, ranks=tuple(sorted(offers))).payloads
     return Handshake(name, None, topology, next(map(Calibration.from_json, shared.values()), None))
 
 

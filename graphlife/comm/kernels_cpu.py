@@ -13,12 +13,12 @@ from torch import Tensor
 
 from graphlife.comm import formulas
 from graphlife.comm.backend import TOKEN, Base, Lane, Norm
+from graphlife.comm.channel import HEADER_BYTES, MAX_RANKS, PROTOCOL_OFFSET, Failure
 from graphlife.comm.schedules import Schedule
+from graphlife.comm.symmetric_buffer import SymmetricBuffer
 from graphlife.core.deadline import Deadline
-from graphlife.devices.cpu.memory import SharedRegion
-from graphlife.devices.cpu.recording import enqueue
-from graphlife.resources.channel import HEADER_BYTES, MAX_RANKS, PROTOCOL_OFFSET, Failure
-from graphlife.resources.mesh import Mesh
+from graphlife.devices.cpu.graph import enqueue
+from graphlife.devices.cpu.memory import SharedBuffer
 
 _WORDS = 1 << 32
 
@@ -59,11 +59,11 @@ class CpuKernels:
 
         enqueue("graphlife_lse_reduce", run, out, lse, merged, merged_lse)
 
-    def write_probe(self, mesh: Mesh) -> None:
+    def write_probe(self, mesh: SymmetricBuffer) -> None:
         for peer, region in enumerate(mesh.regions):
             region.store(4 * mesh.index, TOKEN + mesh.index * MAX_RANKS + peer)
 
-    def read_probe(self, mesh: Mesh) -> list[int]:
+    def read_probe(self, mesh: SymmetricBuffer) -> list[int]:
         regions, me = mesh.regions, mesh.index
 
         def holds(sender: int, receiver: int) -> bool:
@@ -74,7 +74,7 @@ class CpuKernels:
     def _exchange(self, lane: Lane, shares: Tensor, *results: Tensor) -> Tensor:
         """Send each rank its row of ``shares``, or all the one row. Returns a row from each."""
         channel = lane.channel
-        regions: list[SharedRegion] = channel.mesh.regions
+        regions: list[SharedBuffer] = channel.mesh.regions
         me, world = channel.mesh.index, len(regions)
         shares, own = shares.expand(world, -1), regions[me]
         nbytes, call = shares.shape[1], (own.load(_counter(me)) + 1) % _WORDS
@@ -91,7 +91,7 @@ class CpuKernels:
             region.store(_counter(me), call)
 
         if error := self._await_peers(own.load, world, call, lane.nbytes):
-            channel.mailbox.error.value = error
+            channel.flags.error.value = error
             for region in regions:
                 region.store(4 * me, 0)
             for result in results:

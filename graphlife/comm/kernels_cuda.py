@@ -11,18 +11,18 @@ from torch import Tensor
 
 from graphlife.comm import layout
 from graphlife.comm.backend import TOKEN, Base, Lane, Norm
+from graphlife.comm.channel import HEADER_BYTES, MAX_RANKS, PROTOCOL_OFFSET, Failure
 from graphlife.comm.layout import PACK_BYTES, Grid, Layout
 from graphlife.comm.schedules import Schedule
+from graphlife.comm.symmetric_buffer import SymmetricBuffer
 from graphlife.core.deadline import Deadline
 from graphlife.core.errors import GraphlifeError
+from graphlife.core.storages import dtype_name
 from graphlife.devices.cuda.compiler import compile_cubin
 from graphlife.devices.cuda.driver import outside_capture
-from graphlife.devices.cuda.memory import MappedMailbox
+from graphlife.devices.cuda.memory import MappedFlags
 from graphlife.devices.cuda.modules import load_module
 from graphlife.devices.cuda.streams import await_service, service_stream
-from graphlife.devices.storages import dtype_name
-from graphlife.resources.channel import HEADER_BYTES, MAX_RANKS, PROTOCOL_OFFSET, Failure
-from graphlife.resources.mesh import Mesh
 
 
 class _Link(Structure):
@@ -124,12 +124,12 @@ class CudaKernels:
         wanted = merged_lse if merged_lse.numel() else None
         self._exchange(name, lane, grid, shape, out, lse, merged, wanted)
 
-    def write_probe(self, mesh: Mesh) -> None:
+    def write_probe(self, mesh: SymmetricBuffer) -> None:
         self._probe("write", mesh)
 
-    def read_probe(self, mesh: Mesh) -> list[int]:
+    def read_probe(self, mesh: SymmetricBuffer) -> list[int]:
         self._probe("read", mesh)
-        return [peer for peer in range(self._world) if mesh.mailbox.error.value >> peer & 1]
+        return [peer for peer in range(self._world) if mesh.flags.error.value >> peer & 1]
 
     def _heads(self, lane: Lane, source: Tensor, result: Tensor) -> tuple[Grid, _HeadsShape]:
         per_pack = PACK_BYTES // source.itemsize
@@ -140,12 +140,12 @@ class CudaKernels:
         strides = ((t.stride(0) // per_pack, t.stride(1) // per_pack) for t in (source, result))
         return grid, _HeadsShape(*divisors, *strides, (0, 0), packs, grid.cells)
 
-    def _link(self, mesh: Mesh, room: Layout) -> _Link:
+    def _link(self, mesh: SymmetricBuffer, room: Layout) -> _Link:
         regions = mesh.regions
         return _Link(
             tuple(region.address for region in regions),
             regions[mesh.index].local,
-            cast(MappedMailbox, mesh.mailbox).address,
+            cast(MappedFlags, mesh.flags).address,
             round(self._timeout * 1e9),
             room.inbox_bytes,
             room.outbox_bytes,
@@ -161,10 +161,10 @@ class CudaKernels:
         self, name: str, lane: Lane, grid: Grid, values: list[Structure], *tensors: Tensor | None
     ) -> None:
         pointers = (c_void_p(None if t is None else t.data_ptr()) for t in tensors)
-        stream, arguments = lane.channel.mesh.owner.device.stream(), [*values, *pointers]
+        stream, arguments = lane.channel.mesh.scope.device.stream(), [*values, *pointers]
         self._module.launch(f"graphlife_{name}", *grid[:2], stream, arguments, early=True)
 
-    def _probe(self, step: str, mesh: Mesh) -> None:
+    def _probe(self, step: str, mesh: SymmetricBuffer) -> None:
         stream, link = service_stream(self._index).cuda_stream, self._link(mesh, Layout(0, 0))
         with outside_capture(self._index):
             self._module.launch(f"graphlife_probe_{step}", 1, 32, stream, [link], early=False)

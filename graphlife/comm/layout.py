@@ -5,8 +5,8 @@ from typing import NamedTuple, Self
 
 import attrs
 
+from graphlife.comm.channel import HEADER_BYTES
 from graphlife.comm.schedules import Operation, Schedule
-from graphlife.resources.channel import HEADER_BYTES
 
 PACK_BYTES = 16
 MAX_BLOCKS = 16

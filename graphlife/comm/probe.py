@@ -3,42 +3,44 @@
 from collections.abc import Callable
 
 from graphlife.comm.backend import Kernels
+from graphlife.comm.channel import HEADER_BYTES
+from graphlife.comm.symmetric_buffer import SymmetricBuffer
+from graphlife.core.consensus.store_group import StoreGroup
 from graphlife.core.deadline import Deadline
 from graphlife.core.errors import DeadlineExceeded, summarize
 from graphlife.core.ledger import Entry, Phase, ResourceInfo
-from graphlife.core.owner import Owner
-from graphlife.core.team import Team
-from graphlife.resources.channel import HEADER_BYTES
-from graphlife.resources.mesh import Mesh
+from graphlife.core.scope import Scope
 
 
-def probe(owner: Owner, team: Team, name: str, transport: str, kernels: Kernels) -> str | None:
+def probe(
+    scope: Scope, store_group: StoreGroup, name: str, transport: str, kernels: Kernels
+) -> str | None:
     """Collective. What is wrong with ``transport``, in the same words on every rank.
 
     If this raises, ``owner`` cannot commit, and its rollback releases what the probe still holds.
     """
-    mesh = Mesh(owner, team, transport, HEADER_BYTES)
-    info = ResourceInfo("channel", f"{name}/probe", mesh.nbytes, owner.name)
+    mesh = SymmetricBuffer(scope, store_group, transport, HEADER_BYTES)
+    info = ResourceInfo("channel", f"{name}/probe", mesh.nbytes, scope.name)
     entry = Entry(info, mesh.release_steps(), ranks=mesh.ranks)
-    owner.add(entry)
+    scope.add(entry)
     try:
-        if not owner.device.is_capturing():
-            owner.wait_for_device()  # freeing would wait for it too, with no deadline
+        if not scope.device.is_capturing():
+            scope.wait_for_device()  # freeing would wait for it too, with no deadline
         trouble = _try_out(mesh, kernels, purpose := f"the test of {transport} memory")
-        deadline = Deadline(owner.timeout)
+        deadline = Deadline(scope.timeout)
         while entry.steps:
             if entry.steps[0].phase is Phase.AGREE:  # only a vote tells all ranks who is late
-                owner.agree(f"the end of {purpose}", ranks=mesh.ranks)
+                scope.agree(f"the end of {purpose}", ranks=mesh.ranks)
             entry.steps[0].run(deadline)
             del entry.steps[0]
     except BaseException as error:
-        owner.doom(error)
+        scope.mark_failed(error)
         raise
     entry.close()
     return trouble
 
 
-def _try_out(mesh: Mesh, kernels: Kernels, purpose: str) -> str | None:
+def _try_out(mesh: SymmetricBuffer, kernels: Kernels, purpose: str) -> str | None:
     me = mesh.group[mesh.index]
 
     def attempt(action: str, job: Callable[[], str | None]) -> str | None:
@@ -50,7 +52,7 @@ def _try_out(mesh: Mesh, kernels: Kernels, purpose: str) -> str | None:
             return f"rank {me} cannot {action} it ({summarize(error)})"
 
     def first_of_all(trouble: str | None, step: str) -> str | None:
-        troubles = mesh.owner.agree(f"{step} in {purpose}", trouble, ranks=mesh.ranks).payloads
+        troubles = mesh.scope.agree(f"{step} in {purpose}", trouble, ranks=mesh.ranks).payloads
         return next(iter(troubles.values()), None)
 
     def write() -> None:

@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from graphlife.core.ballot import Ballot
+from graphlife.core.consensus.sequence import StoreLost, name_ranks
+from graphlife.core.consensus.store_group import StoreGroup
+from graphlife.core.consensus.store_vote import StoreVote
 from graphlife.core.deadline import Deadline
-from graphlife.core.device import Mailbox, Region
+from graphlife.core.device import IpcBuffer, StatusFlags
 from graphlife.core.errors import CaptureAborted, DeadlineExceeded
 from graphlife.core.ledger import Phase, Step
-from graphlife.core.owner import Owner
-from graphlife.core.rounds import StoreLost, name_ranks
-from graphlife.core.team import Team
+from graphlife.core.scope import Scope
 
 
-class Mesh:
+class SymmetricBuffer:
     """Set up by `export`, `trade` and `attach`. Its release steps undo however much was done.
 
     Attributes:
@@ -20,17 +20,17 @@ class Mesh:
         ranks: The same, sorted.
     """
 
-    def __init__(self, owner: Owner, team: Team, transport: str, nbytes: int) -> None:
-        self.owner = owner
-        self.group = team.ranks
-        self.ranks = tuple(sorted(team.ranks))
-        self.index = team.ranks.index(team.rank)
-        self.imports: dict[int, Region] = {}
-        self.mailbox: Mailbox
-        self._transport = owner.device.transports[transport]
-        self._own: Region | None = None
-        self._held: list[Region | Mailbox] = []
-        self._unmapped: Ballot | None = None
+    def __init__(self, scope: Scope, store_group: StoreGroup, transport: str, nbytes: int) -> None:
+        self.scope = scope
+        self.group = store_group.ranks
+        self.ranks = tuple(sorted(store_group.ranks))
+        self.index = store_group.ranks.index(store_group.rank)
+        self.imports: dict[int, IpcBuffer] = {}
+        self.flags: StatusFlags
+        self._transport = scope.device.transports[transport]
+        self._own: IpcBuffer | None = None
+        self._held: list[IpcBuffer | StatusFlags] = []
+        self._unmapped: StoreVote | None = None
         self._may_be_mapped = False
         self.nbytes = -(-nbytes // self._transport.granularity) * self._transport.granularity
 
@@ -40,21 +40,21 @@ class Mesh:
         return [self.imports.get(index, self._own) for index in range(len(self.group))]
 
     def export(self) -> None:
-        self.mailbox = self.owner.device.mailbox()
-        self._held.append(self.mailbox)
-        self._own = self._transport.export(self.nbytes, Deadline(self.owner.timeout))
+        self.flags = self.scope.device.flags()
+        self._held.append(self.flags)
+        self._own = self._transport.export(self.nbytes, Deadline(self.scope.timeout))
         self._held.append(self._own)
 
     def trade(self, purpose: str) -> dict[int, str]:
         """Collective. Returns, by index, the handles of the peers that have exported."""
-        owner, handle = self.owner, self._own and self._own.handle
+        scope, handle = self.scope, self._own and self._own.handle
         self._may_be_mapped = True
         try:
-            met = owner.agree(purpose, handle, ranks=self.ranks)
+            met = scope.agree(purpose, handle, ranks=self.ranks)
         except CaptureAborted:
-            self._may_be_mapped = isinstance(owner.abort, StoreLost)  # else nobody got the handle
+            self._may_be_mapped = isinstance(scope.abort, StoreLost)  # else nobody got the handle
             raise
-        self._unmapped = Ballot(owner.rounds.team, self.ranks, f"{met.key}/unmapped")
+        self._unmapped = StoreVote(scope.sequence.store_group, self.ranks, f"{met.key}/unmapped")
         handles = {self.group.index(rank): handle for rank, handle in met.payloads.items()}
         return {index: handle for index, handle in handles.items() if index != self.index}
 
@@ -87,14 +87,14 @@ class Mesh:
         self._require_store(deadline)
         if not self._unmapped.all_arrived(deadline):
             missing = self._unmapped.missing()
-            self.owner.rounds.team.absent.update(missing)
+            self.scope.sequence.store_group.absent.update(missing)
             raise DeadlineExceeded(
                 f"{name_ranks(missing) or 'a peer'} may still map it after {deadline.seconds:g} s"
             )
 
     def _require_store(self, deadline: Deadline) -> None:
         """So that a release of many channels does not wait for a silent store once for each."""
-        if self.owner.rounds.team.has_failed and not deadline.remaining:
+        if self.scope.sequence.store_group.has_failed and not deadline.remaining:
             raise DeadlineExceeded("the group's store has stopped answering")
 
     def _free(self, deadline: Deadline) -> None:

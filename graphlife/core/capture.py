@@ -9,14 +9,14 @@ import time
 from collections.abc import Callable, Iterator
 from types import TracebackType
 
-from graphlife.core import auditing, collector, events, faults
-from graphlife.core.device import Device, Recording
+from graphlife.core import collector, events, faults, hooks
+from graphlife.core.consensus.manifest import Item, Ranks
+from graphlife.core.device import Device, GraphBackend
 from graphlife.core.errors import UsageError, summarize
 from graphlife.core.graph import Alarm, Graph
 from graphlife.core.interrupts import shielded, shielded_enter
 from graphlife.core.ledger import Entry, Phase, ResourceInfo, Step, run_once
-from graphlife.core.manifest import Item, Ranks
-from graphlife.core.owner import Owner, current_owner
+from graphlife.core.scope import Scope, current_scope
 
 followers: list[Callable[["Capture"], contextlib.AbstractContextManager[object]]] = []
 """What the layers above enter around each capture."""
@@ -24,22 +24,22 @@ followers: list[Callable[["Capture"], contextlib.AbstractContextManager[object]]
 _foreign_name = contextvars.ContextVar[str | None]("graphlife_foreign_name", default=None)
 
 
-def prepare(owner: Owner, what: str) -> None:
+def prepare(scope: Scope, what: str) -> None:
     """Refuse a capture that cannot start, and get the process ready for one that can."""
-    owner.require_idle(f"start {what}")
-    owner.raise_if_doomed()
-    owner.collect_once()
+    scope.require_idle(f"start {what}")
+    scope.raise_if_failed()
+    scope.collect_once()
 
 
-def foreign_label(owner: Owner) -> str:
+def external_label(scope: Scope) -> str:
     """A label that ranks agree on, however many earlier foreign graphs each has dropped."""
     if (name := _foreign_name.get()) is None:
-        labels = (f"foreign/{number}" for number in itertools.count(len(owner.graphs)))
+        labels = (f"foreign/{number}" for number in itertools.count(len(scope.graphs)))
     else:
-        numbers = itertools.count(owner.name_counts[name] + 1)
+        numbers = itertools.count(scope.name_counts[name] + 1)
         labels = (f"{name}#{number}" if number > 1 else name for number in numbers)
-        owner.name_counts[name] += 1
-    return next(label for label in labels if label not in owner.graphs)
+        scope.name_counts[name] += 1
+    return next(label for label in labels if label not in scope.graphs)
 
 
 @contextlib.contextmanager
@@ -52,17 +52,17 @@ def naming(name: str) -> Iterator[None]:
         _foreign_name.reset(token)
 
 
-def locate(device: Device, what: str, needs: str) -> tuple[Owner | None, "Capture | None"]:
+def locate(device: Device, what: str, needs: str) -> tuple[Scope | None, "Capture | None"]:
     """Who owns a call that ``what`` makes now, and which graph it goes into."""
-    owner = current_owner()
+    scope = current_scope()
     if not device.is_capturing():
-        return owner, None
-    if owner is None or owner.capture is None:
+        return scope, None
+    if scope is None or scope.capture is None:
         raise UsageError(
             f"{what} is being captured outside any CaptureSession of this thread, so nothing "
             f"would keep {needs} alive. Open one around the capture."
         )
-    return owner, owner.capture
+    return scope, scope.capture
 
 
 class Capture:
@@ -74,21 +74,21 @@ class Capture:
         nccl_words: What its NCCL kernels were passed. ``None`` unless the audit has read it.
     """
 
-    def __init__(self, owner: Owner, label: str, recording: Recording) -> None:
-        self.graph = Graph(label, owner.name)
-        self.owner = owner
-        self.recording = recording
+    def __init__(self, scope: Scope, label: str, backend: GraphBackend) -> None:
+        self.graph = Graph(label, scope.name)
+        self.scope = scope
+        self.backend = backend
         self.on_end: list[Callable[[], object]] = []
         self.entry: Entry | None = None
-        self.nccl_words: set[int] | None = None
-        self._audit: auditing.CaptureAudit
-        self._items = [Item(f"graph {label!r}", owner.ranks)]
+        self.nccl_arguments: set[int] | None = None
+        self._audit: hooks.CaptureAudit
+        self._items = [Item(f"graph {label!r}", scope.ranks)]
         self._calls: dict[str, int] = collections.defaultdict(int)
         self._alarms: list[Alarm] = []
-        self._fields = {"session": owner.name, "graph": label}
+        self._fields = {"session": scope.name, "graph": label}
         self._running = contextlib.ExitStack()
         self._began = 0.0
-        self._channel_bytes = owner.channel_bytes()
+        self._channel_bytes = scope.channel_bytes()
 
     @property
     def label(self) -> str:
@@ -96,7 +96,7 @@ class Capture:
 
     @property
     def is_running(self) -> bool:
-        return self.owner.capture is self
+        return self.scope.capture is self
 
     def note(self, text: str, ranks: Ranks) -> None:
         self._calls[text] += 1
@@ -115,37 +115,37 @@ class Capture:
             stack.enter_context(collector.paused())
             for follow in followers:
                 stack.enter_context(follow(self))
-            self.recording.begin()
-            self.owner.capture = self
-            stack.callback(setattr, self.owner, "capture", None)
+            self.backend.begin()
+            self.scope.capture = self
+            stack.callback(setattr, self.scope, "capture", None)
             self._running = stack.pop_all()
-        self._audit = auditing.auditor.follow(self)
+        self._audit = hooks.auditor.follow(self)
 
     def finish(self) -> Entry:
         try:
             faults.reach("capture.end")
-            launch = self.recording.end(self._audit.read)
+            launch = self.backend.end(self._audit.read)
         except BaseException as error:
             self.discard(error)
             raise
-        graph, recording = self.graph, self.recording
-        graph._launch, graph._alarms[:], graph._pool = launch, self._alarms, recording.pool
+        graph, backend = self.graph, self.backend
+        graph._launch, graph._alarms[:], graph._pool = launch, self._alarms, backend.pool
         with self._running:
             self._audit.settle()
             # A channel that the capture opened has an entry of its own.
-            opened = self.owner.channel_bytes() - self._channel_bytes
-            driver_nbytes = max(0, recording.driver_nbytes - opened)
-            nbytes = recording.nbytes + driver_nbytes
+            opened = self.scope.channel_bytes() - self._channel_bytes
+            driver_nbytes = max(0, backend.driver_nbytes - opened)
+            nbytes = backend.nbytes + driver_nbytes
             entry = self.entry = Entry(
-                ResourceInfo("graph", self.label, nbytes, self.owner.name),
-                [Step(Phase.GRAPHS, lambda deadline: recording.reset())],
+                ResourceInfo("graph", self.label, nbytes, self.scope.name),
+                [Step(Phase.GRAPHS, lambda deadline: backend.reset())],
                 retire=lambda: graph._refuse("it was rolled back or closed"),
                 subject=graph,
                 on_close=self.on_end,
             )
-            self.owner.add(entry)
-            self.owner.graphs[self.label] = (graph, entry)
-            self.owner.manifest += self._items
+            self.scope.add(entry)
+            self.scope.graphs[self.label] = (graph, entry)
+            self.scope.manifest += self._items
         events.info(
             "capture.finished",
             seconds=time.monotonic() - self._began,
@@ -162,31 +162,31 @@ class Capture:
         self.graph._refuse("its capture failed")
         with self._running, self._audit.abandoning():
             try:
-                self.recording.abort()
+                self.backend.abort()
             except RuntimeError as trouble:
                 error.add_note(f"The capture of {self.label!r} could not be undone: {trouble}")
-                self.owner.doom(trouble)
+                self.scope.mark_failed(trouble)
         run_once(self.on_end)
 
 
 class CaptureBlock:
     """The context manager behind `CaptureSession.capture`."""
 
-    def __init__(self, owner: Owner, label: str, pool: object) -> None:
-        self._owner = owner
+    def __init__(self, scope: Scope, label: str, pool: object) -> None:
+        self._scope = scope
         self._label = label
         self._pool = pool
         self._capture: Capture
 
     @shielded_enter
     def __enter__(self) -> Graph:
-        owner, label = self._owner, self._label
-        if label in owner.graphs:
-            raise UsageError(f"{owner.name!r} already has a graph {label!r}. Use another label.")
-        recording = owner.device.recording(owner, self._pool)
-        prepare(owner, f"graph {label!r}")
-        owner.wait_for_device()
-        capture = Capture(owner, label, recording)
+        scope, label = self._scope, self._label
+        if label in scope.graphs:
+            raise UsageError(f"{scope.name!r} already has a graph {label!r}. Use another label.")
+        backend = scope.device.backend(scope, self._pool)
+        prepare(scope, f"graph {label!r}")
+        scope.wait_for_device()
+        capture = Capture(scope, label, backend)
         capture.begin()
         self._capture = capture
         return capture.graph

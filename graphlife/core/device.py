@@ -13,13 +13,13 @@ from graphlife.core.deadline import GRACE, Deadline, in_background
 from graphlife.core.errors import DeadlineExceeded, UsageError
 
 if TYPE_CHECKING:
-    from graphlife.core.owner import Owner
+    from graphlife.core.scope import Scope
 
 TRANSPORTS = ("peer", "host")
 """The fastest first."""
 
 
-class Recording(Protocol):
+class GraphBackend(Protocol):
     """One graph on a device, from the start of its capture to its release."""
 
     nbytes: int
@@ -47,7 +47,7 @@ class Recording(Protocol):
         """Destroy the finished graph."""
 
 
-class Region(Protocol):
+class IpcBuffer(Protocol):
     """Memory that several processes map. A new one has every bit set."""
 
     @property
@@ -66,12 +66,12 @@ class Transport(Protocol):
     granularity: int
     """What the size of an export must be a multiple of."""
 
-    def export(self, nbytes: int, deadline: Deadline) -> Region: ...
+    def export(self, nbytes: int, deadline: Deadline) -> IpcBuffer: ...
 
-    def attach(self, handle: str) -> Region: ...
+    def attach(self, handle: str) -> IpcBuffer: ...
 
 
-class Mailbox(Protocol):
+class StatusFlags(Protocol):
     """Two words that both host and kernels reach, without either waiting for the other."""
 
     error: ctypes.c_uint32
@@ -87,7 +87,7 @@ class Device(Protocol):
     capacity: int
     """All the bytes that it has."""
 
-    def recording(self, owner: "Owner", pool: object) -> Recording: ...
+    def backend(self, scope: "Scope", pool: object) -> GraphBackend: ...
 
     def is_capturing(self) -> bool:
         """Whether work issued by this thread now would be recorded instead of run."""
@@ -128,7 +128,7 @@ class Device(Protocol):
     def save_stream(self) -> Callable[[], None]:
         """Return what makes the current stream current again."""
 
-    def mailbox(self) -> Mailbox: ...
+    def flags(self) -> StatusFlags: ...
 
 
 DeviceLike = torch.device | str | int
@@ -137,7 +137,7 @@ factories: dict[str, Callable[[int | None], Device]] = {}
 """By device type. ``graphlife.devices`` fills it, since imports do not point that way."""
 
 
-def synchronize_aside(device: Device, deadline: Deadline) -> None:
+def synchronize_on_thread(device: Device, deadline: Deadline) -> None:
     """For a device that may be stuck. It costs a thread, which a capture cannot afford.
 
     While any thread waits for such a device to free memory, as NCCL does when it ends a group,

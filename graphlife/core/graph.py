@@ -28,9 +28,9 @@ class Graph:
 
     __slots__ = ("__weakref__", "_alarms", "_held", "_label", "_launch", "_owner", "_pool")
 
-    def __init__(self, label: str, owner: str) -> None:
+    def __init__(self, label: str, scope: str) -> None:
         self._label = label
-        self._owner = owner
+        self._scope = scope
         self._pool: object = None
         self._held: set[int] = set()  # the serials of the entries that it points at, for the log
         self._alarms: list[Alarm] = []  # changed only in place, since a foreign graph shares it
@@ -54,7 +54,7 @@ class Graph:
         self._launch()
 
     def __repr__(self) -> str:
-        return f"<Graph {self._label!r} of {self._owner!r}>"
+        return f"<Graph {self._label!r} of {self._scope!r}>"
 
     @contextlib.contextmanager
     def _checking(self, check: Callable[[], None]) -> Iterator[None]:
@@ -68,7 +68,7 @@ class Graph:
                 self._alarms.remove(alarm)
 
     def _refuse(self, why: str) -> None:
-        message = f"graph {self._label!r} of {self._owner!r} cannot replay: {why}."
+        message = f"graph {self._label!r} of {self._scope!r} cannot replay: {why}."
 
         def refuse() -> NoReturn:
             raise StaleGraph(f"{message} Capture it in an open CaptureSession, and replay that.")

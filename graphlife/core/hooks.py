@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Literal, Protocol
 
 import attrs
 
+from graphlife.core.consensus.manifest import Item
 from graphlife.core.errors import UsageError
 from graphlife.core.ledger import Entry
-from graphlife.core.manifest import Item
 
 if TYPE_CHECKING:
     from graphlife.core.capture import Capture
-    from graphlife.core.owner import Owner
+    from graphlife.core.scope import Scope
 
 Kind = Literal["freed", "moved", "orphaned", "leaked", "lost"]
 
@@ -29,7 +29,7 @@ class Finding:
     """
 
     kind: Kind
-    owner: str
+    scope: str
     graph: str
     kernel: str | None
     buffer: str
@@ -67,7 +67,7 @@ class CaptureAudit(Protocol):
         """Surrounds its being thrown away."""
 
 
-class Slumber(Protocol):
+class SleepState(Protocol):
     """The memory and registrations of suspended graphs. Each method can be repeated."""
 
     def begin(self) -> None:
@@ -90,16 +90,16 @@ class Auditor(Protocol):
     def follow(self, capture: "Capture") -> CaptureAudit:
         """``capture`` has just begun."""
 
-    def verify(self, owner: "Owner") -> list[Finding]: ...
+    def verify(self, scope: "Scope") -> list[Finding]: ...
 
-    def veto(self, owner: "Owner") -> Finding | None:
+    def veto(self, scope: "Scope") -> Finding | None:
         """What forbids ``owner`` to commit."""
 
-    def slumber(self, owners: Sequence["Owner"]) -> Slumber:
+    def slumber(self, scopes: Sequence["Scope"]) -> SleepState:
         """Get ready for a pause, or raise `UsageError` if their graphs would not survive one."""
 
     def releasing(
-        self, owners: Sequence["Owner"], entries: list[Entry], undone_since: int | None
+        self, scopes: Sequence["Scope"], entries: list[Entry], undone_since: int | None
     ) -> AbstractContextManager[Callable[[], None]]:
         """Surrounds a release, and yields what to call once its graphs are reset.
 

@@ -9,33 +9,33 @@ import torch
 from graphlife.core.capture import Capture
 from graphlife.core.graph import Graph
 from graphlife.core.ledger import Entry, Phase, ResourceInfo, Step
-from graphlife.core.owner import Owner
-from graphlife.devices.storages import Sighting
+from graphlife.core.scope import Scope
+from graphlife.core.storages import StorageRef
 
 PINNED = "pinned"
 WORKSPACE = "workspace"
 
 _NO_WORK = Step(Phase.LOCAL, lambda deadline: None)
 
-_holds: dict[Hashable, "Hold"] = {}
+_holds: dict[Hashable, "KeepAlive"] = {}
 lock = threading.RLock()
 """Held from finding a hold to joining it. Graphs can be dropped, and so leave, on any thread."""
 
 
-class Hold:
+class KeepAlive:
     """Ends with its last user, or when its owner releases it."""
 
     def __init__(
-        self, key: Hashable, info: ResourceInfo, owner: Owner | None, let_go: Callable[[], object]
+        self, key: Hashable, info: ResourceInfo, scope: Scope | None, let_go: Callable[[], object]
     ) -> None:
         self.entry = Entry(info, [_NO_WORK])
         self.entry.on_close += (functools.partial(_holds.pop, key), let_go)
         self._users: set[object] = set()
         _holds[key] = self
-        if owner is None:
+        if scope is None:
             self.entry.open()
         else:
-            owner.add(self.entry)
+            scope.add(self.entry)
 
     def join(self, user: object) -> None:
         self._users.add(user)
@@ -54,22 +54,22 @@ class Hold:
             on_end.append(lambda: self.leave(graph))
 
 
-class StorageHold(Hold):
+class RetainedStorage(KeepAlive):
     """Keeps a storage alive. It cannot keep ``resize_()`` from moving it."""
 
-    def __init__(self, seen: Sighting, info: ResourceInfo, owner: Owner | None) -> None:
+    def __init__(self, seen: StorageRef, info: ResourceInfo, scope: Scope | None) -> None:
         self.seen = seen
         self.storage: torch.UntypedStorage | None = seen.reference()
-        super().__init__(_key(owner, seen), info, owner, self._let_go)
+        super().__init__(_key(scope, seen), info, scope, self._let_go)
 
     def _let_go(self) -> None:
         self.storage = None
 
 
-def pin(capture: Capture, sightings: Iterable[Sighting]) -> list[StorageHold]:
+def pin(capture: Capture, sightings: Iterable[StorageRef]) -> list[RetainedStorage]:
     """Keep live storages for the life of the graph. An owner lists each storage once."""
-    owner, graph = capture.owner, capture.graph
-    pins: list[StorageHold] = []
+    scope, graph = capture.scope, capture.graph
+    pins: list[RetainedStorage] = []
 
     def unpin() -> None:
         for hold in pins:
@@ -78,23 +78,23 @@ def pin(capture: Capture, sightings: Iterable[Sighting]) -> list[StorageHold]:
     capture.on_end.append(unpin)
     with lock:
         for seen in sightings:
-            hold = _holds.get(_key(owner, seen))
-            if not isinstance(hold, StorageHold):
-                info = ResourceInfo(PINNED, str(seen), seen.nbytes, owner.name)
-                hold = StorageHold(seen, info, owner)
+            hold = _holds.get(_key(scope, seen))
+            if not isinstance(hold, RetainedStorage):
+                info = ResourceInfo(PINNED, str(seen), seen.nbytes, scope.name)
+                hold = RetainedStorage(seen, info, scope)
             hold.join(graph)
             graph._held.add(hold.entry.serial)
             pins.append(hold)
     return pins
 
 
-def find(key: Hashable) -> Hold | None:
+def find(key: Hashable) -> KeepAlive | None:
     return _holds.get(key)
 
 
-def storage_holds() -> list[StorageHold]:
-    return [hold for hold in _holds.copy().values() if isinstance(hold, StorageHold)]
+def retained_storages() -> list[RetainedStorage]:
+    return [hold for hold in _holds.copy().values() if isinstance(hold, RetainedStorage)]
 
 
-def _key(owner: Owner | None, seen: Sighting) -> Hashable:
-    return owner, id(seen.reference()), seen.address, seen.nbytes
+def _key(scope: Scope | None, seen: StorageRef) -> Hashable:
+    return scope, id(seen.reference()), seen.address, seen.nbytes

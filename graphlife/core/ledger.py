@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 import attrs
 
 from graphlife.core import events
+from graphlife.core.consensus.manifest import Ranks
 from graphlife.core.deadline import Deadline
-from graphlife.core.manifest import Ranks
 
 if TYPE_CHECKING:
-    from graphlife.core.owner import Owner
+    from graphlife.core.scope import Scope
 
 
 @runtime_checkable
@@ -41,7 +41,7 @@ class ResourceInfo:
     kind: str
     name: str
     nbytes: int
-    owner: str
+    scope: str
 
 
 class Phase(enum.Enum):
@@ -88,7 +88,7 @@ class Entry:
         check: Raises if the resource has failed or was cancelled.
         outlasts_checkpoints: It was taken for an older graph, and ends with that instead.
         on_close: Run once it has left the ledger. Like `close`, they must suit a finaliser.
-        owner: Set by `Owner.add`.
+        owner: Set by `Scope.add`.
         releasing: Held while a step runs, against a second ``close()`` from within it or beside it.
     """
 
@@ -102,7 +102,7 @@ class Entry:
     outlasts_checkpoints: bool = False
     on_close: list[Callable[[], object]] = attrs.Factory(list)
     serial: int = attrs.field(factory=next_serial, init=False)
-    owner: "Owner | None" = attrs.field(default=None, init=False)
+    scope: "Scope | None" = attrs.field(default=None, init=False)
     releasing: threading.Lock = attrs.field(factory=threading.Lock, init=False)
 
     @property
@@ -116,7 +116,7 @@ class Entry:
     def close(self) -> None:
         """Safe in a finaliser: it touches neither a device nor a peer."""
         if _live.pop(self.serial, None) is not None:
-            self.steps, self.subject, self.owner = [], None, None
+            self.steps, self.subject, self.scope = [], None, None
             events.info("resource.released", **self.fields())
             run_once(self.on_close)
 

@@ -6,7 +6,7 @@ import attrs
 
 from graphlife.core import events, faults
 from graphlife.core.deadline import Deadline
-from graphlife.core.device import Device, synchronize_aside
+from graphlife.core.device import Device, synchronize_on_thread
 from graphlife.core.errors import DeviceLost, GraphlifeError, summarize
 from graphlife.core.ledger import Entry, Phase
 
@@ -77,7 +77,7 @@ def _wait_for(devices: set[Device], deadline: Deadline) -> list[Problem]:
     for device in devices:
         try:
             faults.reach("release.wait")
-            synchronize_aside(device, deadline)
+            synchronize_on_thread(device, deadline)
         except BaseException as error:  # noqa: BLE001 - the caller raises it
             problems.append(Problem(f"the wait for {device.name}", error))
     return problems
@@ -85,8 +85,8 @@ def _wait_for(devices: set[Device], deadline: Deadline) -> list[Problem]:
 
 def _beyond_surviving_graphs(entries: list[Entry]) -> list[Entry]:
     """A graph may point at any local resource, but only at its own owner's channels."""
-    owners = {e.info.owner for e in entries if e.steps and e.steps[0].phase is Phase.GRAPHS}
-    return [e for e in entries if not owners or (e.ranks and e.info.owner not in owners)]
+    scopes = {e.info.owner for e in entries if e.steps and e.steps[0].phase is Phase.GRAPHS}
+    return [e for e in entries if not scopes or (e.ranks and e.info.owner not in scopes)]
 
 
 def _run(phase: Phase, entries: list[Entry], deadline: Deadline) -> list[Problem]:

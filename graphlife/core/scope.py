@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING, Self
 
 import attrs
 
-from graphlife.core.auditing import Mode
+from graphlife.core.consensus.manifest import Item, Ranks
+from graphlife.core.consensus.sequence import Abort, Agreed, Path, VoteSequence
+from graphlife.core.consensus.store_group import StoreGroup
 from graphlife.core.deadline import GRACE, Deadline
 from graphlife.core.device import Device
 from graphlife.core.errors import (
@@ -26,13 +28,11 @@ from graphlife.core.errors import (
 from graphlife.core.graph import Graph
 from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import Entry, next_serial
-from graphlife.core.manifest import Item, Ranks
-from graphlife.core.rounds import Abort, Agreed, Path, Rounds
-from graphlife.core.team import Team
+from graphlife.core.settings import Mode
 
 if TYPE_CHECKING:
     from graphlife.core.capture import Capture
-    from graphlife.core.suspension import Suspension
+    from graphlife.sleep.suspension import Suspension
 
 
 class State(enum.StrEnum):
@@ -49,7 +49,7 @@ class State(enum.StrEnum):
 ENDED = (State.CLOSED, State.ROLLED_BACK)
 """The states in which nothing is left to release."""
 
-innermost: contextvars.ContextVar["Owner | None"] = contextvars.ContextVar(
+innermost: contextvars.ContextVar["Scope | None"] = contextvars.ContextVar(
     "graphlife_owner", default=None
 )
 
@@ -57,19 +57,19 @@ innermost: contextvars.ContextVar["Owner | None"] = contextvars.ContextVar(
 roots: "weakref.WeakSet[Owner]" = weakref.WeakSet()
 """The outermost owners. One that the program has dropped is kept by its live entries."""
 
-while_open: list[Callable[["Owner"], contextlib.AbstractContextManager[object]]] = []
+while_open: list[Callable[["Scope"], contextlib.AbstractContextManager[object]]] = []
 """What the layers above keep in force for each open ``CaptureSession``."""
 
 
-def current_owner() -> "Owner | None":
+def current_scope() -> "Scope | None":
     """The innermost open owner. A copied context can outlive the one that it names."""
-    owner = innermost.get()
-    while owner is not None and owner.state is not State.OPEN:
-        owner = owner.parent
-    return owner
+    scope = innermost.get()
+    while scope is not None and scope.state is not State.OPEN:
+        scope = scope.parent
+    return scope
 
 
-class Owner:
+class Scope:
     """A node in the tree of nested transactions.
 
     Attributes:
@@ -83,12 +83,17 @@ class Owner:
     """
 
     def __init__(
-        self, name: str, rounds: Rounds, device: Device, timeout: float, parent: Self | None = None
+        self,
+        name: str,
+        sequence: VoteSequence,
+        device: Device,
+        timeout: float,
+        parent: Self | None = None,
     ) -> None:
         self.path: Path = (*parent.path, name) if parent else (name,)
         self.name = "/".join(self.path)
         self.serial = next_serial()
-        self.rounds = rounds
+        self.sequence = sequence
         self.device = device
         self.timeout = timeout
         self.parent = parent
@@ -97,7 +102,7 @@ class Owner:
         self.is_disposable = False
         self.is_watch = False
         self.reports_losses = True
-        self.children: list[Owner] = []
+        self.children: list[Scope] = []
         self.entries: list[Entry] = []
         self.graphs: dict[str, tuple[Graph, Entry]] = {}
         self.name_counts: collections.Counter[str] = collections.Counter()
@@ -106,7 +111,7 @@ class Owner:
         self.suspension: Suspension | None = None
         self.capture: Capture | None = None
         self.abort: Abort | None = None
-        self.is_announced = False
+        self.is_broadcast = False
         self.while_open = contextlib.ExitStack()
         self.restore: list[Callable[[], None]] = []
         self._shared: list[Entry] = []
@@ -115,37 +120,39 @@ class Owner:
             roots.add(self)
 
     @classmethod
-    def outermost(cls, name: str, team: Team, device: Device, timeout: float) -> Self:
-        rounds = Rounds(team, tuple(sorted(team.ranks)), team.next_key(name))
-        return cls(name, rounds, device, timeout)
+    def outermost(cls, name: str, store_group: StoreGroup, device: Device, timeout: float) -> Self:
+        sequence = VoteSequence(
+            store_group, tuple(sorted(store_group.ranks)), store_group.next_key(name)
+        )
+        return cls(name, sequence, device, timeout)
 
     @property
     def ranks(self) -> Ranks:
-        return self.rounds.ranks
+        return self.sequence.ranks
 
     @property
-    def root(self) -> "Owner":
+    def root(self) -> "Scope":
         return self if self.parent is None else self.parent.root
 
-    def lineage(self) -> Iterator["Owner"]:
+    def lineage(self) -> Iterator["Scope"]:
         """This owner, then those around it."""
         yield self
         if self.parent is not None:
             yield from self.parent.lineage()
 
-    def tree(self) -> Iterator["Owner"]:
+    def tree(self) -> Iterator["Scope"]:
         """This owner, then those inside it."""
         yield self
         for child in self.children:
             yield from child.tree()
 
     def live_entries(self) -> list[Entry]:
-        entries = (entry for owner in self.tree() for entry in owner.entries if entry.is_live)
+        entries = (entry for scope in self.tree() for entry in scope.entries if entry.is_live)
         return sorted(entries, key=lambda entry: entry.serial)
 
     def add(self, entry: Entry) -> None:
         self.entries.append(entry)
-        entry.owner = self
+        entry.scope = self
         if entry.ranks:
             self._shared.append(entry)
         entry.open()
@@ -164,7 +171,7 @@ class Owner:
             )
 
     def require_no_capture(self, action: str) -> None:
-        running = (o.capture for o in (self, current_owner()) if o and o.capture)
+        running = (o.capture for o in (self, current_scope()) if o and o.capture)
         if (capture := next(running, None)) or self.device.is_capturing():
             which = f"graph {capture.label!r}" if capture else "a graph"
             raise UsageError(
@@ -175,7 +182,7 @@ class Owner:
     def require_idle(self, action: str) -> None:
         """Refuse ``action`` unless this is the caller's innermost owner, between captures."""
         self.require_open(action)
-        if current_owner() is not self or any(c.state is State.OPEN for c in self.children):
+        if current_scope() is not self or any(c.state is State.OPEN for c in self.children):
             raise UsageError(
                 f"cannot {action}: {self.name!r} is not the innermost open CaptureSession here. "
                 "Use the innermost one, from the thread or task that opened it."
@@ -190,7 +197,7 @@ class Owner:
 
     def wait_for_device(self) -> None:
         """Wait for the work issued so far. Raise if a collective in it gave up, or cannot end."""
-        shared = [entry for owner in self.tree() for entry in owner._shared if entry.is_live]
+        shared = [entry for scope in self.tree() for entry in scope._shared if entry.is_live]
         if not self._is_idle_within(Deadline(self.timeout)):
             # If a kernel of ours is the cause, stopping it tells which peer it waited for.
             for entry in shared:
@@ -209,20 +216,22 @@ class Owner:
         compare: bool = True,
     ) -> Agreed:
         """Meet ``ranks`` (by default all), or raise `CaptureAborted` and never commit."""
-        self.raise_if_doomed()
-        rounds = self.rounds.among(ranks or self.ranks)
+        self.raise_if_failed()
+        sequence = self.sequence.among(ranks or self.ranks)
         items, settings = (self.manifest, self.settings) if compare else ([], None)
-        outcome = rounds.agree(self.path, purpose, payload, items, Deadline(self.timeout), settings)
+        outcome = sequence.agree(
+            self.path, purpose, payload, items, Deadline(self.timeout), settings
+        )
         if isinstance(outcome, Agreed):
             return outcome
         self.abort = outcome
-        self._spread(outcome, rounds)
+        self._spread(outcome, sequence)
         raise self.aborted(outcome)
 
-    def doom(self, error: BaseException) -> Abort:
+    def mark_failed(self, error: BaseException) -> Abort:
         """Rule out a commit, even if the caller goes on to catch ``error``."""
         if self.abort is None:
-            rank = self.rounds.team.rank
+            rank = self.sequence.store_group.rank
             if isinstance(error, CaptureAborted):
                 self.abort = Abort(self.path, error.rank, error._reason)
             elif isinstance(error, ChannelBroken) and error.rank is not None:
@@ -235,13 +244,13 @@ class Owner:
 
     def announce(self, error: BaseException) -> Abort:
         """Tell the peers of ``error``. Returns the first failure, which may be another rank's."""
-        abort = self.doom(error)
-        if not self.is_announced:
-            abort = self.rounds.veto(attrs.evolve(abort, scope=self.path))
-            self._spread(abort, self.rounds)
+        abort = self.mark_failed(error)
+        if not self.is_broadcast:
+            abort = self.sequence.veto(attrs.evolve(abort, scope=self.path))
+            self._spread(abort, self.sequence)
         return abort
 
-    def raise_if_doomed(self) -> None:
+    def raise_if_failed(self) -> None:
         if self.abort is not None:
             raise self.aborted(self.abort)
 
@@ -260,12 +269,12 @@ class Owner:
                     return False
             else:
                 return True
-            if self.state is State.OPEN and (abort := self.rounds.abort_ahead(self.path)):
+            if self.state is State.OPEN and (abort := self.sequence.abort_ahead(self.path)):
                 self.abort = abort
                 raise self.aborted(abort)
 
-    def _spread(self, abort: Abort, rounds: Rounds) -> None:
+    def _spread(self, abort: Abort, sequence: VoteSequence) -> None:
         """A peer that failed further out has left those scopes, and votes in none of them."""
-        for owner in self.lineage():
-            if owner.rounds is rounds and abort.covers(owner.path):
-                owner.abort, owner.is_announced = abort, True
+        for scope in self.lineage():
+            if scope.sequence is sequence and abort.covers(scope.path):
+                scope.abort, scope.is_broadcast = abort, True

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import torch
 
 
-class Sighting(NamedTuple):
+class StorageRef(NamedTuple):
     """``dtype`` and ``shape`` are those of a tensor that used the storage.
 
     A storage that is no owner was made from an address, and may keep nothing alive.

@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 import attrs
 
-from graphlife.core import auditing, events, faults, interrupts
+from graphlife.core import events, faults, hooks, interrupts
+from graphlife.core.consensus.manifest import Item
+from graphlife.core.consensus.sequence import Abort
 from graphlife.core.deadline import GRACE, Deadline
 from graphlife.core.errors import CaptureAborted, ChannelBroken, UsageError, summarize
 from graphlife.core.ledger import Entry
-from graphlife.core.manifest import Item
-from graphlife.core.owner import Owner, State
 from graphlife.core.release import Problem, as_error, release
-from graphlife.core.rounds import Abort
+from graphlife.core.scope import Scope, State
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -23,136 +23,136 @@ class Checkpoint:
     _restore_random_state: Callable[[], None]
 
 
-def finish(owner: Owner, error: BaseException | None) -> None:
+def finish(scope: Scope, error: BaseException | None) -> None:
     """Vote, then commit or roll back. Raises only what must take the place of ``error``."""
     failure = error if error is not None else interrupts.take()
     if failure is None:
         try:
-            _vote(owner)
+            _vote(scope)
         except BaseException as refusal:  # noqa: BLE001 - raised below, after the rollback
             failure = refusal
     if failure is not None:
-        if (raised := fail(owner, failure)) is not error:
+        if (raised := fail(scope, failure)) is not error:
             raise raised
-    elif not owner.is_disposable:
-        commit(owner)
-    elif problems := _roll_back(owner):
-        raise as_error(owner.name, problems)
+    elif not scope.is_disposable:
+        commit(scope)
+    elif problems := _roll_back(scope):
+        raise as_error(scope.name, problems)
 
 
-def commit(owner: Owner) -> None:
-    owner.while_open.close()
-    owner.state = State.COMMITTED
-    events.info("session.committed", session=owner.name, provisional=owner.parent is not None)
-    if owner.parent is None:
-        for inner in owner.tree():
-            inner.rounds.detach()
-        linger(owner, Deadline(owner.timeout))
+def commit(scope: Scope) -> None:
+    scope.while_open.close()
+    scope.state = State.COMMITTED
+    events.info("session.committed", session=scope.name, provisional=scope.parent is not None)
+    if scope.parent is None:
+        for inner in scope.tree():
+            inner.sequence.detach()
+        wait_for_readers(scope, Deadline(scope.timeout))
     else:
-        owner.parent.manifest.append(Item(f"CaptureSession {owner.name!r}", owner.ranks))
+        scope.parent.manifest.append(Item(f"CaptureSession {scope.name!r}", scope.ranks))
 
 
-def fail(owner: Owner, error: BaseException) -> BaseException:
+def fail(scope: Scope, error: BaseException) -> BaseException:
     """Log ``error``, tell the peers and roll back. Returns what this rank should raise."""
     if isinstance(error, CaptureAborted):
-        events.info("session.aborted", session=owner.name, culprit=error.rank, error=error._reason)
+        events.info("session.aborted", session=scope.name, culprit=error.rank, error=error._reason)
     else:
-        message = f"{owner.name!r} failed with {summarize(error)}"
-        events.error("session.failed", message, session=owner.name, error=summarize(error))
-    own = owner.doom(error)
-    first = owner.announce(error)
-    for inner in owner.tree():
+        message = f"{scope.name!r} failed with {summarize(error)}"
+        events.error("session.failed", message, session=scope.name, error=summarize(error))
+    own = scope.mark_failed(error)
+    first = scope.announce(error)
+    for inner in scope.tree():
         if inner.capture is not None:
             inner.capture.discard(error)
-    for entry in owner.live_entries():
+    for entry in scope.live_entries():
         entry.cancel()
-    problems = _roll_back(owner)
+    problems = _roll_back(scope)
 
     if isinstance(error, ChannelBroken) and error.rank is not None:  # a peer's fault, not ours
-        cause, error = error, owner.aborted(first)
+        cause, error = error, scope.aborted(first)
         error.__cause__ = cause
     elif first.reason != own.reason:
-        error.add_note(f"In {owner.name!r}, also: {first.reason}")
+        error.add_note(f"In {scope.name!r}, also: {first.reason}")
     if problems:
-        trouble = as_error(owner.name, problems)
+        trouble = as_error(scope.name, problems)
         if not isinstance(trouble, Exception):
             return trouble
         error.add_note(str(trouble))
     return error
 
 
-def roll_back_to(owner: Owner, checkpoint: Checkpoint) -> None:
+def roll_back_to(scope: Scope, checkpoint: Checkpoint) -> None:
     since = checkpoint._serial
-    children = [child for child in owner.children if child.serial > since]
-    entries = [entry for entry in owner.entries if entry.is_live and entry.serial > since]
+    children = [child for child in scope.children if child.serial > since]
+    entries = [entry for entry in scope.entries if entry.is_live and entry.serial > since]
     entries = [entry for entry in entries if not entry.outlasts_checkpoints]
     entries += [entry for child in children for entry in child.live_entries()]
     for entry in sorted(entries, key=lambda entry: entry.serial):
         if entry.ranks:  # a rank on its own must find out now, while the channel is still whole
             purpose = f"the rollback of {entry.info.kind} {entry.info.name!r}"
-            owner.agree(purpose, ranks=entry.ranks, compare=False)
+            scope.agree(purpose, ranks=entry.ranks, compare=False)
 
-    devices = {inner.device for inner in owner.tree()}
-    with auditing.auditor.releasing([owner], entries, since) as after_graphs:
-        problems = release(entries, devices, owner.timeout, Deadline(owner.timeout), after_graphs)
+    devices = {inner.device for inner in scope.tree()}
+    with hooks.auditor.releasing([scope], entries, since) as after_graphs:
+        problems = release(entries, devices, scope.timeout, Deadline(scope.timeout), after_graphs)
     for child in children:
         _settle(child, State.ROLLED_BACK)
-    owner.graphs = {label: pair for label, pair in owner.graphs.items() if pair[1].serial < since}
-    del owner.manifest[checkpoint._manifest_length :]
+    scope.graphs = {label: pair for label, pair in scope.graphs.items() if pair[1].serial < since}
+    del scope.manifest[checkpoint._manifest_length :]
     checkpoint._restore_random_state()
-    events.info("checkpoint.rolled_back", session=owner.name, serial=since)
+    events.info("checkpoint.rolled_back", session=scope.name, serial=since)
     if problems:
-        error = as_error(owner.name, problems)
-        owner.doom(error)
+        error = as_error(scope.name, problems)
+        scope.mark_failed(error)
         raise error
 
 
-def close(*owners: Owner, timeout: float | None = None) -> list[Problem]:
+def close(*scopes: Scope, timeout: float | None = None) -> list[Problem]:
     """Release the owners as one, so that no rank waits on one before it has let go of the rest."""
-    for owner in owners:
-        if outer := next((o for o in owner.lineage() if o.state is State.OPEN), None):
-            outer.manifest.append(Item(f"the closing of {owner.name!r}", owner.ranks))
-    timeout = timeout or owners[0].timeout
-    return _release(owners, State.CLOSED, timeout, timeout)
+    for scope in scopes:
+        if outer := next((o for o in scope.lineage() if o.state is State.OPEN), None):
+            outer.manifest.append(Item(f"the closing of {scope.name!r}", scope.ranks))
+    timeout = timeout or scopes[0].timeout
+    return _release(scopes, State.CLOSED, timeout, timeout)
 
 
 def release_early(entries: list[Entry], timeout: float) -> list[Problem]:
     """Release entries that need no peer, and leave their owners as they are."""
-    owners = list(dict.fromkeys(entry.owner for entry in entries if entry.owner is not None))
-    devices, peers = {owner.device for owner in owners}, Deadline(timeout)
-    if not owners:
+    scopes = list(dict.fromkeys(entry.scope for entry in entries if entry.scope is not None))
+    devices, peers = {scope.device for scope in scopes}, Deadline(timeout)
+    if not scopes:
         return release(entries, devices, timeout, peers, lambda: None)
-    with auditing.auditor.releasing(owners, entries, None) as after_graphs:
+    with hooks.auditor.releasing(scopes, entries, None) as after_graphs:
         return release(entries, devices, timeout, peers, after_graphs)
 
 
-def patience_of(owner: Owner) -> float:
+def peer_timeout(scope: Scope) -> float:
     """A rank that has just missed one deadline is not given a second."""
-    return min(GRACE, owner.timeout) if owner.rounds.team.absent else owner.timeout
+    return min(GRACE, scope.timeout) if scope.sequence.store_group.absent else scope.timeout
 
 
-def linger(owner: Owner, deadline: Deadline) -> None:
-    if not owner.rounds.team.linger(deadline):
-        events.info("store.unread", session=owner.name)
+def wait_for_readers(scope: Scope, deadline: Deadline) -> None:
+    if not scope.sequence.store_group.wait_for_readers(deadline):
+        events.info("store.unread", session=scope.name)
 
 
-def _vote(owner: Owner) -> None:
-    owner.raise_if_doomed()
-    inner = next((child for child in owner.children if child.state is State.OPEN), None)
-    if inner is not None or owner.capture is not None:
+def _vote(scope: Scope) -> None:
+    scope.raise_if_failed()
+    inner = next((child for child in scope.children if child.state is State.OPEN), None)
+    if inner is not None or scope.capture is not None:
         what = f"CaptureSession {inner.name!r}" if inner else "a capture"
-        raise UsageError(f"{owner.name!r} ended while {what} was still open. End that first.")
-    owner.wait_for_device()
-    if (finding := auditing.auditor.veto(owner)) is not None:
-        rank = owner.rounds.team.rank
-        raise owner.aborted(Abort(owner.path, rank, f"on rank {rank}, {finding.message}"))
+        raise UsageError(f"{scope.name!r} ended while {what} was still open. End that first.")
+    scope.wait_for_device()
+    if (finding := hooks.auditor.veto(scope)) is not None:
+        rank = scope.sequence.store_group.rank
+        raise scope.aborted(Abort(scope.path, rank, f"on rank {rank}, {finding.message}"))
     faults.reach("vote")
-    owner.agree("the discard" if owner.is_disposable else "the commit")
+    scope.agree("the discard" if scope.is_disposable else "the commit")
 
 
-def _roll_back(owner: Owner) -> list[Problem]:
-    problems = _release((owner,), State.ROLLED_BACK, owner.timeout, patience_of(owner))
-    for restore in owner.restore:
+def _roll_back(scope: Scope) -> list[Problem]:
+    problems = _release((scope,), State.ROLLED_BACK, scope.timeout, peer_timeout(scope))
+    for restore in scope.restore:
         try:
             restore()
         except RuntimeError as error:
@@ -161,34 +161,34 @@ def _roll_back(owner: Owner) -> list[Problem]:
 
 
 def _release(
-    owners: tuple[Owner, ...], goal: State, timeout: float, patience: float
+    scopes: tuple[Scope, ...], goal: State, timeout: float, patience: float
 ) -> list[Problem]:
-    entries = [entry for owner in owners for entry in owner.live_entries()]
-    devices = {inner.device for owner in owners for inner in owner.tree()}
+    entries = [entry for scope in scopes for entry in scope.live_entries()]
+    devices = {inner.device for scope in scopes for inner in scope.tree()}
     peers = Deadline(patience)
-    for owner in owners:
+    for scope in scopes:
         # From here on, work that an undo callable issues is no longer this owner's.
-        for inner in reversed(list(owner.tree())):
+        for inner in reversed(list(scope.tree())):
             inner.while_open.close()
             if inner.state is State.OPEN:
                 inner.state = State.BROKEN
-    since = owners[0].serial if goal is State.ROLLED_BACK else None
-    with auditing.auditor.releasing(owners, entries, since) as after_graphs:
+    since = scopes[0].serial if goal is State.ROLLED_BACK else None
+    with hooks.auditor.releasing(scopes, entries, since) as after_graphs:
         problems = release(entries, devices, timeout, peers, after_graphs)
-    for owner in owners:
-        _settle(owner, goal)
-    for owner in owners:
-        if not any(outer.state is State.OPEN for outer in owner.lineage()):
-            linger(owner, peers)
+    for scope in scopes:
+        _settle(scope, goal)
+    for scope in scopes:
+        if not any(outer.state is State.OPEN for outer in scope.lineage()):
+            wait_for_readers(scope, peers)
     return problems
 
 
-def _settle(owner: Owner, goal: State) -> None:
-    for child in list(owner.children):
+def _settle(scope: Scope, goal: State) -> None:
+    for child in list(scope.children):
         _settle(child, goal)
-    owner.forget_released()
-    owner.manifest, owner.suspension = [], None
-    owner.state = State.BROKEN if owner.entries or owner.children else goal
-    events.info(f"session.{owner.state}", session=owner.name)
-    if owner.state is goal and owner.parent is not None and owner in owner.parent.children:
-        owner.parent.children.remove(owner)
+    scope.forget_released()
+    scope.manifest, scope.suspension = [], None
+    scope.state = State.BROKEN if scope.entries or scope.children else goal
+    events.info(f"session.{scope.state}", session=scope.name)
+    if scope.state is goal and scope.parent is not None and scope in scope.parent.children:
+        scope.parent.children.remove(scope)

@@ -4,7 +4,7 @@ import ctypes
 import mmap
 
 
-class HostMailbox:
+class HostFlags:
     """A page that Python owns, so that reading the words stays safe after `close`."""
 
     def __init__(self) -> None:

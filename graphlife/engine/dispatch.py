@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from graphlife.adapters.engine import Engine
-from graphlife.adapters.features import ALL_REDUCE, CAPTURE, DCP
-from graphlife.adapters.seams import Survey
 from graphlife.comm.all_reduce import OneShotAllReduce
 from graphlife.comm.backend import Base
 from graphlife.comm.dcp import DcpExchange
 from graphlife.core import events
 from graphlife.core.identity import global_rank
+from graphlife.engine.engine import Engine
+from graphlife.engine.features import ALL_REDUCE, CAPTURE, DCP
+from graphlife.engine.seams import Survey
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _MOST_TOKENS = 256
@@ -122,7 +122,7 @@ class Dispatch:
         kinds = [_SUMS] * (ALL_REDUCE in on) + [_GATHERS, _MERGES] * (DCP in on)
         calls = {kind: self._taken[kind] for kind in kinds}
         events.info("adapter.booted", graphs=graphs, calls=calls)
-        held = ", ".join(f"{count} in {owner}" for owner, count in graphs.items())
+        held = ", ".join(f"{count} in {scope}" for scope, count in graphs.items())
         taken = ", ".join(f"{count} {kind}" for kind, count in calls.items())
         logger.log(
             logging.INFO if graphs and all(calls.values()) else logging.WARNING,

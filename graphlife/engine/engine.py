@@ -10,26 +10,27 @@ import attrs
 import torch
 from torch.distributed import ProcessGroup
 
-from graphlife.adapters import peers
-from graphlife.adapters.natives import Natives
-from graphlife.adapters.rescue import LAST_WAIT, Rescue
-from graphlife.adapters.settings import Settings
-from graphlife.audit.watch import Watch
+from graphlife._session import CaptureSession
+from graphlife._watch import Watch
 from graphlife.comm.communicator import Communicator
-from graphlife.core import events, suspension, transaction
-from graphlife.core.auditing import Mode, default_mode
+from graphlife.core import events, keepalive, transaction
+from graphlife.core.consensus.manifest import Ranks
+from graphlife.core.consensus.sequence import name_ranks
 from graphlife.core.deadline import GRACE
-from graphlife.core.device import resolve
 from graphlife.core.errors import GraphlifeError, summarize
 from graphlife.core.graph import check_alarms
 from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import ResourceInfo
-from graphlife.core.manifest import Ranks
-from graphlife.core.owner import ENDED, Owner, State, current_owner, innermost
 from graphlife.core.release import as_error
-from graphlife.core.rounds import name_ranks
-from graphlife.core.session import CaptureSession
-from graphlife.resources import disbanding, holds
+from graphlife.core.scope import ENDED, Scope, State, current_scope, innermost
+from graphlife.core.settings import Mode, default_mode
+from graphlife.devices.selection import resolve
+from graphlife.engine import peers
+from graphlife.engine.natives import Natives
+from graphlife.engine.rescue import LAST_WAIT, Rescue
+from graphlife.engine.settings import Settings
+from graphlife.nccl import teardown
+from graphlife.sleep import suspension
 
 _T = TypeVar("_T")
 
@@ -68,7 +69,7 @@ class Engine:
         self._rescue = Rescue(natives)
         self._paused: set[str] = set()
         self._boots: list[CaptureSession] = []
-        self._sleepers: dict[Owner, Owner] = {}
+        self._sleepers: dict[Scope, Scope] = {}
         self._peers: dict[int, tuple[str, int]] = {}
         self._communicators: list[Communicator] = []
         self._watch = Watch(default_mode(), reports=False)
@@ -97,13 +98,13 @@ class Engine:
         self._boots.append(boot)
         try:
             with self._entered(boot), contextlib.ExitStack() as inner:
-                self._retire_empty_boots(boot._owner)
+                self._retire_empty_boots(boot._scope)
                 self._boots = [each for each in self._boots if each.state not in ENDED]
                 kept = self._keep_natives(boot, set())
                 if stage.size() != everyone.size():
                     inner.enter_context(self._entered(part := CaptureSession("stage", group=stage)))
                     if stages_sleep_apart:
-                        self._sleepers[boot._owner] = part._owner
+                        self._sleepers[boot._scope] = part._scope
                 yield
                 inner.close()
                 self._keep_natives(boot, kept)  # some are made at their first use
@@ -111,9 +112,9 @@ class Engine:
             self._has_failed = True
             raise
 
-    def owner(self, name: str) -> contextlib.AbstractContextManager[None]:
+    def scope(self, name: str) -> contextlib.AbstractContextManager[None]:
         """Outside a transaction it does nothing. A name that is taken gets a number."""
-        if (outer := current_owner()) is None:
+        if (outer := current_scope()) is None:
             return contextlib.nullcontext()
         twins = sum(child.path[-1].partition("#")[0] == name for child in outer.children)
         return self._entered(CaptureSession(f"{name}#{twins + 1}" if twins else name))
@@ -129,8 +130,8 @@ class Engine:
 
     def replay_check(self) -> Callable[[], None]:
         """The checks of the graph that was captured last, for an engine that launches it itself."""
-        owner = current_owner()
-        alarms = next(reversed(owner.graphs.values()))[0]._alarms if owner and owner.graphs else []
+        scope = current_scope()
+        alarms = next(reversed(scope.graphs.values()))[0]._alarms if scope and scope.graphs else []
         return functools.partial(check_alarms, alarms)
 
     def count_graphs(self) -> collections.Counter[str]:
@@ -140,22 +141,22 @@ class Engine:
 
     def keep_scratch(self, name: str, buffer: torch.Tensor) -> None:
         """Keep it for as long as the graph that is being captured, if one is."""
-        if (owner := current_owner()) is None or (capture := owner.capture) is None:
+        if (scope := current_scope()) is None or (capture := scope.capture) is None:
             return
-        key, where = (owner, id(buffer)), f"{name} at {buffer.data_ptr():#x}"
-        info = ResourceInfo(holds.WORKSPACE, where, buffer.nbytes, owner.name)
-        with holds.lock:
-            hold = holds.find(key) or holds.Hold(key, info, owner, [buffer].clear)
+        key, where = (scope, id(buffer)), f"{name} at {buffer.data_ptr():#x}"
+        info = ResourceInfo(keepalive.WORKSPACE, where, buffer.nbytes, scope.name)
+        with keepalive.lock:
+            hold = keepalive.find(key) or keepalive.KeepAlive(key, info, scope, [buffer].clear)
             hold.serve(capture.graph, capture.on_end)
 
     def settle(self) -> None:
         """Wait for the device, as the engine is about to; but give up if a peer has failed."""
-        owner = current_owner()
-        if owner is not None and len(owner.root.ranks) > 1 and not owner.device.is_capturing():
+        scope = current_scope()
+        if scope is not None and len(scope.root.ranks) > 1 and not scope.device.is_capturing():
             try:
-                owner.wait_for_device()
+                scope.wait_for_device()
             finally:  # now, since the engine may wait for the device on the error's way out
-                self._rescue.if_failed(owner)
+                self._rescue.if_failed(scope)
 
     def settled(self, forward: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
         """A warm-up's NCCL may wait for a rank that has failed, and so would the engine."""
@@ -168,13 +169,13 @@ class Engine:
 
         Returns false at once if no open transaction holds them all.
         """
-        if (owner := current_owner()) is None:
+        if (scope := current_scope()) is None:
             return False
-        among = tuple(sorted(owner.ranks if ranks is None else ranks))
-        if not set(among) <= set(owner.ranks):
+        among = tuple(sorted(scope.ranks if ranks is None else ranks))
+        if not set(among) <= set(scope.ranks):
             return False
         self.settle()
-        owner.agree(purpose, ranks=among, compare=ranks is None)
+        scope.agree(purpose, ranks=among, compare=ranks is None)
         return True
 
     def is_unanimous(self, question: str, group: ProcessGroup, answer: bool) -> bool:
@@ -194,7 +195,7 @@ class Engine:
         """Whether the audit shows that the engine still has all that these graphs point at."""
         if session is None or session.state is not State.COMMITTED:
             return False
-        return session._owner.audit is not Mode.OFF and not session.verify()
+        return session._scope.audit is not Mode.OFF and not session.verify()
 
     def recover(self, group: ProcessGroup, old: CaptureSession | None) -> bool:
         """After a failed recapture, whether all ranks can return to the graphs of ``old``."""
@@ -236,13 +237,13 @@ class Engine:
 
     def can_communicate(self) -> bool:
         """A graph that only the watch owns cannot have a channel."""
-        return current_owner() is not None or not self._device.is_capturing()
+        return current_scope() is not None or not self._device.is_capturing()
 
     @shielded
     def pause(self, tags: Iterable[str]) -> set[str]:
         """Call it before the memory with these tags goes. Returns those that were awake."""
-        for owners in self._sleeping_together():
-            suspension.suspend(*owners)
+        for scopes in self._sleeping_together():
+            suspension.suspend(*scopes)
         awake = set(tags) - self._paused
         self._paused |= awake
         return awake
@@ -251,8 +252,8 @@ class Engine:
     def wake(self, tags: Iterable[str] | None) -> None:
         """Call it once they (by default all) are back. The graphs resume with the last."""
         self._paused -= self._paused if tags is None else set(tags)
-        for owners in () if self._paused else self._sleeping_together():
-            suspension.resume(*owners)
+        for scopes in () if self._paused else self._sleeping_together():
+            suspension.resume(*scopes)
 
     @shielded
     def close(self, timeout: float = LAST_WAIT) -> None:
@@ -266,15 +267,15 @@ class Engine:
         timeout = min(timeout, GRACE) if ended else timeout
         events.info("adapter.closing", ended=ended)
         self._watch.close()
-        owners = [boot._owner for boot in self._boots if boot.resources]
+        scopes = [boot._scope for boot in self._boots if boot.resources]
         for communicator in self._communicators:
             communicator._stop()
-            owners += communicator._channels.unreleased()
+            scopes += communicator._channels.unreleased()
         watched = self._watch._entries()
-        self._rescue.unstick({o.device for o in owners} | disbanding.devices_of(watched), timeout)
+        self._rescue.unstick({o.device for o in scopes} | teardown.devices_of(watched), timeout)
 
         # What needs no peer goes first, so that its time is not taken from the wait for them.
-        entries = [entry for owner in owners for entry in owner.live_entries()]
+        entries = [entry for scope in scopes for entry in scope.live_entries()]
         problems = transaction.release_early(watched + [e for e in entries if not e.ranks], timeout)
         if ended:  # vLLM would abort them one by one, and wait up to 5 s for each
             self._rescue.abort_natives()
@@ -284,8 +285,8 @@ class Engine:
                 "exit. Look for the cause in the engine's log and the kernel's."
             )
             events.error("adapter.unreleased", message, ended=sorted(dead))
-        elif owners:
-            problems += transaction.close(*owners, timeout=timeout)
+        elif scopes:
+            problems += transaction.close(*scopes, timeout=timeout)
         if problems:
             error = as_error("the engine", problems)
             if not isinstance(error, Exception):
@@ -312,7 +313,7 @@ class Engine:
             question, group=group, device=self.device, timeout=timeout, audit="off"
         )
         with poll:
-            return dict(poll._owner.agree(question, answer()).payloads)
+            return dict(poll._scope.agree(question, answer()).payloads)
 
     def _keep_natives(self, boot: CaptureSession, kept: set[int]) -> set[int]:
         """Put the engine's communicators in the ledger, except those whose ids are ``kept``."""
@@ -322,20 +323,20 @@ class Engine:
                 boot.record(_Kept(whose, native))
         return kept
 
-    def _sleeping_together(self) -> list[list[Owner]]:
+    def _sleeping_together(self) -> list[list[Scope]]:
         standing = self._standing().values()
         return [[self._sleepers.get(boot, boot) for boot in boots] for boots in standing]
 
-    def _standing(self) -> dict[Ranks, list[Owner]]:
+    def _standing(self) -> dict[Ranks, list[Scope]]:
         """Boots of the same ranks change together, so that no failure leaves the ranks apart."""
-        by_ranks: dict[Ranks, list[Owner]] = {}
+        by_ranks: dict[Ranks, list[Scope]] = {}
         for boot in self._boots:
             if boot.state in (State.COMMITTED, State.SUSPENDED):
-                by_ranks.setdefault(boot._owner.ranks, []).append(boot._owner)
+                by_ranks.setdefault(boot._scope.ranks, []).append(boot._scope)
         return by_ranks
 
     @shielded
-    def _retire_empty_boots(self, new: Owner) -> None:
+    def _retire_empty_boots(self, new: Scope) -> None:
         """An engine that captures again has dropped its old graphs, but not their channels.
 
         Closing is collective, and one rank may have graphs where another has none.
@@ -351,7 +352,7 @@ class Engine:
     @contextlib.contextmanager
     def _entered(self, session: CaptureSession) -> Iterator[None]:
         with session:
-            owner = session._owner
-            owner.reports_losses = False  # an engine drops its caches on purpose
-            owner.while_open.callback(self._rescue.if_failed, owner)
+            scope = session._scope
+            scope.reports_losses = False  # an engine drops its caches on purpose
+            scope.while_open.callback(self._rescue.if_failed, scope)
             yield

@@ -1,11 +1,11 @@
 """Frees a rank whose device waits for a peer that has left."""
 
-from graphlife.adapters.natives import Natives
 from graphlife.core import events
 from graphlife.core.deadline import in_background
 from graphlife.core.device import Device
-from graphlife.core.owner import Owner
-from graphlife.resources import disbanding, stalls
+from graphlife.core.scope import Scope
+from graphlife.engine.natives import Natives
+from graphlife.nccl import hangs, teardown
 
 _STUCK = 3.0
 """Seconds after a failure until a busy device is taken to wait for such a peer."""
@@ -21,10 +21,10 @@ class Rescue:
         self.has_aborted = False
         self._natives = natives
 
-    def if_failed(self, owner: Owner) -> None:
-        if owner.abort is not None:
-            self.unstick({owner.device}, min(_STUCK, owner.timeout))
-            for outer in owner.lineage():
+    def if_failed(self, scope: Scope) -> None:
+        if scope.abort is not None:
+            self.unstick({scope.device}, min(_STUCK, scope.timeout))
+            for outer in scope.lineage():
                 outer.timeout = self.patience(outer.timeout)
 
     def patience(self, timeout: float) -> float:
@@ -38,8 +38,8 @@ class Rescue:
 
     def unstick(self, devices: set[Device], patience: float) -> None:
         """NCCL's kernels wait for ever, and the engine's next wait for the device would too."""
-        if not self.has_aborted and stalls.are_stuck(devices, patience):
+        if not self.has_aborted and hangs.device_is_hung(devices, patience):
             self.has_aborted = True
             self.abort_natives()
-            disbanding.abort_all("its kernel may wait for a rank that has left")
+            teardown.abort_all("its kernel may wait for a rank that has left")
             events.warning("adapter.aborted", "aborting the engine's NCCL, as the device is stuck.")

@@ -13,12 +13,12 @@ import attrs
 import torch
 from packaging.version import Version
 
-from graphlife.adapters.features import ALL_REDUCE, CAPTURE, DCP, NEED_CAPTURE
-from graphlife.adapters.settings import Settings
 from graphlife.core import events
 from graphlife.core.errors import GraphlifeError, summarize
 from graphlife.core.identity import global_rank
-from graphlife.resources import groups
+from graphlife.engine.features import ALL_REDUCE, CAPTURE, DCP, NEED_CAPTURE
+from graphlife.engine.settings import Settings
+from graphlife.nccl import groups
 
 Hook = Callable[..., Any]
 

@@ -9,9 +9,9 @@ from typing import Self, TypeVar
 import attrs
 
 from graphlife.comm.communicator import LARGEST_CALL
-from graphlife.core.auditing import default_mode
 from graphlife.core.deadline import LONGEST_TIMEOUT
 from graphlife.core.errors import UsageError
+from graphlife.core.settings import default_mode
 
 _T = TypeVar("_T")
 

@@ -1,5 +1,5 @@
 """Decide whether NCCL may register the buffers of captured collectives."""
 
-from graphlife.resources.nccl_policy import configure_graph_registration
+from graphlife.nccl.policy import configure_graph_registration
 
 __all__ = ["configure_graph_registration"]

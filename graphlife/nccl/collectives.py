@@ -8,8 +8,8 @@ from typing import Any
 from torch.distributed import ProcessGroup
 
 from graphlife import _torch_compat
-from graphlife.core.owner import Owner, State
-from graphlife.devices.patches import Method, Patches
+from graphlife.core.patches import Method, Patches
+from graphlife.core.scope import Scope, State
 
 _Backends = dict[ProcessGroup, Any]
 
@@ -46,17 +46,17 @@ class _Listener:
         self.used.add(group)
 
 
-_listeners: dict[Owner, _Listener] = {}
+_listeners: dict[Scope, _Listener] = {}
 
 
 @contextlib.contextmanager
-def noting(owner: Owner, backends: _Backends) -> Iterator[list[ProcessGroup]]:
+def noting(scope: Scope, backends: _Backends) -> Iterator[list[ProcessGroup]]:
     """Yield a list that gets the groups used within the block, once that has ended well.
 
     torch does not lock a group's hooks against other threads' collectives, so they are set once for
     an open session. They do not stay for a watch, where each eager collective would pay for them.
     """
-    root, used = owner.root, list[ProcessGroup]()
+    root, used = scope.root, list[ProcessGroup]()
     with contextlib.ExitStack() as block:
         if (listener := _listeners.get(root)) is None:
             until = root.while_open if root.state is State.OPEN and not root.is_watch else block

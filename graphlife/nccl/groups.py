@@ -9,13 +9,13 @@ import attrs
 from torch.distributed import ProcessGroup
 
 from graphlife import _torch_compat
-from graphlife.core import events
+from graphlife.core import events, keepalive
 from graphlife.core.capture import Capture
 from graphlife.core.graph import Graph
 from graphlife.core.ledger import Entry, ResourceInfo
-from graphlife.devices.cpu.recording import CpuRecording
-from graphlife.resources import collectives, holds, nccl_variable
-from graphlife.resources.nccl_variable import GRAPH_REGISTER, LOCAL_REGISTER
+from graphlife.devices.cpu.graph import CpuGraph
+from graphlife.nccl import collectives, variables
+from graphlife.nccl.variables import GRAPH_REGISTER, LOCAL_REGISTER
 
 GROUP = "group"
 OFF_FOR_UNKNOWN_BACKENDS = (
@@ -27,7 +27,7 @@ _NEVER_CAPTURED = ("gloo", "fake")
 
 
 @attrs.frozen(eq=False)
-class Use:
+class GroupUse:
     """A graph that holds collectives.
 
     Attributes:
@@ -46,17 +46,17 @@ class Use:
         return f"graph {self.graph.label!r} of {self.entry.info.owner!r}"
 
 
-observers: list[Callable[[Use], None]] = []
-_uses: dict[Graph, Use] = {}
+observers: list[Callable[[GroupUse], None]] = []
+_uses: dict[Graph, GroupUse] = {}
 _backends: weakref.WeakKeyDictionary[ProcessGroup, Any] = weakref.WeakKeyDictionary()
 _warned_of: set[str] = set()
 
 
-def uses() -> list[Use]:
+def uses() -> list[GroupUse]:
     return list(_uses.copy().values())  # a finaliser may end one at any time
 
 
-def use_of(graph: Graph) -> Use | None:
+def use_of(graph: Graph) -> GroupUse | None:
     return _uses.get(graph)
 
 
@@ -98,22 +98,22 @@ def is_nccl2(backend: object) -> bool:
 def follow(capture: Capture) -> Iterator[None]:
     """Around a capture: tie its graph to the groups that it used."""
     backends = {}
-    if isinstance(capture.recording, CpuRecording):
+    if isinstance(capture.backend, CpuGraph):
         yield
-        used = list(dict.fromkeys(capture.recording.groups))
+        used = list(dict.fromkeys(capture.backend.groups))
     else:
         backends = nccl_backends()
-        with collectives.noting(capture.owner, backends) as used:
+        with collectives.noting(capture.scope, backends) as used:
             yield
         used = [group for group in used if group.size() > 1]  # else NCCL only copies
-    if not used and not capture.nccl_words:
+    if not used and not capture.nccl_arguments:
         return
     variables = [GRAPH_REGISTER]
     if any(is_nccl2(backends.get(group)) for group in used):
         variables.append(LOCAL_REGISTER)
-    if backends or capture.nccl_words:
+    if backends or capture.nccl_arguments:
         for name in variables:
-            nccl_variable.freeze(name)
+            variables.freeze(name)
     if capture.entry is not None:
         _hold(capture, capture.entry, used, variables)
 
@@ -131,24 +131,26 @@ def _find_nccl_backend(group: ProcessGroup) -> Any | None:
 
 
 def _hold(capture: Capture, entry: Entry, used: list[ProcessGroup], variables: list[str]) -> None:
-    owner, graph = capture.owner, capture.graph
-    settings = {name: nccl_variable.in_force(name) for name in variables}
+    scope, graph = capture.scope, capture.graph
+    settings = {name: variables.in_force(name) for name in variables}
     registered_by = tuple(name for name, setting in settings.items() if setting.is_on)
-    use = _uses[graph] = Use(graph, entry, weakref.WeakSet(used), registered_by, capture.nccl_words)
+    use = _uses[graph] = GroupUse(
+        graph, entry, weakref.WeakSet(used), registered_by, capture.nccl_arguments
+    )
     entry.on_close.append(lambda: _uses.pop(graph))
-    for outer in owner.lineage():
+    for outer in scope.lineage():
         outer.settings |= {name: str(setting) for name, setting in settings.items()}
     new = []
-    with holds.lock:
+    with keepalive.lock:
         for name in [*map(describe, used)] or [_UNNAMED]:
-            if (hold := holds.find((owner, name))) is None:
+            if (hold := keepalive.find((scope, name))) is None:
                 text = f"{name}, graph registration {settings[GRAPH_REGISTER]}"
-                info = ResourceInfo(GROUP, text, 0, owner.name)
-                hold = holds.Hold((owner, name), info, owner, _nothing)
+                info = ResourceInfo(GROUP, text, 0, scope.name)
+                hold = keepalive.KeepAlive((scope, name), info, scope, _nothing)
                 new.append(name)
             hold.serve(graph, entry.on_close)
     if new:  # a later graph's capture.finished lists the same entry
-        fields = {"session": owner.name, "graph": graph.label}
+        fields = {"session": scope.name, "graph": graph.label}
         events.info("group.held", groups=new, registration=bool(registered_by), **fields)
     for observer in observers:
         observer(use)

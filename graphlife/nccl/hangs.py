@@ -3,27 +3,28 @@
 from graphlife import _torch_compat
 from graphlife.core import events, ledger
 from graphlife.core.deadline import GRACE, Deadline
-from graphlife.core.device import Device, resolve, synchronize_aside
+from graphlife.core.device import Device, synchronize_on_thread
 from graphlife.core.errors import DeadlineExceeded, GraphlifeError, summarize
+from graphlife.devices.selection import resolve
 
 
 def gpus_in_use() -> set[Device]:
     return {resolve(index, "a process group") for index in _torch_compat.gpus_in_use()}
 
 
-def are_stuck(devices: set[Device], timeout: float) -> bool:
+def device_is_hung(devices: set[Device], timeout: float) -> bool:
     """Whether work is still running after ``timeout``, even once our own kernels have given up."""
-    if not are_busy(devices, timeout):
+    if not device_is_busy(devices, timeout):
         return False
     stop_our_kernels(timeout)
-    return are_busy(devices, GRACE)
+    return device_is_busy(devices, GRACE)
 
 
-def are_busy(devices: set[Device], timeout: float) -> bool:
+def device_is_busy(devices: set[Device], timeout: float) -> bool:
     deadline = Deadline(timeout)
     for device in devices:
         try:
-            synchronize_aside(device, deadline)
+            synchronize_on_thread(device, deadline)
         except DeadlineExceeded:
             return True
         except GraphlifeError as error:  # the release that follows meets it again, and raises it

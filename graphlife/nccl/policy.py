@@ -8,8 +8,8 @@ import torch.distributed as dist
 from graphlife import _torch_compat
 from graphlife.core import events
 from graphlife.core.errors import UsageError
-from graphlife.resources import groups, nccl_variable
-from graphlife.resources.nccl_variable import GRAPH_REGISTER, LOCAL_REGISTER, Setting
+from graphlife.nccl import groups, variables
+from graphlife.nccl.variables import GRAPH_REGISTER, LOCAL_REGISTER, Setting
 
 _PAUSABLE = "the graph pool is pausable, and a registration would describe pages that are gone"
 _MULTI_RANK = "several ranks capture, and registration is known to hang some collectives"
@@ -69,10 +69,10 @@ def _apply(hazard: str | None) -> tuple[Decision, str | None]:
     """Return the decision, and a remedy if it deserves a warning."""
     backends = groups.nccl_backends().values()
     is_connected = any(map(_torch_compat.may_be_connected, backends))
-    if is_connected and not nccl_variable.in_force(LOCAL_REGISTER).is_on:
-        nccl_variable.freeze(GRAPH_REGISTER)  # NCCL then reads it as it connects
+    if is_connected and not variables.in_force(LOCAL_REGISTER).is_on:
+        variables.freeze(GRAPH_REGISTER)  # NCCL then reads it as it connects
     if has_nccl2 := any(map(groups.is_nccl2, backends)):
-        nccl_variable.freeze(LOCAL_REGISTER)
+        variables.freeze(LOCAL_REGISTER)
     decision, remedy = _turn_off(GRAPH_REGISTER, hazard, is_connected)
     if hazard and not decision.enabled and (has_nccl2 or _torch_compat.is_nccl2_the_default()):
         pools, its_remedy = _turn_off(LOCAL_REGISTER, hazard, is_connected)
@@ -83,11 +83,11 @@ def _apply(hazard: str | None) -> tuple[Decision, str | None]:
 
 def _turn_off(name: str, hazard: str | None, is_connected: bool) -> tuple[Decision, str | None]:
     """Set one variable to 0 if there is a hazard, and the user has not chosen a value."""
-    chosen = nccl_variable.read(name)
+    chosen = variables.read(name)
     if hazard is not None and chosen.source is None:
         os.environ[name] = "0"  # even if it is too late here, processes started later inherit it
 
-    if nccl_variable.in_force(name).is_on and not nccl_variable.read(name).is_on:
+    if variables.in_force(name).is_on and not variables.read(name).is_on:
         reason = f"it is too late to change it, since NCCL may have read {name} in this process"
         return Decision(True, reason), _EARLY
     if chosen.source is not None:

@@ -8,15 +8,15 @@ from torch.distributed import ProcessGroup
 
 from graphlife import _torch_compat
 from graphlife.core import events
+from graphlife.core.consensus.manifest import Item, Ranks
 from graphlife.core.deadline import Deadline
 from graphlife.core.errors import GraphlifeError, UsageError
 from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import Entry, Phase, ResourceInfo, Step
-from graphlife.core.manifest import Item, Ranks
-from graphlife.core.owner import Owner, current_owner
-from graphlife.devices.patches import Method, Patches
-from graphlife.resources import disbanding, groups
-from graphlife.resources.groups import Use
+from graphlife.core.patches import Method, Patches
+from graphlife.core.scope import Scope, current_scope
+from graphlife.nccl import groups, teardown
+from graphlife.nccl.groups import GroupUse
 
 REGISTRATION = "registration"
 
@@ -33,28 +33,28 @@ class Registration:
     """
 
     def __init__(
-        self, owner: Owner, group: ProcessGroup, backend: Any, pool: Any, is_symmetric: bool
+        self, scope: Scope, group: ProcessGroup, backend: Any, pool: Any, is_symmetric: bool
     ) -> None:
-        self.owner = owner
+        self.scope = scope
         self.group = group
         self.pool = pool
-        self.users: set[Use] = set()
+        self.users: set[GroupUse] = set()
         self.is_active = True
         self.is_symmetric = is_symmetric
-        self.ranks = _ranks_of(group, owner)
+        self.ranks = _ranks_of(group, scope)
         self._backend = backend
         name = f"pool {pool.id} on {groups.describe(group)}"
         nbytes = sum(block.size for block in self._blocks().all)
         self.entry = Entry(
-            ResourceInfo(REGISTRATION, name, nbytes, owner.name),
+            ResourceInfo(REGISTRATION, name, nbytes, scope.name),
             [Step(Phase.REGISTRATIONS, self._release)],
             subject=pool,
         )
         key, unpatch = (id(backend), pool.id), _patches.apply()
         _live[key] = self
         self.entry.on_close += (lambda: _live.pop(key), unpatch)
-        owner.add(self.entry)
-        disbanding.put_first(self.entry, [group])
+        scope.add(self.entry)
+        teardown.release_before_destroy(self.entry, [group])
 
     def drop(self) -> None:
         if self.is_active and self._has_communicator():
@@ -68,7 +68,7 @@ class Registration:
             self.is_active = True
             events.info("registration.redone", **self.entry.fields())
 
-    def note(self, use: Use) -> None:
+    def note(self, use: GroupUse) -> None:
         if self.group in use.groups and (
             use.words is None
             or use.graph._pool == self.pool.id
@@ -79,7 +79,7 @@ class Registration:
             use.entry.on_close.append(lambda: self.users.discard(use))
 
     def __str__(self) -> str:
-        return f"the registration of {self.entry.info.name} in {self.owner.name!r}"
+        return f"the registration of {self.entry.info.name} in {self.scope.name!r}"
 
     def _torchs(self, method: str) -> Method:
         host = next(each for each in _BACKENDS if isinstance(self._backend, each))
@@ -87,7 +87,7 @@ class Registration:
 
     def _has_communicator(self) -> bool:
         """Without one, torch crashes on any call about a pool. Its watchdog aborts on errors."""
-        return not disbanding.is_ending(self.group) and not int(self._backend.get_error())
+        return not teardown.is_ending(self.group) and not int(self._backend.get_error())
 
     def _blocks(self) -> Any:
         from graphlife.devices.cuda.allocator import Blocks  # only CUDA needs NVIDIA's packages
@@ -104,37 +104,37 @@ def live() -> list[Registration]:
     return list(_live.values())
 
 
-def note(use: Use) -> None:
+def note(use: GroupUse) -> None:
     for registration in live():
         registration.note(use)
 
 
-def watching(owner: Owner) -> contextlib.AbstractContextManager[object]:
-    return _patches.applied() if owner.device.name.type == "cuda" else contextlib.nullcontext()
+def watching(scope: Scope) -> contextlib.AbstractContextManager[object]:
+    return _patches.applied() if scope.device.name.type == "cuda" else contextlib.nullcontext()
 
 
-def _ranks_of(group: ProcessGroup, owner: Owner) -> Ranks:
-    return tuple(sorted({*dist.get_process_group_ranks(group)} & {*owner.ranks}))
+def _ranks_of(group: ProcessGroup, scope: Scope) -> Ranks:
+    return tuple(sorted({*dist.get_process_group_ranks(group)} & {*scope.ranks}))
 
 
 @shielded
 def _register(original: Method, backend: Any, pool: Any, symm: bool = False) -> None:
-    owner = current_owner()
+    scope = current_scope()
     group = next((g for g, its in groups.nccl_backends().items() if its is backend), None)
     if known := _live.get((id(backend), getattr(pool, "id", None))):
         original(backend, pool, symm)
         known.is_active = True
-    elif owner is None or group is None or owner.device.name.type != "cuda":
+    elif scope is None or group is None or scope.device.name.type != "cuda":
         original(backend, pool, symm)
     else:
-        owner.require_no_capture("register a pool")
-        ranks = _ranks_of(group, owner)
+        scope.require_no_capture("register a pool")
+        ranks = _ranks_of(group, scope)
         text = f"a {'symmetric ' if symm else ''}registration on {groups.describe(group)}"
         if symm:  # it is collective, and nothing can call a rank back out of it
-            owner.agree(text, ranks=ranks, compare=False)
+            scope.agree(text, ranks=ranks, compare=False)
         original(backend, pool, symm)
-        Registration(owner, group, backend, pool, symm)
-        owner.manifest.append(Item(text, ranks))
+        Registration(scope, group, backend, pool, symm)
+        scope.manifest.append(Item(text, ranks))
 
 
 @shielded

@@ -21,9 +21,9 @@ from graphlife.core.device import Device
 from graphlife.core.errors import GraphlifeError, summarize
 from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import Entry
-from graphlife.core.owner import roots
-from graphlife.devices.patches import Method, Patches
-from graphlife.resources import groups, stalls
+from graphlife.core.patches import Method, Patches
+from graphlife.core.scope import roots
+from graphlife.nccl import groups, hangs
 
 failure: str | None = None
 """Why this process can end no more groups, if so."""
@@ -33,7 +33,7 @@ _ends: weakref.WeakKeyDictionary[ProcessGroup, Future[object]] = weakref.WeakKey
 _lock = threading.Lock()
 
 
-def put_first(entry: Entry, held: Iterable[ProcessGroup]) -> None:
+def release_before_destroy(entry: Entry, held: Iterable[ProcessGroup]) -> None:
     """Release ``entry`` before any of ``held`` ends; if it is empty, before the default group."""
     unpatch = _patches.apply()
     _first[entry] = weakref.WeakSet(held)
@@ -48,7 +48,7 @@ def holders(group: ProcessGroup | None = None) -> list[Entry]:
 
 
 def devices_of(entries: Iterable[Entry]) -> set[Device]:
-    return {entry.owner.device for entry in entries if entry.owner is not None}
+    return {entry.scope.device for entry in entries if entry.scope is not None}
 
 
 def is_ending(group: ProcessGroup) -> bool:
@@ -102,12 +102,12 @@ def _start_abort(group: ProcessGroup) -> Future[object]:
     abort = _patches.original(ProcessGroup, "abort")
     if not groups.is_nccl2(groups.nccl_backends().get(group)):
         return _start(abort, group)
-    devices = set() if _is_capturing() else stalls.gpus_in_use()
+    devices = set() if _is_capturing() else hangs.gpus_in_use()
 
     def abort_in_two_steps(group: ProcessGroup) -> None:
         with _torch_compat.nccl_group():
             abort(group)
-            stalls.are_busy(devices, LONGEST_TIMEOUT)
+            hangs.device_is_busy(devices, LONGEST_TIMEOUT)
 
     return _start(abort_in_two_steps, group)
 
@@ -173,16 +173,16 @@ def _release(entries: list[Entry], name: str, timeout: float) -> None:
 def _end_in_order(original: Method, group: ProcessGroup, is_abort: bool) -> None:
     """Abort what hangs the device, release the graphs of all that ends, then wait for the end."""
     name, held = groups.describe(group), holders(group) or holders()
-    timeout = max((e.owner.timeout for e in held if e.owner), default=DEFAULT_TIMEOUT)
+    timeout = max((e.scope.timeout for e in held if e.scope), default=DEFAULT_TIMEOUT)
     devices = set() if _is_capturing() else devices_of(held)
     why = f"the device is still busy after {timeout:g} s"
     ends = {}
     if is_abort:
         ends[group] = _start_abort(group)
-    elif stalls.are_busy(devices, timeout):
+    elif hangs.device_is_busy(devices, timeout):
         ends[group] = _abort(group, why)
     # As NCCL frees a group's memory, it waits for the kernels of all other groups too.
-    if ends and stalls.are_stuck(devices, timeout):
+    if ends and hangs.device_is_hung(devices, timeout):
         ends |= abort_all(why)
     if entries := list(dict.fromkeys(e for each in (group, *ends) for e in holders(each))):
         _release(entries, name, timeout)
@@ -196,8 +196,8 @@ def _end(original: Method, group: ProcessGroup, *, is_abort: bool) -> None:
     if not (entries or is_ending(group) or (holders() and group in groups.nccl_backends())):
         original(group)
         return
-    for owner in {entry.owner for entry in entries if entry.owner is not None}:
-        owner.require_no_capture(f"end {groups.describe(group)}")
+    for scope in {entry.scope for entry in entries if entry.scope is not None}:
+        scope.require_no_capture(f"end {groups.describe(group)}")
     try:
         _end_in_order(original, group, is_abort)
     except BaseException:  # also a Ctrl-C that was held back until the group had ended

@@ -3,13 +3,14 @@
 import atexit
 import os
 
-from graphlife.core import capture, owner
-from graphlife.resources import disbanding, groups, registrations, teardown
+from graphlife import _shutdown
+from graphlife.core import capture, scope
+from graphlife.nccl import groups, registrations, teardown
 
 
 def register() -> None:
     capture.followers.append(groups.follow)
-    owner.while_open.append(registrations.watching)
-    groups.observers.append(lambda use: disbanding.put_first(use.entry, use.groups))
+    scope.while_open.append(registrations.watching)
+    groups.observers.append(lambda use: _shutdown.release_before_destroy(use.entry, use.groups))
     groups.observers.append(registrations.note)
-    atexit.register(teardown.at_exit, os.getpid())
+    atexit.register(_shutdown.at_exit, os.getpid())

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import attrs
 import torch
 
-from graphlife.audit.cuda_needs import Needs, PageMap
 from graphlife.core import events
-from graphlife.core.auditing import Finding
 from graphlife.core.deadline import Deadline
-from graphlife.core.owner import Owner, State
+from graphlife.core.findings import Finding
+from graphlife.core.scope import Scope, State
 from graphlife.devices.cuda.allocator import Block
 from graphlife.devices.cuda.pages import Contents, contents_of, words_of
+from graphlife.sleep.pausable import PageMap, PausableMemory
 
 
 class _Loss(NamedTuple):
@@ -26,15 +26,15 @@ class _Losses:
     told: set[Block] = attrs.Factory(set)
 
 
-_losses: weakref.WeakKeyDictionary[Owner, _Losses] = weakref.WeakKeyDictionary()
+_losses: weakref.WeakKeyDictionary[Scope, _Losses] = weakref.WeakKeyDictionary()
 
 
-class Keepsake:
+class PoolBackup:
     """Weights and caches are too large to copy, and a program often means to replace them."""
 
-    def __init__(self, needs: list[Needs], then: PageMap) -> None:
+    def __init__(self, needs: list[PausableMemory], then: PageMap) -> None:
         self._then = then
-        self._users: dict[Block, list[tuple[Needs, int]]] = {}
+        self._users: dict[Block, list[tuple[PausableMemory, int]]] = {}
         self._lost: dict[Block, Contents] = {}
         pools = {each.graph._pool for each in needs}
         for each in needs:
@@ -66,26 +66,26 @@ class Keepsake:
             torch.cuda.current_stream(device).synchronize()  # graphs may replay on any stream
 
     def report(self) -> None:
-        by_owner: dict[Owner, dict[Block, _Loss]] = {}
+        by_scope: dict[Scope, dict[Block, _Loss]] = {}
         for block, left in self._lost.items():
             for each, address in reversed(self._users[block]):
                 if each.is_live and each.owner.reports_losses:
-                    by_owner.setdefault(each.owner, {})[block] = _loss(each, address, block, left)
-        for owner, lost in by_owner.items():
-            _log(owner, lost)
+                    by_scope.setdefault(each.owner, {})[block] = _loss(each, address, block, left)
+        for scope, lost in by_scope.items():
+            _log(scope, lost)
 
 
-def losses(owner: Owner) -> list[Finding]:
+def losses(scope: Scope) -> list[Finding]:
     """The losses that nothing has been written over."""
-    if owner.state is State.SUSPENDED or not (known := _losses.get(owner)):
+    if scope.state is State.SUSPENDED or not (known := _losses.get(scope)):
         return []
-    if known.unwritten and not owner.device.is_capturing():
-        owner.device.synchronize(Deadline(owner.timeout))
+    if known.unwritten and not scope.device.is_capturing():
+        scope.device.synchronize(Deadline(scope.timeout))
         now = PageMap()
         there = [b for b in known.unwritten if _is_there(b, now) and now.allocation(b.address)]
         kept = {b for b, found in contents_of(there).items() if found == known.unwritten[b].left}
         known.unwritten = {b: loss for b, loss in known.unwritten.items() if b in kept}
-    live = {label for label, (_, entry) in owner.graphs.items() if entry.is_live}
+    live = {label for label, (_, entry) in scope.graphs.items() if entry.is_live}
     return [loss.finding for loss in known.unwritten.values() if loss.finding.graph in live]
 
 
@@ -93,27 +93,27 @@ def _is_there(block: Block, now: PageMap) -> bool:
     return now.blocks.at(block.address) == block
 
 
-def _loss(needs: Needs, address: int, block: Block, left: Contents) -> _Loss:
+def _loss(needs: PausableMemory, address: int, block: Block, left: Contents) -> _Loss:
     buffer = needs.describe(address)
     fate = "lost its contents in a pause" if left.is_blank else "changed while it was suspended"
     message = (
         f"{needs} points at {buffer}, which {fate}. Write it before the next replay, or have the "
         "memory saver back it up."
     )
-    names = needs.owner.name, needs.graph.label
+    names = needs.scope.name, needs.graph.label
     return _Loss(
         Finding("lost", *names, None, buffer, block.requested, left.is_blank, message), left
     )
 
 
-def _log(owner: Owner, lost: dict[Block, _Loss]) -> None:
+def _log(scope: Scope, lost: dict[Block, _Loss]) -> None:
     """A cache is dropped in every sleep, so a buffer is worth only one warning."""
-    known = _losses.setdefault(owner, _Losses())
+    known = _losses.setdefault(scope, _Losses())
     known.unwritten |= lost
     new = [loss.finding for block, loss in lost.items() if block not in known.told]
     known.told.update(lost)
     nbytes = sum(block.requested for block in lost)
-    fields = {"session": owner.name, "buffers": len(lost), "nbytes": nbytes}
+    fields = {"session": scope.name, "buffers": len(lost), "nbytes": nbytes}
     if new:
         more = f" verify() lists {len(new) - 1} more." if len(new) > 1 else ""
         events.warning("memory.lost", new[0].message + more, **fields)

@@ -6,27 +6,27 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from graphlife.audit import footprint
+from graphlife.audit import references
 from graphlife.core.capture import Capture
 from graphlife.core.errors import StaleGraph
 from graphlife.core.graph import Graph
 from graphlife.core.ledger import Entry
-from graphlife.core.owner import State
-from graphlife.devices.patches import Method, Patches
+from graphlife.core.patches import Method, Patches
+from graphlife.core.scope import State
 
 if TYPE_CHECKING:
-    from graphlife.audit.cuda_needs import Needs, PageMap
+    from graphlife.sleep.pausable import PageMap, PausableMemory
 
 _graphs: dict[Graph, Entry] = {}
-_wary: dict[Graph, tuple["Needs", contextlib.ExitStack]] = {}
+_wary: dict[Graph, tuple["PausableMemory", contextlib.ExitStack]] = {}
 
 
 @contextlib.contextmanager
 def follow(capture: Capture) -> Iterator[None]:
     yield
-    owner, graph, entry = capture.owner, capture.graph, capture.entry
+    scope, graph, entry = capture.scope, capture.graph, capture.entry
     saver = getattr(sys.modules.get("torch_memory_saver"), "TorchMemorySaver", None)
-    if saver and entry and owner.device.name.type == "cuda" and not owner.is_watch:
+    if saver and entry and scope.device.name.type == "cuda" and not scope.is_watch:
         unpatch = _patches_of(saver).apply()
         _graphs[graph] = entry
         entry.on_close += (lambda: _graphs.pop(graph), lambda: _wary.pop(graph, None), unpatch)
@@ -39,15 +39,15 @@ def _patches_of(saver: type) -> Patches:
 
 def _pause(original: Method, *args: Any, **kwargs: Any) -> Any:
     awake = [
-        (entry.owner, graph)
+        (entry.scope, graph)
         for graph, entry in _graphs.copy().items()
-        if entry.owner and entry.owner.state is not State.SUSPENDED and graph not in _wary
+        if entry.scope and entry.scope.state is not State.SUSPENDED and graph not in _wary
     ]
     if not awake:
         return original(*args, **kwargs)
-    from graphlife.audit.cuda_needs import needs_of
+    from graphlife.sleep.pausable import pausable_memory_of
 
-    needs = needs_of(awake, _page_map())
+    needs = pausable_memory_of(awake, _page_map())
     try:
         return original(*args, **kwargs)
     finally:
@@ -67,11 +67,11 @@ def _resume(original: Method, *args: Any, **kwargs: Any) -> Any:
                 needs.footprint.pauses.discard(needs)
             if not needs.staleness(now):
                 _wary.pop(needs.graph)[1].close()
-        footprint.examine(needs.footprint for needs in awake if needs.footprint is not None)
+        references.examine(needs.footprint for needs in awake if needs.footprint is not None)
     return result
 
 
-def _refuse_replays(needs: "Needs") -> None:
+def _refuse_replays(needs: "PausableMemory") -> None:
     def check() -> None:
         now = _page_map()
         if absence := needs.absence(now):
@@ -87,6 +87,6 @@ def _refuse_replays(needs: "Needs") -> None:
 
 
 def _page_map() -> "PageMap":
-    from graphlife.audit.cuda_needs import PageMap  # only CUDA needs NVIDIA's packages
+    from graphlife.sleep.pausable import PageMap  # only CUDA needs NVIDIA's packages
 
     return PageMap()

@@ -5,17 +5,17 @@ from collections.abc import Iterable
 
 import attrs
 
-from graphlife.audit import footprint
-from graphlife.audit.footprint import Footprint
-from graphlife.audit.targets import Moment, Target
+from graphlife.audit import references
+from graphlife.audit.buffers import BufferRef, CheckCache
+from graphlife.audit.references import GraphReferences
 from graphlife.core.graph import Graph
-from graphlife.core.owner import Owner
+from graphlife.core.scope import Scope
 from graphlife.devices.cuda import pages
 from graphlife.devices.cuda.allocator import Block, Blocks
 from graphlife.devices.cuda.memory import Allocation, allocations
 from graphlife.devices.cuda.pages import Kind
-from graphlife.resources import groups, nccl_variable, registrations
-from graphlife.resources.nccl_variable import GRAPH_REGISTER
+from graphlife.nccl import groups, registrations, variables
+from graphlife.nccl.variables import GRAPH_REGISTER
 
 
 class PageMap:
@@ -63,7 +63,7 @@ class PageMap:
 
 
 @attrs.frozen(eq=False)
-class Needs:
+class PausableMemory:
     """The movable memory of one graph.
 
     Attributes:
@@ -72,24 +72,26 @@ class Needs:
         registered: The addresses whose pages NCCL relies on, each with the cause and its remedy.
     """
 
-    owner: Owner
+    scope: Scope
     graph: Graph
-    footprint: Footprint | None
+    footprint: GraphReferences | None
     then: PageMap
-    buffers: dict[int, Target | None]
+    buffers: dict[int, BufferRef | None]
     registered: dict[int, str]
 
     def __str__(self) -> str:
-        return f"graph {self.graph.label!r} of {self.owner.name!r}"
+        return f"graph {self.graph.label!r} of {self.scope.name!r}"
 
     @property
     def is_live(self) -> bool:
-        graph, entry = self.owner.graphs.get(self.graph.label, (None, None))
+        graph, entry = self.scope.graphs.get(self.graph.label, (None, None))
         return graph is self.graph and entry is not None and entry.is_live
 
     def describe(self, address: int) -> str:
         target = self.buffers.get(address)
-        return target.describe(Moment(is_brief=True)) if target else f"its pool, at {address:#x}"
+        return (
+            target.describe(CheckCache(is_brief=True)) if target else f"its pool, at {address:#x}"
+        )
 
     def hazard(self) -> str | None:
         """Why a pause would ruin the graph."""
@@ -120,9 +122,11 @@ class Needs:
         return None
 
 
-def needs_of(graphs: Iterable[tuple[Owner, Graph]], then: PageMap) -> list[Needs]:
-    footprints = {each.graph: each for each in footprint.live()}
-    return [_needs(owner, graph, footprints.get(graph), then) for owner, graph in graphs]
+def pausable_memory_of(
+    graphs: Iterable[tuple[Scope, Graph]], then: PageMap
+) -> list[PausableMemory]:
+    footprints = {each.graph: each for each in references.live()}
+    return [_needs(scope, graph, footprints.get(graph), then) for scope, graph in graphs]
 
 
 def _registered_at_capture(variables: Iterable[str]) -> str:
@@ -133,9 +137,11 @@ def _registered_at_capture(variables: Iterable[str]) -> str:
     )
 
 
-def _needs(owner: Owner, graph: Graph, traced: Footprint | None, then: PageMap) -> Needs:
+def _needs(
+    scope: Scope, graph: Graph, traced: GraphReferences | None, then: PageMap
+) -> PausableMemory:
     pool = then.of_pool(graph._pool)
-    buffers: dict[int, Target | None] = dict.fromkeys(pool)
+    buffers: dict[int, BufferRef | None] = dict.fromkeys(pool)
     if traced is not None:
         targets = {target.address: target for target in traced.uses if target.nbytes}
         buffers |= {address: targets[address] for address in then.movable(sorted(targets))}
@@ -144,7 +150,7 @@ def _needs(owner: Owner, graph: Graph, traced: Footprint | None, then: PageMap) 
     registered: dict[int, str] = {}
     if (use := groups.use_of(graph)) is None:
         # Unread, it may have NCCL's kernels from a communicator that torch does not know.
-        if traced is None and len(owner.ranks) > 1 and nccl_variable.in_force(GRAPH_REGISTER).is_on:
+        if traced is None and len(scope.ranks) > 1 and variables.in_force(GRAPH_REGISTER).is_on:
             registered = dict.fromkeys(pool, _registered_at_capture([GRAPH_REGISTER]))
     elif use.registered_by:
         passed = filter(None, map(then.blocks.at, sorted(use.words or ())))
@@ -154,4 +160,4 @@ def _needs(owner: Owner, graph: Graph, traced: Footprint | None, then: PageMap) 
         if use in registration.users:
             cause = f"It captured {registration}. Allocate that pool outside the memory saver"
             registered |= dict.fromkeys(then.of_pool(registration.pool.id), cause)
-    return Needs(owner, graph, traced, then, buffers, registered)
+    return PausableMemory(scope, graph, traced, then, buffers, registered)

@@ -2,26 +2,26 @@
 
 from collections.abc import Sequence
 
-from graphlife.audit import footprint
-from graphlife.audit.cuda_contents import Keepsake
-from graphlife.audit.cuda_needs import PageMap, needs_of
+from graphlife.audit import references
+from graphlife.core.consensus.manifest import Item
 from graphlife.core.errors import StaleGraph, UsageError
-from graphlife.core.manifest import Item
-from graphlife.core.owner import Owner
+from graphlife.core.scope import Scope
 from graphlife.devices.cuda.pages import Kind
-from graphlife.resources import registrations
+from graphlife.nccl import registrations
+from graphlife.sleep.backup import PoolBackup
+from graphlife.sleep.pausable import PageMap, pausable_memory_of
 
 
-class Slumber:
-    """A `graphlife.core.auditing.Slumber`."""
+class SleepState:
+    """A `graphlife.core.hooks.SleepState`."""
 
-    def __init__(self, owners: Sequence[Owner]) -> None:
-        self._name = owners[0].name
+    def __init__(self, scopes: Sequence[Scope]) -> None:
+        self._name = scopes[0].name
         then = self._then = PageMap()
-        graphs = ((o, graph) for o in owners for graph, entry in o.graphs.values() if entry.is_live)
-        self._needs = needs_of(graphs, then)
+        graphs = ((o, graph) for o in scopes for graph, entry in o.graphs.values() if entry.is_live)
+        self._needs = pausable_memory_of(graphs, then)
         self._pools = {
-            r: then.of_pool(r.pool.id) for r in registrations.live() if r.owner in owners
+            r: then.of_pool(r.pool.id) for r in registrations.live() if r.scope in scopes
         }
         self._moving = {
             registration
@@ -37,7 +37,7 @@ class Slumber:
         )
         if hazard := next(filter(None, hazards), None):
             raise UsageError(f"cannot suspend {self._name!r}: {hazard}")
-        self._keepsake = Keepsake(self._needs, then)
+        self._keepsake = PoolBackup(self._needs, then)
 
     def begin(self) -> None:
         for each in self._needs:
@@ -62,7 +62,7 @@ class Slumber:
             raise StaleGraph(f"{lead}: {staleness}")
         self._keepsake.restore(now)
         symmetric = (registration for registration in self._to_redo() if registration.is_symmetric)
-        return [Item(f"a symmetric registration in {r.owner.name!r}", r.ranks) for r in symmetric]
+        return [Item(f"a symmetric registration in {r.scope.name!r}", r.ranks) for r in symmetric]
 
     def register(self) -> None:
         for registration in self._to_redo():
@@ -74,7 +74,7 @@ class Slumber:
         for each in traced:
             each.pauses.discard(self)
         self._keepsake.report()
-        footprint.examine(traced)
+        references.examine(traced)
 
     def _to_redo(self) -> list[registrations.Registration]:
         """In the order in which they were made, which is the same on every rank."""

@@ -7,13 +7,13 @@ from typing import NamedTuple, NoReturn
 
 import attrs
 
-from graphlife.core import auditing, events, faults, interrupts
+from graphlife.core import events, faults, hooks, interrupts
+from graphlife.core.consensus.manifest import Item
+from graphlife.core.consensus.sequence import Abort
 from graphlife.core.deadline import GRACE, Deadline
 from graphlife.core.errors import CaptureAborted, StaleGraph, UsageError, summarize
-from graphlife.core.manifest import Item
-from graphlife.core.owner import Owner, State
-from graphlife.core.rounds import Abort
-from graphlife.core.transaction import linger, patience_of
+from graphlife.core.scope import Scope, State
+from graphlife.core.transaction import peer_timeout, wait_for_readers
 
 
 class _Change(NamedTuple):
@@ -32,46 +32,46 @@ _REGISTER = _RESUME._replace(purpose="the end of the resumption", starts_call=Fa
 class Suspension:
     """What one ``suspend()`` did. Closing ``barred`` lets the graphs replay again."""
 
-    owners: list[Owner]
-    slumber: auditing.Slumber
+    scopes: list[Scope]
+    slumber: hooks.SleepState
     barred: contextlib.ExitStack
 
 
-def suspend(*owners: Owner) -> None:
+def suspend(*scopes: Scope) -> None:
     """All or none of them, by one vote. They must have the same ranks."""
-    for owner in owners:
-        _require_committed(owner, _SUSPEND)
+    for scope in scopes:
+        _require_committed(scope, _SUSPEND)
     with contextlib.ExitStack() as undo:
-        with _deciding(owners, _SUSPEND):
-            prepared = [_prepare(owner, undo) for owner in owners]
+        with _deciding(scopes, _SUSPEND):
+            prepared = [_prepare(scope, undo) for scope in scopes]
         undo.pop_all()
     for new in filter(None, prepared):
-        new.owners[0].suspension = new
-        _move(new.owners, State.COMMITTED, State.SUSPENDED, "session.suspended")
-    for suspension in _suspensions(owners):
+        new.scopes[0].suspension = new
+        _move(new.scopes, State.COMMITTED, State.SUSPENDED, "session.suspended")
+    for suspension in _suspensions(scopes):
         suspension.slumber.begin()
 
 
-def resume(*owners: Owner) -> None:
+def resume(*scopes: Scope) -> None:
     """All or none of them, as for `suspend`."""
-    for owner in owners:
-        _require_committed(owner, _RESUME)
-        if owner.parent is not None and owner.parent.state is State.SUSPENDED:
+    for scope in scopes:
+        _require_committed(scope, _RESUME)
+        if scope.parent is not None and scope.parent.state is State.SUSPENDED:
             raise UsageError(
-                f"cannot resume {owner.name!r} while {owner.parent.name!r} around it is "
+                f"cannot resume {scope.name!r} while {scope.parent.name!r} around it is "
                 "suspended. Resume that."
             )
-    suspensions = _suspensions(owners)  # with none, this rank still votes: a subgroup may have some
-    with _deciding(owners, _RESUME) as manifest:
-        for owner in owners:
+    suspensions = _suspensions(scopes)  # with none, this rank still votes: a subgroup may have some
+    with _deciding(scopes, _RESUME) as manifest:
+        for scope in scopes:
             faults.reach("resume")
-            _wait_for_devices(owner)
+            _wait_for_devices(scope)
         for suspension in suspensions:
             manifest += suspension.slumber.restore()
     with contextlib.ExitStack() as undo:
         # Registering can be collective, so no rank starts before all are awake, and after a
         # failure all start from nothing.
-        with _deciding(owners, _REGISTER):
+        with _deciding(scopes, _REGISTER):
             faults.reach("resume.register")
             for suspension in suspensions:
                 undo.callback(suspension.slumber.begin)
@@ -79,65 +79,65 @@ def resume(*owners: Owner) -> None:
         undo.pop_all()
     for suspension in suspensions:
         suspension.barred.close()
-        suspension.owners[0].suspension = None
-        _move(suspension.owners, State.SUSPENDED, State.COMMITTED, "session.resumed")
+        suspension.scopes[0].suspension = None
+        _move(suspension.scopes, State.SUSPENDED, State.COMMITTED, "session.resumed")
     with contextlib.ExitStack() as ends:  # each runs, even if another raises
         for suspension in reversed(suspensions):
             ends.callback(suspension.slumber.end)
 
 
-def _prepare(owner: Owner, undo: contextlib.ExitStack) -> Suspension | None:
+def _prepare(scope: Scope, undo: contextlib.ExitStack) -> Suspension | None:
     faults.reach("suspend")
-    awake = [inner for inner in owner.tree() if inner.state is State.COMMITTED]
+    awake = [inner for inner in scope.tree() if inner.state is State.COMMITTED]
     barred = undo.enter_context(contextlib.ExitStack())
     for inner in awake:
         for label, (graph, _) in inner.graphs.items():
-            refuse = functools.partial(_refuse_replay, label, inner.name, owner.name)
+            refuse = functools.partial(_refuse_replay, label, inner.name, scope.name)
             barred.enter_context(graph._checking(refuse))
-    _wait_for_devices(owner)
-    return Suspension(awake, auditing.auditor.slumber(awake), barred) if awake else None
+    _wait_for_devices(scope)
+    return Suspension(awake, hooks.auditor.slumber(awake), barred) if awake else None
 
 
-def _require_committed(owner: Owner, change: _Change) -> None:
-    action = f"cannot {change.verb} {owner.name!r}"
-    if owner.root.state is State.OPEN:
-        raise UsageError(f"{action} while {owner.root.name!r} is open. Leave its with block first.")
-    if owner.state not in (State.COMMITTED, State.SUSPENDED):
-        raise UsageError(f"{action}: it is {owner.state}. Use a committed CaptureSession.")
-    owner.require_no_capture(f"{change.verb}()")
+def _require_committed(scope: Scope, change: _Change) -> None:
+    action = f"cannot {change.verb} {scope.name!r}"
+    if scope.root.state is State.OPEN:
+        raise UsageError(f"{action} while {scope.root.name!r} is open. Leave its with block first.")
+    if scope.state not in (State.COMMITTED, State.SUSPENDED):
+        raise UsageError(f"{action}: it is {scope.state}. Use a committed CaptureSession.")
+    scope.require_no_capture(f"{change.verb}()")
 
 
 @contextlib.contextmanager
-def _deciding(owners: Sequence[Owner], change: _Change) -> Iterator[list[Item]]:
+def _deciding(scopes: Sequence[Scope], change: _Change) -> Iterator[list[Item]]:
     """Vote on whether the block went well. Unlike a commit's, a failure here ends nothing."""
-    owner = owners[0]
-    lead = f"{owner.name!r} {change.otherwise}"
-    manifest = [Item(f"CaptureSession {each.name!r}", owner.ranks) for each in owners]
+    scope = scopes[0]
+    lead = f"{scope.name!r} {change.otherwise}"
+    manifest = [Item(f"CaptureSession {each.name!r}", scope.ranks) for each in scopes]
     try:
         try:
             yield manifest
             if (interrupt := interrupts.take()) is not None:
                 raise interrupt
         except BaseException as error:
-            fields = {"session": owner.name, "purpose": change.purpose, "error": summarize(error)}
+            fields = {"session": scope.name, "purpose": change.purpose, "error": summarize(error)}
             events.error("sleep.failed", f"{lead}: {summarize(error)}", **fields)
-            _refuse(owner, change, error)
+            _refuse(scope, change, error)
             raise
-        if (abort := _assent(owner, change, manifest)) is not None:
+        if (abort := _assent(scope, change, manifest)) is not None:
             raise CaptureAborted(f"{lead}: {abort.reason}", abort.rank)
     finally:
-        linger(owner, Deadline(patience_of(owner)))
+        wait_for_readers(scope, Deadline(peer_timeout(scope)))
 
 
-def _assent(owner: Owner, change: _Change, manifest: list[Item]) -> Abort | None:
+def _assent(scope: Scope, change: _Change, manifest: list[Item]) -> Abort | None:
     """A round that was given up without this rank may be that of a call it never made.
 
     To answer with it would leave this rank one call behind its peers for good, so it goes on to the
     next. If nobody comes there, it cannot tell whether they have died or it was late.
     """
-    rank, deadline, has_missed = owner.rounds.team.rank, Deadline(owner.timeout), False
-    vote = (owner.path, change.purpose, None, manifest, deadline)
-    while isinstance(outcome := owner.rounds.agree(*vote), Abort):
+    rank, deadline, has_missed = scope.sequence.store_group.rank, Deadline(scope.timeout), False
+    vote = (scope.path, change.purpose, None, manifest, deadline)
+    while isinstance(outcome := scope.sequence.agree(*vote), Abort):
         can_wait = change.starts_call and deadline.remaining and interrupts.held_since() is None
         if rank in outcome.absent and can_wait:
             has_missed = True
@@ -149,34 +149,34 @@ def _assent(owner: Owner, change: _Change, manifest: list[Item]) -> Abort | None
     return None
 
 
-def _refuse(owner: Owner, change: _Change, error: BaseException) -> None:
+def _refuse(scope: Scope, change: _Change, error: BaseException) -> None:
     """It too passes over such rounds, but leaves no veto behind for a call that is yet to come."""
-    rounds, rank = owner.rounds, owner.rounds.team.rank
-    refusal = Abort(owner.path, rank, f"rank {rank} failed with {summarize(error)}")
-    deadline = Deadline(owner.timeout if isinstance(error, Exception) else GRACE)
-    while rank in (late := rounds.veto(refusal).absent) and change.starts_call:
-        if not rounds.await_any({*rounds.ranks} - {*late}, deadline):
+    sequence, rank = scope.sequence, scope.sequence.store_group.rank
+    refusal = Abort(scope.path, rank, f"rank {rank} failed with {summarize(error)}")
+    deadline = Deadline(scope.timeout if isinstance(error, Exception) else GRACE)
+    while rank in (late := sequence.veto(refusal).absent) and change.starts_call:
+        if not sequence.await_any({*sequence.ranks} - {*late}, deadline):
             return
 
 
-def _wait_for_devices(owner: Owner) -> None:
-    for outermost in {inner.device: inner for inner in reversed(list(owner.tree()))}.values():
+def _wait_for_devices(scope: Scope) -> None:
+    for outermost in {inner.device: inner for inner in reversed(list(scope.tree()))}.values():
         outermost.wait_for_device()
 
 
-def _suspensions(owners: Sequence[Owner]) -> list[Suspension]:
-    return [inner.suspension for owner in owners for inner in owner.tree() if inner.suspension]
+def _suspensions(scopes: Sequence[Scope]) -> list[Suspension]:
+    return [inner.suspension for scope in scopes for inner in scope.tree() if inner.suspension]
 
 
-def _move(owners: list[Owner], old: State, new: State, event: str) -> None:
-    for owner in owners:
-        if owner.state is old:  # a nested one may have been closed meanwhile
-            owner.state = new
-            events.info(event, session=owner.name)
+def _move(scopes: list[Scope], old: State, new: State, event: str) -> None:
+    for scope in scopes:
+        if scope.state is old:  # a nested one may have been closed meanwhile
+            scope.state = new
+            events.info(event, session=scope.name)
 
 
-def _refuse_replay(label: str, owner: str, suspended: str) -> NoReturn:
+def _refuse_replay(label: str, scope: str, suspended: str) -> NoReturn:
     raise StaleGraph(
-        f"graph {label!r} of {owner!r} cannot replay: it is suspended. Resume its memory, then "
+        f"graph {label!r} of {scope!r} cannot replay: it is suspended. Resume its memory, then "
         f"call resume() of {suspended!r} on every rank."
     )

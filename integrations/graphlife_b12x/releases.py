@@ -10,7 +10,7 @@ import attrs
 import torch
 
 from graphlife import GraphlifeError
-from graphlife.adapters import Seam
+from graphlife.engine import Seam
 
 TESTED = ("1.1.0", "1.5.1")
 TESTED_COPIES = ("of FlashInfer 0.7.8",)

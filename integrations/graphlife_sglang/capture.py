@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from graphlife import CaptureAborted, current_session
-from graphlife.adapters import Hook, label, naming
+from graphlife.engine import Hook, label, naming
 from graphlife_sglang.rank import Rank, logger, once_started
 
 _MODES = ("full", "breakable", "piecewise")

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphlife.adapters import Hook, base_of
-from graphlife.adapters.features import ALL_REDUCE
+from graphlife.engine import Hook, base_of
+from graphlife.engine.features import ALL_REDUCE
 from graphlife_sglang.rank import Rank, once_started, parallel_state
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from graphlife.adapters import Hook
+from graphlife.engine import Hook
 from graphlife_sglang import rank
 from graphlife_sglang.rank import Rank, once_started
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from graphlife import GraphlifeError
-from graphlife.adapters import Hook, Seam, Settings, Survey, is_nvidia, survey
-from graphlife.adapters.features import CAPTURE, SLEEP
-from graphlife.adapters.saver import SAVER_REMEDY, saver_trouble
+from graphlife.engine import Hook, Seam, Settings, Survey, is_nvidia, survey
+from graphlife.engine.features import CAPTURE, SLEEP
+from graphlife.engine.saver import SAVER_REMEDY, saver_trouble
 from graphlife.nccl import configure_graph_registration
 from graphlife_sglang import capture, dispatch, lifecycle, rank, recapture, releases
 

@@ -10,7 +10,7 @@ import attrs
 import torch
 
 from graphlife import CaptureSession
-from graphlife.adapters import Dispatch, Engine, Hook, Natives, Settings, Survey
+from graphlife.engine import Dispatch, Engine, Hook, Natives, Settings, Survey
 from graphlife_sglang import releases
 
 logger = logging.getLogger("sglang.graphlife")

@@ -4,7 +4,7 @@ import gc
 from typing import Any
 
 from graphlife import CaptureSession, current_session
-from graphlife.adapters import Hook
+from graphlife.engine import Hook
 from graphlife_sglang import releases
 from graphlife_sglang.capture import transaction
 from graphlife_sglang.rank import Rank, logger, once_started

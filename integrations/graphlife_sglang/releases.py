@@ -6,8 +6,8 @@ import importlib
 import importlib.metadata
 from typing import Any
 
-from graphlife.adapters import Seam
-from graphlife.adapters.features import (
+from graphlife.engine import Seam
+from graphlife.engine.features import (
     ALL_REDUCE,
     CAPTURE,
     CUSTOM_ALL_REDUCE,

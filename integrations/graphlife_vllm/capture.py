@@ -4,7 +4,7 @@ import contextlib
 import functools
 from typing import Any
 
-from graphlife.adapters import Hook, label, naming
+from graphlife.engine import Hook, label, naming
 from graphlife_vllm import releases
 from graphlife_vllm.rank import Rank, its_own, latest, parallel_state
 

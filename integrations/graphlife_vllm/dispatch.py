@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from graphlife.adapters import Hook, base_of
-from graphlife.adapters.features import ALL_REDUCE, DCP
+from graphlife.engine import Hook, base_of
+from graphlife.engine.features import ALL_REDUCE, DCP
 from graphlife_vllm import releases
 from graphlife_vllm.rank import Rank, latest, parallel_state
 

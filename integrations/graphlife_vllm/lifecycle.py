@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from graphlife.adapters import Hook
-from graphlife.adapters.rescue import LAST_WAIT
+from graphlife.engine import Hook
+from graphlife.engine.rescue import LAST_WAIT
 from graphlife_vllm import dispatch, rank, releases
 from graphlife_vllm.rank import Rank, its_own
 

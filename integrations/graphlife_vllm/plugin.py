@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import graphlife
-from graphlife.adapters import Seam, Settings, Survey, is_nvidia, survey
-from graphlife.adapters.features import CAPTURE
+from graphlife.engine import Seam, Settings, Survey, is_nvidia, survey
+from graphlife.engine.features import CAPTURE
 from graphlife_vllm import capture, dispatch, lifecycle, rank, releases
 
 HOOKS = capture.HOOKS | lifecycle.HOOKS | dispatch.HOOKS

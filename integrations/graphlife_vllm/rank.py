@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from graphlife.adapters import Dispatch, Engine, Hook, Natives, Settings, Survey
+from graphlife.engine import Dispatch, Engine, Hook, Natives, Settings, Survey
 from graphlife_vllm import releases
 
 logger = logging.getLogger("vllm.graphlife")  # which vLLM's handlers print

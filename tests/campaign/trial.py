@@ -21,10 +21,10 @@ import graphlife
 from campaign.scenarios import SCENARIOS, Planned, Runner
 from graphlife.comm.backend import load_kernels
 from graphlife.core import events, faults, ledger
+from graphlife.core.consensus.store_group import store_group_of
 from graphlife.core.deadline import Deadline
-from graphlife.core.device import resolve
-from graphlife.core.team import team_of
 from graphlife.devices.cpu.memory import NAME
+from graphlife.devices.selection import resolve
 from graphlife.testing import InjectedFault, inject, run_ranks
 
 RANKS = 3
@@ -91,7 +91,7 @@ def _launch(device, body, **options):
     def main(me):
         logging.getLogger("graphlife").disabled = True
         gc.freeze()  # so that a collection takes no time from a deadline
-        load_kernels("all_reduce", me.device, team_of(me.group, "the campaign"), 1)
+        load_kernels("all_reduce", me.device, store_group_of(me.group, "the campaign"), 1)
         warm = torch.ones(64, device=me.device)
         with graphlife.CaptureSession("warm", group=me.group, device=me.device) as first:
             dist.all_reduce(warm)

@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 
 from campaign.trial import TIMEOUTS
+from graphlife.core.consensus.store_group import STORE_TIMEOUT
 from graphlife.core.deadline import GRACE
-from graphlife.core.team import STORE_PATIENCE
 
 SLACK = 1.5
 """Less than any timeout here, so a wait that runs twice is noticed."""
@@ -88,7 +88,7 @@ def _splits(fault, logs):
 
 def _overruns(fault, device, logs):
     is_silent = fault.kind in ("freeze", "thaw")
-    limit = TIMEOUTS[device] + SLACK + (STORE_PATIENCE + GRACE if is_silent else 0)
+    limit = TIMEOUTS[device] + SLACK + (STORE_TIMEOUT + GRACE if is_silent else 0)
     if (longest := longest_wait(fault, logs)) > limit:
         yield f"a wait took {longest:.1f} s"
     if (longest := longest_call(fault, logs)) > 2 * limit:

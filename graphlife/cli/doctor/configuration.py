@@ -6,13 +6,13 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from graphlife.adapters import Settings
-from graphlife.adapters.saver import SAVER_REMEDY, saver_trouble
 from graphlife.cli.doctor.check import Check, failed, ok, warning
-from graphlife.core.auditing import default_mode
 from graphlife.core.errors import UsageError
 from graphlife.core.events import STANDARD_ERROR
-from graphlife.resources import nccl_policy
+from graphlife.core.settings import default_mode
+from graphlife.engine import Settings
+from graphlife.engine.saver import SAVER_REMEDY, saver_trouble
+from graphlife.nccl import policy
 
 _ALLOCATOR = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"
 _NO_CACHE = "PYTORCH_NO_CUDA_MEMORY_CACHING"
@@ -38,7 +38,7 @@ def allocator() -> Iterator[Check]:
 
 def registration() -> Iterator[Check]:
     for is_pausable in (False, True):
-        decision, remedy = nccl_policy.preview(pausable_pool=is_pausable)
+        decision, remedy = policy.preview(pausable_pool=is_pausable)
         case = f"with{'' if is_pausable else 'out'} a pausable graph pool"
         text = f"{'on' if decision.enabled else 'off'} {case}: {decision.reason}"
         yield warning(text, f"{remedy}.") if remedy else ok(text)

@@ -11,9 +11,9 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-from graphlife.adapters.seams import is_tested
 from graphlife.cli.doctor.check import Check, failed, ok, warning
 from graphlife.core.versions import release_of
+from graphlife.engine.seams import is_tested
 
 _ENGINES = {"vllm": "vLLM", "sglang": "SGLang", "b12x": "b12x"}
 _PLUGINS = {

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import torch
 
+from graphlife._session import CaptureSession
 from graphlife.cli.doctor.check import Check, failed, ok, warning
 from graphlife.comm import calibration
 from graphlife.comm.all_reduce import OneShotAllReduce
 from graphlife.core.errors import CaptureAborted
 from graphlife.core.ledger import live_resources
-from graphlife.core.session import CaptureSession
 from graphlife.testing import InjectedFault, Rank, RanksFailed, inject, run_ranks
 
 _PATIENCE = 120

@@ -14,12 +14,13 @@ from typing import Any, Self
 
 import attrs
 
-from graphlife.core import events, interrupts, manifest
-from graphlife.core.ballot import Ballot, Json
+from graphlife.core import events, interrupts
+from graphlife.core.consensus import manifest
+from graphlife.core.consensus.manifest import Item, Ranks
+from graphlife.core.consensus.store_group import STORE_TIMEOUT, StoreGroup
+from graphlife.core.consensus.store_vote import Json, StoreVote
 from graphlife.core.deadline import Deadline
 from graphlife.core.errors import summarize
-from graphlife.core.manifest import Item, Ranks
-from graphlife.core.team import STORE_PATIENCE, Team
 
 Path = tuple[str, ...]
 
@@ -52,21 +53,23 @@ class StoreLost(Abort):
     """This rank could not learn the outcome, so its peers may have read another."""
 
 
-class Rounds:
-    def __init__(self, team: Team, ranks: Ranks, key: str, wider: Self | None = None) -> None:
-        self.team = team
+class VoteSequence:
+    def __init__(
+        self, store_group: StoreGroup, ranks: Ranks, key: str, wider: Self | None = None
+    ) -> None:
+        self.store_group = store_group
         self.ranks = ranks
         self._key = key
         self._wider = wider
         self._taken = 0
-        self._narrower: dict[Ranks, Rounds] = {}
+        self._narrower: dict[Ranks, VoteSequence] = {}
 
-    def among(self, ranks: Ranks) -> "Rounds":
+    def among(self, ranks: Ranks) -> "VoteSequence":
         """The rounds of a subgroup. They start afresh after each of ours, so they cannot drift."""
         if ranks == self.ranks:
             return self
         key = f"{self._key}/{self._taken}/{ranks}"
-        return self._narrower.setdefault(ranks, Rounds(self.team, ranks, key, self))
+        return self._narrower.setdefault(ranks, VoteSequence(self.store_group, ranks, key, self))
 
     def detach(self) -> None:
         """The transaction has committed, so nothing that the wider group decides undoes it."""
@@ -87,7 +90,7 @@ class Rounds:
         """
         ballot = self._next()
         if len(self.ranks) == 1:
-            return Agreed({self.team.rank: payload}, ballot.key)
+            return Agreed({self.store_group.rank: payload}, ballot.key)
         vote = {
             "path": path,
             "purpose": purpose,
@@ -105,23 +108,25 @@ class Rounds:
 
         def otherwise(missing: list[int]) -> Json:
             if ballot.trouble is not None:
-                reason = f"rank {self.team.rank} failed in {purpose} with {ballot.trouble}"
-                return Abort(path, self.team.rank, reason).as_outcome()
+                reason = f"rank {self.store_group.rank} failed in {purpose} with {ballot.trouble}"
+                return Abort(path, self.store_group.rank, reason).as_outcome()
             if (wider := self._wider_abort(path)) is None:
                 return self._impatience(path, purpose, missing, deadline).as_outcome()
-            if missing and {self.team.rank, *missing} <= {*wider.absent}:  # it only waited for them
+            if missing and {self.store_group.rank, *missing} <= {
+                *wider.absent
+            }:  # it only waited for them
                 reason = f"{name_ranks(missing)} had not reached {purpose} when {wider.reason}"
                 return Abort(wider.scope, _sole(missing), reason, missing).as_outcome()
             return wider.as_outcome()
 
         def tally(votes: dict[int, Json]) -> Json:
             # A voter that could not reach a stopped store has left without withdrawing its vote.
-            return otherwise([self.team.rank]) if _has_expired(votes) else _tally(votes)
+            return otherwise([self.store_group.rank]) if _has_expired(votes) else _tally(votes)
 
         try:
             outcome = ballot.vote(vote, tally, deadline, otherwise, lambda: self._is_moot(path))
             if "abort" not in outcome:
-                self.team.absent -= set(self.ranks)
+                self.store_group.absent -= set(self.ranks)
                 events.info("vote.decided", agreed=True, decider=outcome["decider"], **where)
                 return Agreed(dict(outcome.get("payloads", ())), ballot.key)
             abort = self._heard(outcome)
@@ -136,7 +141,7 @@ class Rounds:
 
     def veto(self, abort: Abort) -> Abort:
         """Tell the peers, without waiting for them. Returns the first abort for that scope."""
-        self.team.absent |= set(abort.absent) - {self.team.rank}
+        self.store_group.absent |= set(abort.absent) - {self.store_group.rank}
         if len(self.ranks) == 1:
             return abort
         try:
@@ -168,18 +173,18 @@ class Rounds:
             events.info("store.silent", error=summarize(error))
             return False
 
-    def _next(self) -> Ballot:
+    def _next(self) -> StoreVote:
         self._narrower.clear()
         self._taken += 1
         return self._ballot(self._taken)
 
-    def _ballot(self, number: int) -> Ballot:
+    def _ballot(self, number: int) -> StoreVote:
         key = f"{self._key}/{number}"
-        return Ballot(self.team, self.ranks, key, is_read_by_all=self._wider is None)
+        return StoreVote(self.store_group, self.ranks, key, is_read_by_all=self._wider is None)
 
     def _heard(self, outcome: Json) -> Abort:
         abort = Abort(**outcome["abort"])
-        self.team.absent |= set(abort.absent) - {self.team.rank}
+        self.store_group.absent |= set(abort.absent) - {self.store_group.rank}
         return abort
 
     def _wider_abort(self, path: Path) -> Abort | None:
@@ -189,7 +194,7 @@ class Rounds:
     def _is_moot(self, path: Path) -> bool:
         """Asked while this rank's vote stands, which a slow store is no reason to walk out on."""
         try:
-            return not self.team.has_failed and self._wider_abort(path) is not None
+            return not self.store_group.has_failed and self._wider_abort(path) is not None
         except RuntimeError as error:
             events.info("store.silent", error=summarize(error))
             return False
@@ -206,7 +211,9 @@ class Rounds:
 
     def _impatience(self, path: Path, purpose: str, missing: list[int], waited: Deadline) -> Abort:
         if interrupts.held_since() is not None:
-            return Abort(path, self.team.rank, f"rank {self.team.rank} was interrupted")
+            return Abort(
+                path, self.store_group.rank, f"rank {self.store_group.rank} was interrupted"
+            )
         late = (
             f"{name_ranks(missing)} did not reach"
             if missing
@@ -219,7 +226,7 @@ class Rounds:
         return Abort(path, _sole(missing), reason, missing)
 
     def _store_lost(self, path: Path, error: BaseException) -> Abort:
-        self.team.absent |= set(self.ranks) - {self.team.rank}
+        self.store_group.absent |= set(self.ranks) - {self.store_group.rank}
         reason = (
             f"the group's store does not answer ({summarize(error).splitlines()[0]}). "
             "See why its host, usually rank 0, stopped, and restart all ranks"
@@ -230,11 +237,11 @@ class Rounds:
         self, abort: Abort, key: str, items: list[Item], pair: list[int], ranks: list[int]
     ) -> Abort:
         """Digests only say that manifests differ, so two ranks now send theirs in full."""
-        mine = manifest.view(items, tuple(ranks)) if self.team.rank in pair else []
-        outcome = Ballot(self.team, self.ranks, f"{key}/difference").vote(
+        mine = manifest.view(items, tuple(ranks)) if self.store_group.rank in pair else []
+        outcome = StoreVote(self.store_group, self.ranks, f"{key}/difference").vote(
             {"view": mine},
             lambda votes: {"found": manifest.first_difference({r: votes[r]["view"] for r in pair})},
-            Deadline(STORE_PATIENCE),
+            Deadline(STORE_TIMEOUT),
             lambda missing: {"found": None},
         )
         found = f": {outcome['found']}" if outcome["found"] else ""

@@ -17,13 +17,13 @@ from graphlife.core.identity import global_rank
 
 _T = TypeVar("_T")
 
-STORE_PATIENCE = 5.0
+STORE_TIMEOUT = 5.0
 """Seconds for a store operation that waits for no other rank."""
 
 _PROTOCOL_VERSION = 1
 
 
-class Team:
+class StoreGroup:
     """The ranks of one group.
 
     Attributes:
@@ -70,7 +70,7 @@ class Team:
     def call(self, job: Callable[[Store], _T]) -> _T:
         """A store that has failed gets only a moment, since a release asks it many things."""
         moment, asking = Deadline(GRACE), self.start(job)
-        if Deadline(STORE_PATIENCE).wait(asking, lambda: self.has_failed and not moment.remaining):
+        if Deadline(STORE_TIMEOUT).wait(asking, lambda: self.has_failed and not moment.remaining):
             return asking.result()
         self.has_failed = True
         raise DeadlineExceeded("waited in vain for the group's store")
@@ -84,12 +84,12 @@ class Team:
             clone: Store = self._store.clone()  # type: ignore[attr-defined]
             return clone
 
-    def outlive(self, key: str) -> None:
-        """Have `linger` wait until the other ranks are done with ``key`` and delete it."""
+    def track_unread(self, key: str) -> None:
+        """Have `wait_for_readers` wait until the other ranks are done with ``key`` and delete it."""
         if self.rank == 0:
             self._unread.append(key)
 
-    def linger(self, deadline: Deadline) -> bool:
+    def wait_for_readers(self, deadline: Deadline) -> bool:
         """Hold rank 0 until its peers have read the latest outcomes; false if they have not.
 
         Rank 0 usually hosts the store, and may exit as soon as it has its own answer.
@@ -114,7 +114,7 @@ class Team:
             are_done = deadline.poll(lambda: store.add(key, 0) == len(self.ranks))
             return are_done and store.delete_key(key)
 
-        patience = deadline if self.rank == 0 else Deadline(min(deadline.seconds, STORE_PATIENCE))
+        patience = deadline if self.rank == 0 else Deadline(min(deadline.seconds, STORE_TIMEOUT))
         return self._succeeds(sign_off, patience)
 
     def _succeeds(self, job: Callable[[Store], bool], deadline: Deadline) -> bool:
@@ -125,7 +125,9 @@ class Team:
         return error is None and waiting.result()
 
 
-_teams: weakref.WeakKeyDictionary[dist.ProcessGroup, Team] = weakref.WeakKeyDictionary()
+_store_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, StoreGroup] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def _attempt() -> str:
@@ -134,20 +136,20 @@ def _attempt() -> str:
     return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") if is_single_node else "0"
 
 
-def solo() -> Team:
-    return Team((global_rank(),), global_rank(), None)
+def single_rank() -> StoreGroup:
+    return StoreGroup((global_rank(),), global_rank(), None)
 
 
-def team_of(group: dist.ProcessGroup, whose: str) -> Team:
+def store_group_of(group: dist.ProcessGroup, whose: str) -> StoreGroup:
     if not isinstance(group, dist.ProcessGroup):
         raise UsageError(
             f"the group of {whose} is {group!r}. Pass a torch.distributed group that this rank "
             "belongs to, such as torch.distributed.group.WORLD after init_process_group()."
         )
-    if group not in _teams:
+    if group not in _store_groups:
         try:
             ranks = tuple(dist.get_process_group_ranks(group))
         except KeyError:  # made without init_process_group, so it has only its own numbering
             ranks = tuple(range(group.size()))
-        _teams[group] = Team(ranks, ranks[group.rank()], group.get_group_store())
-    return _teams[group]
+        _store_groups[group] = StoreGroup(ranks, ranks[group.rank()], group.get_group_store())
+    return _store_groups[group]

@@ -12,10 +12,10 @@ from typing import Any
 
 from graphlife._torch_compat import Store
 from graphlife.core import events, faults
+from graphlife.core.consensus.store_group import STORE_TIMEOUT, StoreGroup
 from graphlife.core.deadline import Deadline
 from graphlife.core.errors import summarize
 from graphlife.core.identity import process_id
-from graphlife.core.team import STORE_PATIENCE, Team
 
 Json = dict[str, Any]
 Tally = Callable[[dict[int, Json]], Json]
@@ -24,7 +24,7 @@ Tally = Callable[[dict[int, Json]], Json]
 _DEPARTURE = 1 << 24
 
 
-class Ballot:
+class StoreVote:
     """``is_read_by_all`` is false where a rank that fails may never come to this ballot.
 
     Attributes:
@@ -32,12 +32,17 @@ class Ballot:
     """
 
     def __init__(
-        self, team: Team, ranks: tuple[int, ...], key: str, *, is_read_by_all: bool = True
+        self,
+        store_group: StoreGroup,
+        ranks: tuple[int, ...],
+        key: str,
+        *,
+        is_read_by_all: bool = True,
     ) -> None:
         self.key = key
         self.trouble: str | None = None
         self._is_read_by_all = is_read_by_all
-        self._team = team
+        self._store_group = store_group
         self._ranks = ranks
         self._votes = f"{key}/votes"
         self._counter = f"{key}/counter"
@@ -57,12 +62,12 @@ class Ballot:
         def take_part(store: Store) -> None:
             self._cast(store, vote, tally)
             # Longer than the deadline: the proposal below ends this wait, without torch's noise.
-            patience = datetime.timedelta(seconds=deadline.seconds + 2 * STORE_PATIENCE)
+            patience = datetime.timedelta(seconds=deadline.seconds + 2 * STORE_TIMEOUT)
             store.wait([self._decision], patience)
             faults.reach("ballot.read")
             self._read_and_leave(store, store.get(self._decision))
 
-        waiting = self._team.start(take_part)
+        waiting = self._store_group.start(take_part)
         deadline.wait(waiting, give_up)
         if waiting.done() and (error := waiting.exception()) is not None:
             # The vote may have been counted, so only the store can say what was decided.
@@ -71,17 +76,19 @@ class Ballot:
             return self.veto(otherwise([]))
         if self._outcome is None:
             self._call_off(otherwise)
-            Deadline(STORE_PATIENCE).wait(waiting)
+            Deadline(STORE_TIMEOUT).wait(waiting)
         return self._result()
 
     def veto(self, outcome: Json) -> Json:
         """Propose ``outcome`` without waiting for anybody, and return the one that stands."""
-        self._team.call(lambda store: self._read_and_leave(store, self._propose(store, outcome)))
+        self._store_group.call(
+            lambda store: self._read_and_leave(store, self._propose(store, outcome))
+        )
         return self._result()
 
     def arrive(self) -> None:
         """Enter a barrier that nobody can call off. Repeating it is harmless."""
-        self._team.call(lambda store: self._cast(store, {}, lambda votes: {}))
+        self._store_group.call(lambda store: self._cast(store, {}, lambda votes: {}))
 
     def all_arrived(self, deadline: Deadline) -> bool:
         """Wait at the barrier. After a false answer the wait can be taken up again."""
@@ -91,20 +98,20 @@ class Ballot:
                 self._read_and_leave(store, outcome)
             return self._outcome is not None
 
-        if not deadline.poll(lambda: self._team.call(passed)):
+        if not deadline.poll(lambda: self._store_group.call(passed)):
             return False
         self._result()
         return True
 
     def peek(self) -> Json | None:
         """The outcome of a ballot that this rank has yet to take part in."""
-        if not self._team.call(lambda store: store.check([self._decision])):
+        if not self._store_group.call(lambda store: store.check([self._decision])):
             return None  # `_get_now` would have woken those who wait for it
-        outcome = self._team.call(lambda store: _get_now(store, self._decision))
+        outcome = self._store_group.call(lambda store: _get_now(store, self._decision))
         return json.loads(outcome) if outcome else None
 
     def missing(self) -> list[int]:
-        votes = self._team.call(self._read_votes)
+        votes = self._store_group.call(self._read_votes)
         return [rank for rank in self._ranks if rank not in votes]
 
     def _call_off(self, otherwise: Callable[[list[int]], Json]) -> None:
@@ -115,7 +122,7 @@ class Ballot:
         """
         try:
             proposal = otherwise(self.missing())
-            standing = self._team.call(lambda store: self._propose(store, proposal))
+            standing = self._store_group.call(lambda store: self._propose(store, proposal))
         except RuntimeError:
             if self._outcome is None:
                 raise
@@ -124,11 +131,11 @@ class Ballot:
 
     def _result(self) -> Json:
         if self._is_read_by_all:
-            self._team.outlive(self._counter)
+            self._store_group.track_unread(self._counter)
         return self._outcome or {}
 
     def _cast(self, store: Store, vote: Json, tally: Tally) -> None:
-        store.append(self._votes, json.dumps([self._team.rank, vote]) + "\n")  # type: ignore[attr-defined]
+        store.append(self._votes, json.dumps([self._store_group.rank, vote]) + "\n")  # type: ignore[attr-defined]
         faults.reach("ballot.count")
         arrivals = store.add(self._counter, 1) % _DEPARTURE
         faults.reach("ballot.tally")

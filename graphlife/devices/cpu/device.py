@@ -11,10 +11,10 @@ import torch
 
 from graphlife.core.deadline import Deadline
 from graphlife.core.device import TRANSPORTS, Transport
-from graphlife.core.owner import Owner
+from graphlife.core.scope import Scope
+from graphlife.devices.cpu.graph import CpuGraph, capturing_cpu_graph
 from graphlife.devices.cpu.memory import SharedMemory
-from graphlife.devices.cpu.recording import CpuRecording, running_recording
-from graphlife.devices.mailbox import HostMailbox
+from graphlife.devices.status_flags import HostFlags
 
 
 class CpuDevice:
@@ -22,11 +22,11 @@ class CpuDevice:
     transports: Mapping[str, Transport] = dict.fromkeys(TRANSPORTS, SharedMemory())
     capacity = mmap.PAGESIZE * os.sysconf("SC_PHYS_PAGES")
 
-    def recording(self, owner: Owner, pool: object) -> CpuRecording:
-        return CpuRecording(owner.timeout, pool)
+    def backend(self, scope: Scope, pool: object) -> CpuGraph:
+        return CpuGraph(scope.timeout, pool)
 
     def is_capturing(self) -> bool:
-        return running_recording() is not None
+        return capturing_cpu_graph() is not None
 
     def watching(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
@@ -64,5 +64,5 @@ class CpuDevice:
     def save_stream(self) -> Callable[[], None]:
         return lambda: None
 
-    def mailbox(self) -> HostMailbox:
-        return HostMailbox()
+    def flags(self) -> HostFlags:
+        return HostFlags()

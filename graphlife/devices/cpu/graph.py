@@ -23,31 +23,31 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from graphlife.core.errors import ChannelBroken, summarize
-from graphlife.devices.patches import Patches
-from graphlife.devices.storages import Sighting
+from graphlife.core.patches import Patches
+from graphlife.core.storages import StorageRef
 
 _thread = threading.local()
 _aliases: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 _pool_of: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKeyDictionary()
 
 
-def running_recording() -> "CpuRecording | None":
+def capturing_cpu_graph() -> "CpuGraph | None":
     return getattr(_thread, "recording", None)
 
 
 # Libraries such as transformers ask this before they read values.
 _says_capturing = Patches(
-    {(torch.cuda, "is_current_stream_capturing"): lambda ask: bool(running_recording()) or ask()}
+    {(torch.cuda, "is_current_stream_capturing"): lambda ask: bool(capturing_cpu_graph()) or ask()}
 )
 
 
 def enqueue(name: str, job: Callable[..., None], *tensors: torch.Tensor) -> None:
     """Run ``job(*tensors)`` now; or during a capture, at this point of each replay."""
-    if (recording := running_recording()) is None:
+    if (backend := capturing_cpu_graph()) is None:
         job(*tensors)
     else:
-        recording.note_inputs(name, tensors)
-        recording.steps.append(functools.partial(job, *_frozen(tensors)))
+        backend.note_inputs(name, tensors)
+        backend.steps.append(functools.partial(job, *_frozen(tensors)))
 
 
 def is_alias(tensor: object) -> bool:
@@ -60,8 +60,8 @@ def count_aliases() -> collections.Counter[int]:
     return collections.Counter(id(alias.untyped_storage()) for alias in list(_aliases.values()))
 
 
-class CpuRecording:
-    """A `graphlife.core.device.Recording`.
+class CpuGraph:
+    """A `graphlife.core.device.GraphBackend`.
 
     Attributes:
         inputs: Each storage from outside its pool, as it was when the first operator used it.
@@ -71,8 +71,8 @@ class CpuRecording:
 
     def __init__(self, timeout: float, pool: object) -> None:
         self.nbytes = self.driver_nbytes = 0
-        self.inputs: dict[tuple[int, int], tuple[Sighting, str]] = {}
-        self.outputs: list[Sighting] = []
+        self.inputs: dict[tuple[int, int], tuple[StorageRef, str]] = {}
+        self.outputs: list[StorageRef] = []
         self.groups: list[ProcessGroup] = []
         self.pool = object() if pool is None else pool
         self.steps: list[Callable[[], object]] = []
@@ -87,7 +87,7 @@ class CpuRecording:
         self._capturing.enter_context(_HostReads(self))
         self._capturing.enter_context(_Operators(self))
         self._capturing.callback(setattr, _thread, "recording", None)
-        _thread.recording = self
+        _thread.backend = self
 
     def end(self, read: Callable[[], None]) -> Callable[[], None]:
         self._stop()
@@ -116,7 +116,7 @@ class CpuRecording:
             if storage.nbytes() and _pool_of.get(storage) != self.pool:
                 whole = tensor if tensor._base is None else tensor._base
                 key = id(storage), storage.data_ptr()
-                self.inputs.setdefault(key, (Sighting.of(storage, whole), operator))
+                self.inputs.setdefault(key, (StorageRef.of(storage, whole), operator))
 
     def record(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.Tag.inplace_view in op.tags:  # changes a tensor's shape, not its memory
@@ -142,7 +142,7 @@ class CpuRecording:
         }
         for tensor in fresh.values():
             self.nbytes += tensor.nbytes
-            self.outputs.append(Sighting.of(tensor.untyped_storage(), tensor))
+            self.outputs.append(StorageRef.of(tensor.untyped_storage(), tensor))
             _pool_of[tensor.untyped_storage()] = self.pool
             if tensor.is_floating_point():
                 self._undo.callback(tensor.fill_, torch.nan)
@@ -184,7 +184,7 @@ class CpuRecording:
             self._undo.close()
 
     def _replay(self) -> None:
-        if running_recording() is not None:
+        if capturing_cpu_graph() is not None:
             raise self.refuse("replay()")
         with torch.inference_mode(), torch.autocast("cpu", enabled=False):
             for step in self.steps:
@@ -192,9 +192,9 @@ class CpuRecording:
 
 
 class _Operators(TorchDispatchMode):
-    def __init__(self, recording: CpuRecording) -> None:
+    def __init__(self, backend: CpuGraph) -> None:
         TorchDispatchMode.__init__(self)
-        self._recording = recording
+        self._backend = backend
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -208,19 +208,19 @@ class _Operators(TorchDispatchMode):
             return NotImplemented  # the subclass unwraps itself, and we see what it then does
         with self:  # inference mode hands composite operators over whole, hiding what they do
             result = func.decompose(*args, **kwargs)
-        return self._recording.record(func, args, kwargs) if result is NotImplemented else result
+        return self._backend.record(func, args, kwargs) if result is NotImplemented else result
 
 
 class _HostReads(TorchFunctionMode):
     """Catches the reads that go around the dispatcher."""
 
-    def __init__(self, recording: CpuRecording) -> None:
+    def __init__(self, backend: CpuGraph) -> None:
         super().__init__()
-        self._recording = recording
+        self._backend = backend
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__):
-            raise self._recording.refuse(f"{func.__name__}()")
+            raise self._backend.refuse(f"{func.__name__}()")
         if func is torch.nn.functional.one_hot:
             func = _one_hot
         return func(*args, **(kwargs or {}))

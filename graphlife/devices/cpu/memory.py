@@ -11,7 +11,7 @@ from graphlife.core.errors import HandleGone
 NAME = "graphlife-channel"
 
 
-class SharedRegion:
+class SharedBuffer:
     """An anonymous file, which peers open through ``/proc``. A killed rank leaves none behind."""
 
     def __init__(self, descriptor: int) -> None:
@@ -65,8 +65,8 @@ class SharedMemory:
 
     granularity = mmap.PAGESIZE
 
-    def export(self, nbytes: int, deadline: Deadline) -> SharedRegion:
-        return SharedRegion.create(nbytes)
+    def export(self, nbytes: int, deadline: Deadline) -> SharedBuffer:
+        return SharedBuffer.create(nbytes)
 
-    def attach(self, handle: str) -> SharedRegion:
-        return SharedRegion.open(handle)
+    def attach(self, handle: str) -> SharedBuffer:
+        return SharedBuffer.open(handle)

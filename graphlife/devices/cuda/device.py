@@ -10,12 +10,12 @@ from graphlife import _torch_compat
 from graphlife.core.deadline import Deadline, in_background
 from graphlife.core.device import Transport
 from graphlife.core.errors import DeadlineExceeded, GraphlifeError
-from graphlife.core.owner import Owner
-from graphlife.devices.cuda import foreign, pages, repair
+from graphlife.core.scope import Scope
+from graphlife.devices.cuda import external, pages, repair
 from graphlife.devices.cuda.allocator import empty_caches, reserved_bytes
 from graphlife.devices.cuda.driver import call, context, cu, outside_capture
-from graphlife.devices.cuda.memory import MappedMailbox
-from graphlife.devices.cuda.recording import OwnRecording
+from graphlife.devices.cuda.graph import OwnCudaGraph
+from graphlife.devices.cuda.memory import MappedFlags
 from graphlife.devices.cuda.streams import CaptureStreams, as_stream, current_stream, service_stream
 from graphlife.devices.cuda.transports import HostMemory, PeerMemory
 
@@ -35,8 +35,8 @@ class CudaDevice:
         self._streams = CaptureStreams(index)
         self._can_poll = call(cu.cuDriverGetVersion) >= 12050  # has cuCtxRecordEvent
 
-    def recording(self, owner: Owner, pool: object) -> OwnRecording:
-        return OwnRecording(self._index, self._streams, owner.serial, pool)
+    def backend(self, scope: Scope, pool: object) -> OwnCudaGraph:
+        return OwnCudaGraph(self._index, self._streams, scope.serial, pool)
 
     def is_capturing(self) -> bool:
         if stream := self.stream():
@@ -49,7 +49,7 @@ class CudaDevice:
         return bool(status == cu.CUresult.CUDA_SUCCESS and capture != idle)
 
     def watching(self) -> contextlib.AbstractContextManager[object]:
-        return foreign.watching()
+        return external.watching()
 
     def setting_up(self) -> contextlib.AbstractContextManager[object]:
         return outside_capture(self._index)
@@ -77,7 +77,7 @@ class CudaDevice:
 
     def collect_garbage(self) -> None:
         """A full pass costs as much as several captures, so only a graph's memory is worth one."""
-        gc.collect(2 if foreign.may_hold_memory() else 1)
+        gc.collect(2 if external.may_hold_memory() else 1)
 
     def allocate(self, nbytes: int) -> torch.UntypedStorage:
         # torch draws on a graph's pool for the streams that are capturing it, and only for those.
@@ -114,8 +114,8 @@ class CudaDevice:
 
         return restore
 
-    def mailbox(self) -> MappedMailbox:
-        return MappedMailbox(self._index)
+    def flags(self) -> MappedFlags:
+        return MappedFlags(self._index)
 
     def _poll(self, deadline: Deadline) -> cu.CUresult:
         """Needs no thread, whose start and wake-up would be most of a session's cost per graph."""

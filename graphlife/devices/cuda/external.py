@@ -15,22 +15,22 @@ import torch
 
 from graphlife import _torch_compat
 from graphlife.core import events, interrupts
-from graphlife.core.capture import Capture, foreign_label, prepare
+from graphlife.core.capture import Capture, external_label, prepare
 from graphlife.core.classes import with_subclasses
 from graphlife.core.errors import UsageError
 from graphlife.core.graph import Graph
 from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import Entry
-from graphlife.core.owner import Owner, current_owner
-from graphlife.devices.cuda import allocator, following, repair
-from graphlife.devices.cuda.recording import CudaRecording, OwnGraph
+from graphlife.core.patches import Method, Patches
+from graphlife.core.scope import Scope, current_scope
+from graphlife.devices.cuda import allocator, graph_hooks, repair
+from graphlife.devices.cuda.graph import CudaGraph, OwnTorchGraph
 from graphlife.devices.cuda.streams import current_stream
-from graphlife.devices.patches import Method, Patches
 
 _Graph = torch.cuda.CUDAGraph
 
 
-class _ForeignRecording(CudaRecording):
+class _ExternalCudaGraph(CudaGraph):
     """Holds its graph strongly during the capture, and weakly after it.
 
     Attributes:
@@ -81,14 +81,14 @@ class _ForeignRecording(CudaRecording):
             entry.retire()
             entry.close()
 
-        self._unfollow = following.follow(graph, handle._alarms, end)
+        self._unfollow = graph_hooks.follow(graph, handle._alarms, end)
 
     def _replay(self) -> None:
         if (graph := self._graph()) is not None:
             self._launch(graph)
 
 
-_captures: weakref.WeakKeyDictionary[_Graph, tuple[Capture, _ForeignRecording]] = (
+_captures: weakref.WeakKeyDictionary[_Graph, tuple[Capture, _ExternalCudaGraph]] = (
     weakref.WeakKeyDictionary()
 )
 _pools_without_graphs: set[allocator.Pool] = set()
@@ -100,7 +100,7 @@ def may_hold_memory() -> bool:
     pools = allocator.private_pools()
     if allocator.is_readable() and pools <= _pools_without_graphs:
         return False
-    classes = [cls for cls in with_subclasses(_Graph) if not issubclass(cls, OwnGraph)]
+    classes = [cls for cls in with_subclasses(_Graph) if not issubclass(cls, OwnTorchGraph)]
     graphs = (found for found in gc.get_referrers(*classes) if type(found) in classes)
     if any(map(repair.has_ended, graphs)):
         return True
@@ -108,16 +108,16 @@ def may_hold_memory() -> bool:
     return False
 
 
-def _cuda_owner() -> Owner | None:
-    owner = current_owner()
-    return owner if owner is not None and owner.device.name.type == "cuda" else None
+def _cuda_scope() -> Scope | None:
+    scope = current_scope()
+    return scope if scope is not None and scope.device.name.type == "cuda" else None
 
 
-_adopters: list[Callable[[], Owner]] = []
+_adopters: list[Callable[[], Scope]] = []
 
 
 @contextlib.contextmanager
-def adopting(adopter: Callable[[], Owner]) -> Iterator[None]:
+def adopting(adopter: Callable[[], Scope]) -> Iterator[None]:
     """While entered, a graph that no session owns goes to the owner that ``adopter`` gives."""
     _adopters.append(adopter)
     try:
@@ -127,18 +127,18 @@ def adopting(adopter: Callable[[], Owner]) -> Iterator[None]:
         _adopters.remove(adopter)
 
 
-def _adopter() -> Owner | None:
-    owner = _adopters[-1]() if _adopters else None
-    if owner is not None and owner.capture is not None:
+def _adopter() -> Scope | None:
+    scope = _adopters[-1]() if _adopters else None
+    if scope is not None and scope.capture is not None:
         message = (
-            f"a graph is not watched, since the capture of {owner.capture.label!r} is running."
+            f"a graph is not watched, since the capture of {scope.capture.label!r} is running."
         )
         events.warning("watch.skipped", message)
         return None
-    return owner
+    return scope
 
 
-def _take_running(graph: _Graph) -> tuple[Capture, _ForeignRecording] | None:
+def _take_running(graph: _Graph) -> tuple[Capture, _ExternalCudaGraph] | None:
     found = _captures.pop(graph, None)
     return found if found is not None and found[0].is_running else None
 
@@ -147,20 +147,20 @@ def _take_running(graph: _Graph) -> tuple[Capture, _ForeignRecording] | None:
 def _capture_begin(
     original: Method, graph: _Graph, pool: object = None, *args: Any, **kwargs: Any
 ) -> None:
-    if isinstance(graph, OwnGraph) or (owner := _cuda_owner() or _adopter()) is None:
+    if isinstance(graph, OwnTorchGraph) or (scope := _cuda_scope() or _adopter()) is None:
         original(graph, pool, *args, **kwargs)
         return
-    if (index := torch.cuda.current_device()) != owner.device.name.index:
+    if (index := torch.cuda.current_device()) != scope.device.name.index:
         raise UsageError(
-            f"a graph is being captured on cuda:{index}, but {owner.name!r} is on "
-            f"{owner.device.name}. Capture it in a nested CaptureSession with that device."
+            f"a graph is being captured on cuda:{index}, but {scope.name!r} is on "
+            f"{scope.device.name}. Capture it in a nested CaptureSession with that device."
         )
-    if not owner.is_watch:
-        prepare(owner, "a foreign graph")
-    recording = _ForeignRecording(index, graph, lambda p: original(graph, p, *args, **kwargs), pool)
-    capture = Capture(owner, foreign_label(owner), recording)
+    if not scope.is_watch:
+        prepare(scope, "a foreign graph")
+    backend = _ExternalCudaGraph(index, graph, lambda p: original(graph, p, *args, **kwargs), pool)
+    capture = Capture(scope, external_label(scope), backend)
     capture.begin()
-    _captures[graph] = (capture, recording)
+    _captures[graph] = (capture, backend)
 
 
 @shielded
@@ -168,22 +168,22 @@ def _capture_end(original: Method, graph: _Graph) -> None:
     if (running := _take_running(graph)) is None:
         original(graph)
         return
-    capture, recording = running
-    if recording.error is not None:
-        capture.discard(recording.error)
+    capture, backend = running
+    if backend.error is not None:
+        capture.discard(backend.error)
     else:
-        recording.torch_end = original
-        recording.follow(graph, capture.graph, capture.finish())
+        backend.torch_end = original
+        backend.follow(graph, capture.graph, capture.finish())
 
 
 @shielded
 def _block_enter(original: Method, block: torch.cuda.graph) -> Any:
-    if (owner := _cuda_owner()) is None:
+    if (scope := _cuda_scope()) is None:
         return original(block)
     # Before torch waits for the device, which has no deadline and would spoil a running capture.
-    prepare(owner, "a foreign graph")
-    owner.wait_for_device()
-    restore_stream = owner.device.save_stream()
+    prepare(scope, "a foreign graph")
+    scope.wait_for_device()
+    restore_stream = scope.device.save_stream()
     try:
         entered = original(block)
         if (interrupt := interrupts.take()) is not None:

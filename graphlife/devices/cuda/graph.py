@@ -9,7 +9,7 @@ import torch
 
 from graphlife import _torch_compat
 from graphlife.core.errors import UsageError
-from graphlife.devices.cuda import allocator, inspection, repair
+from graphlife.devices.cuda import allocator, nodes, repair
 from graphlife.devices.cuda.allocator import Pool, Usage
 from graphlife.devices.cuda.driver import DriverError
 from graphlife.devices.cuda.streams import CaptureStreams
@@ -20,7 +20,7 @@ _MOST_FOR_A_GRAPH = 8 << 20
 _MOST_FOR_A_NODE = 32 << 10
 
 
-class OwnGraph(torch.cuda.CUDAGraph):
+class OwnTorchGraph(torch.cuda.CUDAGraph):
     """Tells the watch on foreign graphs that this one is already in the ledger."""
 
 
@@ -35,8 +35,8 @@ def as_pool(pool: object) -> Pool | None:
     )
 
 
-class CudaRecording:
-    """What own and foreign captures share. Each is a `graphlife.core.device.Recording`.
+class CudaGraph:
+    """What own and foreign captures share. Each is a `graphlife.core.device.GraphBackend`.
 
     Attributes:
         pool: Of a graph that has a pool to itself, known only once the capture has ended.
@@ -57,7 +57,7 @@ class CudaRecording:
 
     def raw_graph(self) -> int:
         """Return the ``CUgraph``. It is valid only within the ``read`` that is passed to `end`."""
-        return self._raw_graph or inspection.capturing_graph(self.stream.cuda_stream)
+        return self._raw_graph or nodes.capturing_graph(self.stream.cuda_stream)
 
     def _begin_capture(self, begin: Callable[[Any], None]) -> None:
         self.usage = allocator.usage(self._index)
@@ -92,27 +92,27 @@ class CudaRecording:
 
     def _read(self, read: Callable[[], None]) -> None:
         with contextlib.suppress(DriverError):  # the capture is invalid, and its end will say so
-            self._nodes = inspection.count_nodes(self.raw_graph())
+            self._nodes = nodes.count_nodes(self.raw_graph())
         read()
 
     def _abandon_capture(self, graph: torch.cuda.CUDAGraph, end: Callable[[], None]) -> None:
         repair.abandon_capture(graph, end, self.stream, self.pool, self._is_end_tried)
 
 
-class OwnRecording(CudaRecording):
-    def __init__(self, index: int, streams: CaptureStreams, owner: Hashable, pool: object) -> None:
+class OwnCudaGraph(CudaGraph):
+    def __init__(self, index: int, streams: CaptureStreams, scope: Hashable, pool: object) -> None:
         super().__init__(index, pool)
         self._streams = streams
-        self._key: Hashable = self.pool or owner
+        self._key: Hashable = self.pool or scope
         self._on_stream = contextlib.ExitStack()
-        self._graph: OwnGraph
+        self._graph: OwnTorchGraph
 
     def begin(self) -> None:
         allocator.empty_caches()  # once a capture runs, the allocator cannot free them for room
         self.stream = self._streams.borrow(self._key)
         try:
             self._on_stream.enter_context(torch.cuda.stream(self.stream))
-            graph = self._graph = OwnGraph()
+            graph = self._graph = OwnTorchGraph()
             # Thread-local, so that CUDA calls of other threads neither fail nor spoil the capture.
             self._begin_capture(
                 lambda pool: graph.capture_begin(pool=pool, capture_error_mode="thread_local")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from graphlife.devices.cuda import native
 from graphlife.devices.cuda.driver import call, cu, outside_capture
-from graphlife.devices.mailbox import HostMailbox
+from graphlife.devices.status_flags import HostFlags
 
 OURS: set[int] = set()
 """Where each open region and mailbox starts. The ledger keeps them, so the audit need not."""
@@ -55,7 +55,7 @@ def unpin(index: int, host_address: int, address: int) -> None:
     OURS.discard(address)
 
 
-class MappedMailbox(HostMailbox):
+class MappedFlags(HostFlags):
     def __init__(self, index: int) -> None:
         super().__init__()
         self._index = index

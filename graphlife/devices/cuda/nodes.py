@@ -29,7 +29,7 @@ _OPTIONS = struct.Struct("4Q")
 _NO_WORDS = np.zeros(0, np.int64)
 
 
-class Witness(NamedTuple):
+class PointerSource(NamedTuple):
     """What points at a buffer. It is certain if the word cannot be padding or a number."""
 
     kernel: str
@@ -74,17 +74,17 @@ class Kernel:
         buffer = MEMORY[start : start + length // 8 * 8]
         return [bytes(buffer[at : at + size]).ljust(size, b"\0") for _, at, size in self._wide]
 
-    def witness(self, word: int) -> Witness:
+    def witness(self, word: int) -> PointerSource:
         parameter = self._wide[bisect.bisect(self._ends, word)][0]
         is_pointer = symbols.is_pointer(self.symbol, self._sizes, parameter)
-        return Witness(symbols.readable(self.symbol), is_pointer)
+        return PointerSource(symbols.readable(self.symbol), is_pointer)
 
 
 _kernels: weakref.WeakValueDictionary[tuple[int, bytes], Kernel] = weakref.WeakValueDictionary()
 """Known while a graph launches them. Once a module is unloaded, others may get its handles."""
 
 
-class Reading:
+class GraphNodes:
     """The words of one graph, child graphs included.
 
     Attributes:
@@ -104,30 +104,32 @@ class Reading:
         """Most that lie in no allocation are the host's, left in a parameter's padding."""
         return {*self._words.tolist(), *self.operands}
 
-    def nccl_words(self) -> set[int]:
+    def nccl_arguments(self) -> set[int]:
         """Return what NCCL's kernels were passed: their buffers, unless one has very many."""
         if not any(is_nccl := [kernel.is_nccl for kernel in self._launched]):
             return set()
         lengths = [kernel.length for kernel in self._launched]
         return set(self._words[np.repeat(is_nccl, lengths)[self._positions]].tolist())
 
-    def witness(self, start: int, nbytes: int) -> Witness:
+    def witness(self, start: int, nbytes: int) -> PointerSource:
         """Return the best evidence that the graph points into this range. It is slow."""
         return max(self._witnesses(start, start + nbytes), key=lambda found: found.is_certain)
 
-    def _witnesses(self, start: int, end: int) -> Iterator[Witness]:
+    def _witnesses(self, start: int, end: int) -> Iterator[PointerSource]:
         firsts = [0, *itertools.accumulate(kernel.length for kernel in self._launched)]
         places: dict[tuple[Kernel, int], None] = {}
         for position in self._positions[(self._words >= start) & (self._words < end)].tolist():
             launch = bisect.bisect(firsts, position) - 1
             places[self._launched[launch], position - firsts[launch]] = None
         yield from (kernel.witness(word) for kernel, word in places)
-        yield from (Witness(kind, True) for at, kind in self.operands.items() if start <= at < end)
+        yield from (
+            PointerSource(kind, True) for at, kind in self.operands.items() if start <= at < end
+        )
 
 
-def read_graph(find_graph: Callable[[], int]) -> Reading:
+def read_graph(find_graph: Callable[[], int]) -> GraphNodes:
     """Read the ``CUgraph`` that ``find_graph`` gives. What the driver refuses becomes a gap."""
-    reading = Reading()
+    reading = GraphNodes()
     parts: list[bytes | memoryview] = []
     try:
         _read_nodes(find_graph(), reading, parts)
@@ -155,7 +157,7 @@ def count_nodes(graph: int) -> int:
     return count.value
 
 
-def _read_nodes(graph: int, reading: Reading, parts: list[bytes | memoryview]) -> None:
+def _read_nodes(graph: int, reading: GraphNodes, parts: list[bytes | memoryview]) -> None:
     launch, kernels = ctypes.create_string_buffer(_LAUNCH.size), dict[int, Kernel]()
     ask, into = native.function("cuGraphKernelNodeGetParams_v2", 2), ctypes.addressof(launch)
     for node in _nodes_of(graph):
@@ -182,7 +184,7 @@ def _nodes_of(graph: int) -> list[int]:
     return memoryview(nodes.raw).cast("Q").tolist()
 
 
-def _read_other(node: int, reading: Reading, parts: list[bytes | memoryview]) -> None:
+def _read_other(node: int, reading: GraphNodes, parts: list[bytes | memoryview]) -> None:
     found = ctypes.c_int()
     native.call("cuGraphNodeGetType", node, ctypes.byref(found))
     kind = found.value

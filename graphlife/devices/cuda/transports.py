@@ -12,7 +12,7 @@ import attrs
 
 from graphlife.core.deadline import Deadline
 from graphlife.core.errors import HandleGone
-from graphlife.devices.cpu.memory import SharedRegion
+from graphlife.devices.cpu.memory import SharedBuffer
 from graphlife.devices.cuda.driver import DriverError, call, cu, outside_capture
 from graphlife.devices.cuda.memory import OURS, pin, unpin
 from graphlife.devices.cuda.streams import await_service, service_stream
@@ -20,7 +20,7 @@ from graphlife.devices.cuda.streams import await_service, service_stream
 _ALL_BITS = 0xFFFFFFFF
 
 
-class IpcRegion:
+class PeerBuffer:
     """``local`` is device memory for what only this rank's kernels read: here, the region."""
 
     def __init__(self, index: int, address: int, handle: str, *, is_ours: bool) -> None:
@@ -43,15 +43,15 @@ class PeerMemory:
     # A smaller allocation shares its block with others, and a peer would map and pin them all.
     granularity: int = 2 << 20
 
-    def export(self, nbytes: int, deadline: Deadline) -> IpcRegion:
+    def export(self, nbytes: int, deadline: Deadline) -> PeerBuffer:
         with contextlib.ExitStack() as undo, outside_capture(self.index):
             address = _allocate(self.index, nbytes, deadline, undo)
             handle = call(cu.cuIpcGetMemHandle, address)
             undo.pop_all()
         raw = ctypes.string_at(handle.getPtr(), cu.CU_IPC_HANDLE_SIZE)
-        return IpcRegion(self.index, address, raw.hex(), is_ours=True)
+        return PeerBuffer(self.index, address, raw.hex(), is_ours=True)
 
-    def attach(self, handle: str) -> IpcRegion:
+    def attach(self, handle: str) -> PeerBuffer:
         parsed = cu.CUipcMemHandle()
         ctypes.memmove(parsed.getPtr(), bytes.fromhex(handle), cu.CU_IPC_HANDLE_SIZE)
         flags = cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
@@ -62,13 +62,13 @@ class PeerMemory:
                 if "_INVALID_" in error.args[0]:
                     raise HandleGone(error.args[0]) from error
                 raise
-        return IpcRegion(self.index, address, handle, is_ours=False)
+        return PeerBuffer(self.index, address, handle, is_ours=False)
 
 
 class PinnedRegion:
     """``local`` is a page of device memory beside our own region, so that its reads stay there."""
 
-    def __init__(self, index: int, shared: SharedRegion, local: int = 0) -> None:
+    def __init__(self, index: int, shared: SharedBuffer, local: int = 0) -> None:
         self.address = pin(index, shared.address, len(shared.memory))
         self.local = local
         self.handle = shared.handle
@@ -93,7 +93,7 @@ class HostMemory:
 
     def export(self, nbytes: int, deadline: Deadline) -> PinnedRegion:
         with contextlib.ExitStack() as undo:
-            shared = undo.enter_context(contextlib.closing(SharedRegion.create(nbytes)))
+            shared = undo.enter_context(contextlib.closing(SharedBuffer.create(nbytes)))
             local = _allocate(self.index, mmap.PAGESIZE, deadline, undo)
             region = PinnedRegion(self.index, shared, local)
             undo.pop_all()
@@ -101,7 +101,7 @@ class HostMemory:
 
     def attach(self, handle: str) -> PinnedRegion:
         with contextlib.ExitStack() as undo:
-            shared = undo.enter_context(contextlib.closing(SharedRegion.open(handle)))
+            shared = undo.enter_context(contextlib.closing(SharedBuffer.open(handle)))
             region = PinnedRegion(self.index, shared)
             undo.pop_all()
         return region
