@@ -4,35 +4,39 @@ import importlib as _importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from graphlife._api import (
+    import graphlife.nccl as nccl
+    import graphlife.testing as testing
+    from graphlife._session import CaptureSession, current_session
+    from graphlife._shutdown import shutdown
+    from graphlife._watch import watch
+    from graphlife._workspace import Workspace
+    from graphlife.comm.all_reduce import OneShotAllReduce
+    from graphlife.comm.dcp import DcpExchange
+    from graphlife.core.errors import (
         CaptureAborted,
-        CaptureSession,
         ChannelBroken,
-        DcpExchange,
-        Finding,
-        Graph,
         GraphlifeError,
-        OneShotAllReduce,
-        Resource,
         StaleGraph,
         UsageError,
-        Workspace,
-        configure_logging,
-        current_session,
-        live_resources,
-        nccl,
-        shutdown,
-        testing,
-        watch,
     )
+    from graphlife.core.events import configure_logging
+    from graphlife.core.findings import Finding
+    from graphlife.core.graph import Graph
+    from graphlife.core.ledger import Resource, live_resources
 else:
+    _MODULES = (
+        *("_session", "_shutdown", "_watch", "_workspace", "comm.all_reduce", "comm.dcp"),
+        *("core.errors", "core.events", "core.findings", "core.graph", "core.ledger"),
+        *("nccl", "testing"),
+    )
 
     def __getattr__(name: str) -> object:
-        """Imports torch at first use, since ``graphlife report`` does without its 500 MiB."""
+        """Import the public names at first use, since ``graphlife report`` needs no torch."""
         if name not in __all__:
             raise AttributeError(f"module 'graphlife' has no attribute {name!r}")
-        api = _importlib.import_module("graphlife._api")
-        globals().update({public: getattr(api, public) for public in __all__})
+        for module in _MODULES:
+            found = vars(_importlib.import_module(f"graphlife.{module}"))
+            globals().update({public: found[public] for public in found.keys() & __all__})
         return globals()[name]
 
     def __dir__() -> list[str]:

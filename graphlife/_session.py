@@ -1,5 +1,7 @@
 """``CaptureSession``: the public face of an owner."""
 
+import atexit
+import os
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
@@ -9,23 +11,41 @@ from typing import Self, TypeVar
 
 import torch.distributed as dist
 
-from graphlife.core import events, faults, hooks, interrupts, ledger, transaction
+from graphlife._shutdown import at_exit
+from graphlife.audit.hook import AuditHook
+from graphlife.core import events, faults, interrupts, ledger, transaction
 from graphlife.core.capture import CaptureBlock
 from graphlife.core.consensus.store_group import single_rank, store_group_of
 from graphlife.core.deadline import DEFAULT_TIMEOUT, checked_timeout
 from graphlife.core.errors import UsageError, checked_name
 from graphlife.core.findings import Finding
 from graphlife.core.graph import Graph
+from graphlife.core.hooks import Hook
 from graphlife.core.interrupts import shielded, shielded_enter
 from graphlife.core.ledger import Entry, Phase, Resource, ResourceInfo, Step
 from graphlife.core.release import as_error
-from graphlife.core.scope import ENDED, Scope, State, current_scope, innermost, while_open
+from graphlife.core.scope import ENDED, Scope, State, current_scope, innermost
 from graphlife.core.settings import checked_mode, default_mode
 from graphlife.core.transaction import Checkpoint
+from graphlife.devices.hooks import ExternalGraphsHook, NvtxHook
 from graphlife.devices.selection import DeviceLike, resolve
+from graphlife.nccl.hooks import NcclGroupsHook, RegistrationHook
 from graphlife.sleep import suspension
+from graphlife.sleep.hook import SleepHook
 
 _ResourceT = TypeVar("_ResourceT", bound=Resource)
+
+HOOKS: tuple[Hook[Scope], ...] = (
+    ExternalGraphsHook(),
+    NvtxHook(),
+    RegistrationHook(),
+    NcclGroupsHook(),
+    AuditHook(),
+    SleepHook(),
+)
+"""All that takes part in a session besides the core, in the order in which the core calls it."""
+
+atexit.register(at_exit, os.getpid())
 
 _open_sessions: dict[Scope, "CaptureSession"] = {}
 
@@ -83,8 +103,8 @@ class CaptureSession:
 
         Those of other code are ``foreign/<position>``, unless an engine's adapter names them.
         """
-        pairs = self._entered.graphs.items() if self._entered else ()
-        return MappingProxyType({label: graph for label, (graph, entry) in pairs if entry.is_live})
+        records = self._entered.live_graphs() if self._entered else ()
+        return MappingProxyType({record.label: record.graph for record in records})
 
     @property
     def resources(self) -> list[ResourceInfo]:
@@ -195,7 +215,8 @@ class CaptureSession:
         After a rollback, that is the tensors which have outlived their graphs. After `resume`, it
         includes the buffers that lost their contents and have not been written since.
         """
-        return hooks.auditor.verify(self._entered) if self._entered else []
+        scope = self._entered
+        return [finding for hook in scope.hooks for finding in hook.verify(scope)] if scope else []
 
     @shielded
     def suspend(self) -> None:
@@ -257,7 +278,9 @@ class CaptureSession:
                     "Open it around that capture."
                 )
             timeout = self._timeout or DEFAULT_TIMEOUT
-            scope = Scope.outermost(name, self._store_group or single_rank(), device, timeout)
+            scope = Scope.outermost(
+                name, self._store_group or single_rank(), device, timeout, HOOKS
+            )
             weakref.finalize(self, _warn_if_unclosed, scope)
             return scope
 
@@ -271,7 +294,7 @@ class CaptureSession:
             )
         parent.raise_if_failed()
         device, timeout = self._device or parent.device, self._timeout or parent.timeout
-        scope = Scope(name, parent.sequence.among(ranks), device, timeout, parent)
+        scope = Scope(name, parent.sequence.among(ranks), device, timeout, parent.hooks, parent)
         parent.children.append(scope)
         return scope
 
@@ -287,9 +310,8 @@ class CaptureSession:
         faults.reach("open")
         scope.restore = [scope.device.save_stream(), scope.device.save_random_state()]
         scope.while_open.enter_context(interrupts.relaying())
-        scope.while_open.enter_context(scope.device.watching())
-        for keep_in_force in while_open:
-            scope.while_open.enter_context(keep_in_force(scope))
+        for hook in scope.hooks:
+            scope.while_open.enter_context(hook.while_open(scope))
         _open_sessions[scope] = self
         scope.while_open.callback(_open_sessions.pop, scope)
         innermost.set(scope)
@@ -314,7 +336,7 @@ def _warn_if_unclosed(scope: Scope) -> None:
     if count := len(scope.live_entries()):
         events.info("session.dropped", session=scope.name)
         warnings.warn(
-            f"CaptureSession {scope.name!r} was dropped on rank {scope.sequence.store_group.rank} with "
+            f"CaptureSession {scope.name!r} was dropped on rank {scope.store_group.rank} with "
             f"{count} resources, which stay allocated. Call close() on every rank.",
             ResourceWarning,
             stacklevel=1,

@@ -11,7 +11,7 @@ from graphlife.core.errors import GraphlifeError, UsageError, summarize
 from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import Phase
 from graphlife.core.release import Problem, as_error
-from graphlife.core.scope import ENDED, Scope, State, roots
+from graphlife.core.scope import ENDED, Scope, State, roots, scopes_of
 from graphlife.nccl import groups, hangs, teardown
 
 _AT_EXIT = 5.0
@@ -48,8 +48,8 @@ def shutdown(*, destroy_groups: bool = True, timeout: float = DEFAULT_TIMEOUT) -
     try:
         if dist.is_initialized() and dist.group.WORLD is not None:
             store_group = store_group_of(dist.group.WORLD, "shutdown()")
-            if not store_group.part(
-                Deadline(GRACE if problems or is_stuck or store_group.absent else timeout)
+            if not store_group.exit_barrier(
+                Deadline(GRACE if problems or is_stuck or store_group.timed_out_ranks else timeout)
             ):
                 events.info("store.unread")
             if destroy_groups:
@@ -65,7 +65,7 @@ def at_exit(pid: int) -> None:
     if os.getpid() != pid:
         return
     held = [entry for entry in ledger.live_entries() if entry.ranks] + teardown.holders()
-    on_gpus = [entry for entry in held if entry.scope and entry.scope.device.name.type == "cuda"]
+    on_gpus = [entry for entry in held if any(s.is_cuda for s in scopes_of([entry]))]
     devices, aborts = teardown.devices_of(on_gpus), {}
     if hangs.device_is_hung(
         devices, _AT_EXIT
@@ -112,7 +112,7 @@ def _release(scopes: list[Scope], timeout: float) -> list[Problem]:
 
 def _destroy_groups(problems: list[Problem], timeout: float) -> None:
     """A graph that survives keeps the groups for the next call, unless they have been aborted."""
-    if not (survivors := groups.uses()):
+    if not (survivors := groups.graphs_with_collectives()):
         for entry in teardown.holders():  # a registration ends with its communicator
             entry.close()
         teardown.destroy_all(timeout)

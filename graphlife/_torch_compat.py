@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as _c10d
 from torch.distributed import ProcessGroup
+from torch.utils import _python_dispatch, _pytree
 
 # Process groups
 
@@ -199,6 +200,37 @@ def storage_at(address: int, device: torch.device, nbytes: int) -> torch.Untyped
     return storage  # type: ignore[no-any-return]
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor of which ``tensor`` is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def count_tensors(storage: torch.UntypedStorage) -> int:
     """Return how many tensors use ``storage``, those that only C++ holds included."""
     return torch._C._storage_Use_Count(storage._cdata) - 1  # one is the Python object
+
+
+# The dispatcher, through which the CPU device records operators
+
+OpOverload = torch._ops.OpOverload
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    def __init__(self) -> None:
+        _python_dispatch.TorchDispatchMode.__init__(self)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch would import its compiler to do so, which takes seconds
+
+
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def finished_work() -> Any:
+    """Return what a ``c10d`` operator gives for a collective that is already done."""
+    future: torch.futures.Future[None] = torch.futures.Future()
+    future.set_result(None)
+    return _c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]

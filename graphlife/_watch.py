@@ -8,6 +8,7 @@ from typing import Self
 
 import torch
 
+from graphlife._session import HOOKS
 from graphlife.audit import references
 from graphlife.audit.references import GraphReferences, examine, is_fatal
 from graphlife.core import events
@@ -122,7 +123,7 @@ class Watch:
         device = resolve("cuda", "watch()")
         if device not in self._scopes:
             scope = self._scopes[device] = Scope.outermost(
-                "watch", single_rank(), device, DEFAULT_TIMEOUT
+                "watch", single_rank(), device, DEFAULT_TIMEOUT, HOOKS
             )
             scope.audit, scope.is_watch = self._mode, True
         scope = self._scopes[device]

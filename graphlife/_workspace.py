@@ -61,10 +61,10 @@ class Workspace:
             if generation is None or generation.seen.nbytes < nbytes:
                 generation = self._grow(key, scope, nbytes)
             if capture is not None:
-                generation.serve(capture.graph, capture.on_end)
+                generation.retain_for(capture)
             tensor.set_(generation.storage, 0, sizes)  # type: ignore[call-overload]
         if capture is None:
-            self._device.note_use(tensor)
+            self._device.record_stream(tensor)
         return tensor
 
     @shielded
@@ -74,7 +74,7 @@ class Workspace:
             self._is_closed = True
             for lane in list(self._lanes.values()):
                 for generation in list(lane.generations):
-                    generation.leave(lane)
+                    generation.release(lane)
 
     def __repr__(self) -> str:
         return f"<Workspace {self._name!r} on {self._device.name}, {len(self._lanes)} lanes>"
@@ -117,11 +117,11 @@ class Workspace:
         info = ResourceInfo(keepalive.WORKSPACE, f"{self._name}#{lane.grown}", nbytes, lane.path)
         generation = RetainedStorage(StorageRef.of(storage), info, scope)
         generation.entry.on_close.append(functools.partial(_forget, self._lanes, key, generation))
-        generation.join(lane)
+        generation.acquire(lane)
         lane.generations.append(generation)
         lane.grown += 1
         if outgrown is not None:
-            outgrown.leave(lane)
+            outgrown.release(lane)
         return generation
 
 

@@ -126,6 +126,6 @@ class Retained(NamedTuple):
 
 def _count_pins() -> collections.Counter[int]:
     pins = (
-        hold for hold in keepalive.retained_storages() if hold.entry.info.kind == keepalive.PINNED
+        hold for hold in keepalive.retained_storages() if hold.entry.info.kind == keepalive.RETAINED
     )
     return collections.Counter(id(pin.storage) for pin in pins if pin.storage is not None)

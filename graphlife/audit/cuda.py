@@ -13,18 +13,15 @@ from graphlife.audit.cuda_buffers import DriverMemory, TorchBlock
 from graphlife.audit.memory_index import MemoryIndex, Search, owner_of
 from graphlife.audit.references import GraphReferences
 from graphlife.core import keepalive
-from graphlife.core.capture import Capture
+from graphlife.core.graph import GraphRecord
 from graphlife.core.ledger import ResourceInfo
+from graphlife.core.scope import Scope
 from graphlife.core.storages import StorageRef
 from graphlife.devices.cuda import allocator, memory, native
 from graphlife.devices.cuda.allocator import DEFAULT_POOL, Block, Blocks, Pool, Segments
 from graphlife.devices.cuda.graph import CudaGraph
 from graphlife.devices.cuda.memory import Allocation
-from graphlife.devices.cuda.nodes import GraphNodes, read_graph
-from graphlife.sleep.backup import losses
-from graphlife.sleep.state import SleepState
-
-__all__ = ["SleepState", "Trace", "bytes_in", "guard", "losses"]
+from graphlife.devices.cuda.nodes import GraphNodes
 
 _ALIGNMENT = 256  # of every allocation
 
@@ -35,32 +32,33 @@ _shared_pools: set[Pool] = set()
 class Trace:
     """Starts with the capture, so that a tensor which is dropped during it can still be pinned."""
 
-    def __init__(self, capture: Capture) -> None:
-        self._capture = capture
-        self._backend = backend = cast(CudaGraph, capture.backend)
-        self._reading = GraphNodes()
+    def __init__(self, scope: Scope, record: GraphRecord) -> None:
+        self._scope, self._record = scope, record
+        self._backend = backend = cast(CudaGraph, record.backend)
         self._traced = TraceResult(is_pooled=_is_pooled)
-        self._index = MemoryIndex.of(capture.scope)
+        self._index = MemoryIndex.of(scope)
         _shared_pools.update([backend.pool] if backend.pool else [])
         # Holding them costs no memory, since a capture allocates only from its own pool.
         self._held = self._index.begin(backend.pool, backend.usage)
         native.clear_stack()
 
-    def read(self) -> None:
-        self._reading = read_graph(self._backend.raw_graph)
-        self._capture.nccl_arguments = self._reading.nccl_arguments()
-
-    def settle(self) -> TraceResult:
+    def finish(self) -> TraceResult:
         traced, index, backend = self._traced, self._index, self._backend
         pool = cast(Pool, backend.pool)
-        traced.nodes, traced.gaps, traced.pools = self._reading.nodes, self._reading.gaps, {pool}
-        traced.witness = functools.partial(_witness, self._reading)
+        traced.nodes, traced.gaps, traced.pools = (
+            self._backend.nodes.count,
+            self._backend.nodes.gaps,
+            {pool},
+        )
+        traced.witness = functools.partial(_witness, self._backend.nodes)
         if not allocator.is_readable():
             traced.gaps.add("this allocator backend does not list its blocks")
         own = index.segments(pool, backend.usage)
         traced.outputs = index.end(own, backend.usage)
 
-        addresses = own.without(sorted(self._reading.addresses() - index.padding - memory.OURS))
+        addresses = own.without(
+            sorted(self._backend.nodes.addresses() - index.padding - memory.OURS)
+        )
         tensors, rest = index.split(addresses)
         self._pin(tensors)
         unowned: dict[Block, None] = {}
@@ -102,7 +100,7 @@ class Trace:
         """Deal with the words that lay in no used block of torch's as the capture began."""
         index, known = self._index, memory.allocations(addresses)
         unknown = set(addresses) - known.keys()
-        pageable = sorted(unknown & self._reading.operands.keys())
+        pageable = sorted(unknown & self._backend.nodes.operands.keys())
         index.padding.update(a for a in unknown.difference(pageable) if a % _ALIGNMENT)
         blocks = None if index.foreign.issuperset(known.values()) else index.blocks()
         new: dict[Block, None] = {}
@@ -123,7 +121,7 @@ class Trace:
     def _attribute_foreign(self, foreign: dict[int, Allocation], pageable: list[int]) -> None:
         """Deal with memory that is not the caching allocator's, such as NCCL's or the host's."""
         self._index.foreign.update(foreign.values())
-        is_copied = pageable or not self._reading.operands.keys().isdisjoint(foreign)
+        is_copied = pageable or not self._backend.nodes.operands.keys().isdisjoint(foreign)
         search = Search.ALWAYS if is_copied else Search.IF_UNSCANNED
         starts = {a: foreign[a].address if a in foreign else a for a in (*foreign, *pageable)}
         tensors = self._index.find_foreign(starts, search)
@@ -139,7 +137,9 @@ class Trace:
         )
 
     def _pin(self, sightings: Iterable[StorageRef]) -> None:
-        self._traced.uses.update(map(Retained, keepalive.pin(self._capture, sightings)))
+        self._traced.uses.update(
+            map(Retained, keepalive.retain(self._scope, self._record, sightings))
+        )
 
     def _use_unpinned(self, target: BufferRef) -> None:
         self._traced.uses.add(target)
@@ -147,16 +147,15 @@ class Trace:
 
     def _use_free(self, address: int, block: Block, blocks: Blocks) -> None:
         """A word that points at free memory is usually padding, or marks the end of a tensor."""
-        is_pointer = self._reading.witness(address, 1).is_certain
+        is_pointer = self._backend.nodes.witness(address, 1).is_certain
         previous = blocks.at(address - 1)
         is_end = previous is not None and previous.is_active
-        if address in self._reading.operands or (is_pointer and not is_end):
+        if address in self._backend.nodes.operands or (is_pointer and not is_end):
             self._traced.uses.add(TorchBlock(block._replace(address=address)))
 
     def _keep_pool(self, block: Block) -> bool:
         """Keep another graph's pool, where cuBLAS may have put the scratch for this stream."""
-        capture, pool = self._capture, block.pool
-        key = capture.scope, pool
+        key = scope, pool = self._scope, block.pool
         if pool in self._backend.other_pools:  # torch keeps it for as long as the graph
             self._traced.borrowed.add(pool)
             return True
@@ -165,9 +164,11 @@ class Trace:
                 let_go = _is_a_graphs(pool) and _torch_compat.retain_pool(block.device, pool)
                 if not let_go:
                     return False
-                info = ResourceInfo(keepalive.PINNED, f"pool {pool}", bytes_in([pool]), key[0].name)
-                hold = keepalive.KeepAlive(key, info, capture.scope, let_go)
-            hold.serve(capture.graph, capture.on_end)
+                info = ResourceInfo(
+                    keepalive.RETAINED, f"pool {pool}", bytes_in([pool]), scope.name
+                )
+                hold = keepalive.KeepAlive(key, info, scope, let_go)
+            hold.retain_for(self._record)
         self._traced.borrowed.add(pool)
         return True
 
@@ -200,11 +201,11 @@ def bytes_in(pools: Collection[Pool]) -> int:
 def _keep(user: GraphReferences, target: TorchBlock, storages: list[torch.UntypedStorage]) -> None:
     key, kept = (user.scope, target), list(storages)
     nbytes = sum(storage.nbytes() for storage in kept)
-    info = ResourceInfo(keepalive.PINNED, target.describe(CheckCache()), nbytes, user.scope.name)
+    info = ResourceInfo(keepalive.RETAINED, target.describe(CheckCache()), nbytes, user.scope.name)
     with keepalive.lock:
         hold = keepalive.find(key) or keepalive.KeepAlive(key, info, user.scope, kept.clear)
         hold.entry.outlasts_checkpoints = True
-        hold.serve(user.graph, user.on_end)
+        hold.retain_for(user.record)
 
 
 def _is_a_graphs(pool: Pool) -> bool:

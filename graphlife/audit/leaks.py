@@ -56,8 +56,9 @@ def made_by(
     return CaptureOutputs(scope.name, lineage, graph, storages, pools)
 
 
-def remember(made: CaptureOutputs) -> None:
-    _kept[made] = None
+def remember(scope: Scope, graph: str, storages: list[StorageRef], pools: set[Any]) -> None:
+    if not scope.is_watch:  # which never rolls back
+        _kept[made_by(scope, graph, storages, pools)] = None
 
 
 def take(scopes: Sequence[Scope], since: int) -> list[CaptureOutputs]:

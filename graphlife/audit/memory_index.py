@@ -17,8 +17,6 @@ from graphlife.devices.cuda.memory import Allocation
 
 _Key = TypeVar("_Key")
 
-_surveys: weakref.WeakKeyDictionary[Scope, "MemoryIndex"] = weakref.WeakKeyDictionary()
-
 
 class Search(enum.Enum):
     """When to search the whole heap for a tensor that is not known."""
@@ -114,7 +112,8 @@ class MemoryIndex:
 
     @classmethod
     def of(cls, scope: Scope) -> "MemoryIndex":
-        return _surveys.get(scope.root) or _surveys.setdefault(scope.root, cls())
+        attached = scope.root.attached
+        return attached.find(cls) or attached.setdefault(cls, cls())
 
     def begin(self, pool: Pool | None, usage: Usage) -> list[Any]:
         """Catch up as a capture into ``pool`` begins, and return the storages outside it."""

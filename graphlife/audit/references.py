@@ -7,10 +7,10 @@ import attrs
 
 from graphlife.audit.buffers import BufferRef, CheckCache, Retained, TraceResult
 from graphlife.core import events
-from graphlife.core.capture import Capture
 from graphlife.core.errors import StaleGraph
 from graphlife.core.findings import Finding, Kind
-from graphlife.core.graph import ALWAYS, Graph
+from graphlife.core.graph import GraphRecord, live_graphs
+from graphlife.core.scope import Scope
 from graphlife.core.settings import Mode
 
 _STORIES: dict[Kind, str] = {
@@ -37,15 +37,15 @@ class Observer(Protocol):
 observers: list[Observer] = []
 disarmed: set["GraphReferences"] = set()
 """Watched graphs whose next replay is not checked."""
-_live: dict[Graph, "GraphReferences"] = {}
 
 
 def live() -> list["GraphReferences"]:
-    return list(_live.copy().values())  # a finaliser may end one at any time
+    return of(live_graphs())
 
 
-def of(graph: Graph) -> "GraphReferences | None":
-    return _live.get(graph)
+def of(records: Iterable[GraphRecord]) -> list["GraphReferences"]:
+    """Return the references of those of these graphs that were audited."""
+    return [found for record in records if (found := record.attached.find(GraphReferences))]
 
 
 def is_dangling(finding: Finding) -> bool:
@@ -79,10 +79,9 @@ class GraphReferences:
         pauses: While there are any, its memory may be away without being gone.
     """
 
-    def __init__(self, capture: Capture, traced: TraceResult) -> None:
-        self.graph = capture.graph
-        self.scope = capture.scope
-        self.on_end = capture.on_end
+    def __init__(self, scope: Scope, record: GraphRecord, traced: TraceResult) -> None:
+        self.scope = scope
+        self.record = record
         self.nodes = traced.nodes
         self.uses = traced.uses
         self._is_pooled = traced.is_pooled
@@ -93,10 +92,9 @@ class GraphReferences:
         self.is_armed = False
         self.pauses: set[object] = set()
         self._is_strict = self.scope.audit is Mode.STRICT
-        self._alarm = (ALWAYS, self._before_replay)
         self._findings: dict[tuple[BufferRef, Kind], Finding] = {}
-        _live[self.graph] = self
-        self.on_end.insert(0, self._end)  # while its pins still hold
+        record.attached[GraphReferences] = self
+        record.on_end.insert(0, self._end)  # while its pins still hold
         if self._is_strict:
             self.check_next_replay()
         for observer in tuple(observers):
@@ -105,7 +103,7 @@ class GraphReferences:
     def check_next_replay(self) -> None:
         if not self.is_armed:
             self.is_armed = True
-            self.graph._alarms.append(self._alarm)
+            self.record.checks.add(self._before_replay)
 
     def displaced(self) -> list[Finding]:
         """The findings that can be had in a finaliser."""
@@ -128,7 +126,7 @@ class GraphReferences:
 
     def _finding(self, target: BufferRef, kind: Kind, now: CheckCache) -> Finding:
         (kernel, is_certain), buffer = self._witness(target), target.describe(now)
-        scope, label = self.scope.name, self.graph.label
+        scope, label = self.scope.name, self.record.label
         message = (
             f"graph {label!r} of {scope!r} {'points' if is_certain else 'seems to point'} at "
             f"{buffer}, {_STORIES[kind]}. The pointer is in {kernel}."
@@ -146,14 +144,13 @@ class GraphReferences:
         if self._is_strict or not is_watched:
             for finding in filter(is_dangling if self._is_strict else is_fatal, findings):
                 raise StaleGraph(f"cannot replay: {finding.message}")
-        if not self._is_strict and self._alarm in self.graph._alarms:
+        if not self._is_strict:
             self.is_armed = False
-            self.graph._alarms.remove(self._alarm)
-            if is_watched:
+            self.record.checks.remove(self._before_replay)
+            if is_watched and self.record.is_live:
                 disarmed.add(self)
 
     def _end(self) -> None:
-        del _live[self.graph]
         disarmed.discard(self)
         for observer in tuple(observers):
             observer.ended(self)

@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 from graphlife.comm.symmetric_buffer import SymmetricBuffer
 from graphlife.core import events, faults
-from graphlife.core.capture import Capture
 from graphlife.core.consensus.manifest import Item
 from graphlife.core.deadline import GRACE, Deadline
 from graphlife.core.device import StatusFlags
 from graphlife.core.errors import CaptureAborted, ChannelBroken, HandleGone
+from graphlife.core.graph import GraphRecord
 from graphlife.core.ledger import Entry, Phase, ResourceInfo, Step
 
 MAX_RANKS = 8
@@ -78,17 +78,17 @@ class Channel:
         self.scope.manifest.append(Item(f"channel {self.name!r}", self.mesh.ranks))
         events.info("channel.opened", ranks=self.mesh.group, **self._entry.fields())
 
-    def admit(self, capture: Capture | None) -> None:
+    def admit(self, capture: GraphRecord | None) -> None:
         """Let the next collective in: after the last one, even if that ran on another stream."""
         self.check()
         stream = self.scope.device.stream()
         match self._last_use:
             case (earlier, other) if earlier is capture and other != stream:
-                self.scope.device.follow(other)
+                self.scope.device.wait_stream(other)
         self._last_use = (capture, stream)
         if capture is not None:
-            capture.guard(self.flags.error, self.check)
-            capture.graph._held.add(self._entry.serial)
+            capture.checks.add(self.check, self.flags.error)
+            capture.held.add(self._entry.serial)
 
     def check(self) -> None:
         """Raise `ChannelBroken` if a collective has given up. It does not wait for the device."""

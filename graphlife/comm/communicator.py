@@ -190,7 +190,7 @@ class Communicator(abc.ABC):
             self._log_once(route.reason)
         yield site
         if site.capture is not None:
-            site.capture.note(site.text, self._ranks)
+            site.capture.collectives.append(Item(site.text, self._ranks))
         elif site.scope is not None:
             site.scope.manifest.append(Item(site.text, self._ranks))
 

@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from graphlife import _torch_compat
-from graphlife.core.capture import Capture
 from graphlife.core.consensus.manifest import Ranks
 from graphlife.core.device import Device
 from graphlife.core.errors import ChannelBroken, UsageError, summarize
+from graphlife.core.graph import GraphRecord
 from graphlife.core.identity import global_rank
 from graphlife.core.scope import Scope
 
@@ -31,7 +31,7 @@ class Site(NamedTuple):
 
     text: str
     scope: Scope | None
-    capture: Capture | None
+    capture: GraphRecord | None
 
 
 class Fallback:

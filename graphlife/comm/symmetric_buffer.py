@@ -54,7 +54,7 @@ class SymmetricBuffer:
         except CaptureAborted:
             self._may_be_mapped = isinstance(scope.abort, StoreLost)  # else nobody got the handle
             raise
-        self._unmapped = StoreVote(scope.sequence.store_group, self.ranks, f"{met.key}/unmapped")
+        self._unmapped = StoreVote(scope.store_group, self.ranks, f"{met.key}/unmapped")
         handles = {self.group.index(rank): handle for rank, handle in met.payloads.items()}
         return {index: handle for index, handle in handles.items() if index != self.index}
 
@@ -87,14 +87,14 @@ class SymmetricBuffer:
         self._require_store(deadline)
         if not self._unmapped.all_arrived(deadline):
             missing = self._unmapped.missing()
-            self.scope.sequence.store_group.absent.update(missing)
+            self.scope.store_group.timed_out_ranks.update(missing)
             raise DeadlineExceeded(
                 f"{name_ranks(missing) or 'a peer'} may still map it after {deadline.seconds:g} s"
             )
 
     def _require_store(self, deadline: Deadline) -> None:
         """So that a release of many channels does not wait for a silent store once for each."""
-        if self.scope.sequence.store_group.has_failed and not deadline.remaining:
+        if self.scope.store_group.has_failed and not deadline.remaining:
             raise DeadlineExceeded("the group's store has stopped answering")
 
     def _free(self, deadline: Deadline) -> None:

@@ -2,18 +2,14 @@
 
 import copy
 import ctypes
-import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import torch
 
 from graphlife.core.deadline import GRACE, Deadline, in_background
-from graphlife.core.errors import DeadlineExceeded, UsageError
-
-if TYPE_CHECKING:
-    from graphlife.core.scope import Scope
+from graphlife.core.errors import DeadlineExceeded
 
 TRANSPORTS = ("peer", "host")
 """The fastest first."""
@@ -34,11 +30,11 @@ class GraphBackend(Protocol):
     def begin(self) -> None:
         """Start to capture. If this raises, nothing is left to undo."""
 
-    def end(self, read: Callable[[], None]) -> Callable[[], None]:
-        """Finish the capture and return what replays it. If this raises, `abort` follows.
+    def end(self) -> Callable[[], None]:
+        """Finish the capture and return what replays it. If this raises, `abort` follows."""
 
-        It calls ``read`` while the graph's nodes can be read, unless they always can.
-        """
+    def nccl_arguments(self) -> set[int]:
+        """Return the addresses that the finished graph passes to NCCL's kernels."""
 
     def abort(self) -> None:
         """Stop the capture in whatever state it is, and repair what its failure left behind."""
@@ -87,13 +83,11 @@ class Device(Protocol):
     capacity: int
     """All the bytes that it has."""
 
-    def backend(self, scope: "Scope", pool: object) -> GraphBackend: ...
+    def new_graph(self, pool: object, scope: Hashable, timeout: float) -> GraphBackend:
+        """Return a graph to capture into ``pool``. ``scope`` tells its session from others."""
 
     def is_capturing(self) -> bool:
         """Whether work issued by this thread now would be recorded instead of run."""
-
-    def watching(self) -> AbstractContextManager[object]:
-        """While entered, graphs that other code captures are reported to their owner."""
 
     def setting_up(self) -> AbstractContextManager[object]:
         """While entered, calls that a running capture forbids, such as allocations, are let by."""
@@ -101,7 +95,7 @@ class Device(Protocol):
     def stream(self) -> int:
         """The queue that work issued now goes to. It identifies no owner."""
 
-    def follow(self, stream: int) -> None:
+    def wait_stream(self, stream: int) -> None:
         """Make work issued from now on wait for what ``stream`` holds."""
 
     def synchronize(self, deadline: Deadline) -> None:
@@ -113,7 +107,7 @@ class Device(Protocol):
     def allocate(self, nbytes: int) -> torch.UntypedStorage:
         """Ordinary memory, even during a capture: it belongs to no graph's pool."""
 
-    def note_use(self, tensor: torch.Tensor) -> None:
+    def record_stream(self, tensor: torch.Tensor) -> None:
         """Once ``tensor`` is freed, reuse it only after the current stream's work is done."""
 
     def reserved_bytes(self) -> int:
@@ -129,12 +123,6 @@ class Device(Protocol):
         """Return what makes the current stream current again."""
 
     def flags(self) -> StatusFlags: ...
-
-
-DeviceLike = torch.device | str | int
-
-factories: dict[str, Callable[[int | None], Device]] = {}
-"""By device type. ``graphlife.devices`` fills it, since imports do not point that way."""
 
 
 def synchronize_on_thread(device: Device, deadline: Deadline) -> None:
@@ -154,23 +142,3 @@ def synchronize_on_thread(device: Device, deadline: Deadline) -> None:
     if isinstance(error := asking.exception(), DeadlineExceeded):
         raise copy.copy(error)  # the future's own would keep every caller's frame in a cycle
     asking.result()
-
-
-def resolve(device: DeviceLike | None, whose: str) -> Device:
-    """The named device; by default the current GPU, else the CPU."""
-    importlib.import_module("graphlife._api")  # a class that was unpickled has come by another way
-    if device is None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    remedy = "Pass 'cpu', 'cuda' or 'cuda:<index>'."
-    try:
-        name = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-    except (RuntimeError, TypeError) as error:
-        raise UsageError(f"the device of {whose} is {device!r}. {remedy}") from error
-    if name.type not in factories:
-        raise UsageError(f"the device of {whose} is {name}, which is not supported. {remedy}")
-    if name.type == "cuda" and (name.index or 0) >= (count := torch.cuda.device_count()):
-        raise UsageError(
-            f"the device of {whose} is {name}, but torch sees {count} GPUs. "
-            "Pass one that it sees, or 'cpu'."
-        )
-    return factories[name.type](name.index)

@@ -1,23 +1,51 @@
-"""A captured graph, as its user holds it."""
+"""One graph: the record that graphlife keeps of it, and the handle that its user replays."""
 
-import contextlib
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NoReturn
 
+from graphlife.core import ledger
+from graphlife.core.attachments import Attachments
+from graphlife.core.consensus.manifest import Item
+from graphlife.core.device import GraphBackend
 from graphlife.core.errors import StaleGraph
 
-Alarm = tuple[ctypes.c_uint32, Callable[[], None]]
-"""A word, and what each replay calls first while that word is set."""
-
-ALWAYS = ctypes.c_uint32(1)
+_ALWAYS = ctypes.c_uint32(1)
 
 
-def check_alarms(alarms: list[Alarm], *_: object) -> None:
-    """Do what `Graph.replay` does before it launches. A hook's own arguments are ignored."""
-    for word, check in alarms:
-        if word.value:
-            check()
+class ReplayChecks:
+    """What runs before each replay of one graph, whoever launches it. A check refuses by raising.
+
+    Each check has a flag, and runs only while that is set. A kernel can set a flag in host memory,
+    so a healthy replay reads one word for each check and makes no CUDA call.
+    """
+
+    __slots__ = ("_flags", "_pairs")
+
+    def __init__(self) -> None:
+        self._flags: dict[Callable[[], None], ctypes.c_uint32] = {}
+        self._pairs: tuple[tuple[Callable[[], None], ctypes.c_uint32], ...] = ()
+
+    def run(self, *_: object) -> None:
+        """Run the checks that are due. Arguments are ignored, so this can be a hook of torch's."""
+        for check, flag in self._pairs:
+            if flag.value:
+                check()
+
+    def add(
+        self, check: Callable[[], None], flag: ctypes.c_uint32 = _ALWAYS, *, first: bool = False
+    ) -> None:
+        """Add ``check``, unless it is there already."""
+        self._set({check: flag} | self._flags if first else self._flags | {check: flag})
+
+    def remove(self, check: Callable[[], None]) -> None:
+        self._set({other: flag for other, flag in self._flags.items() if other != check})
+
+    def clear(self) -> None:
+        self._set({})
+
+    def _set(self, flags: dict[Callable[[], None], ctypes.c_uint32]) -> None:
+        self._flags, self._pairs = flags, tuple(flags.items())
 
 
 class Graph:
@@ -26,16 +54,13 @@ class Graph:
     It comes from `CaptureSession.capture` or `CaptureSession.graphs`.
     """
 
-    __slots__ = ("__weakref__", "_alarms", "_held", "_label", "_launch", "_owner", "_pool")
+    __slots__ = ("__weakref__", "_checks", "_label", "_launch", "_owner")
 
-    def __init__(self, label: str, scope: str) -> None:
+    def __init__(self, label: str, owner: str) -> None:
         self._label = label
-        self._scope = scope
-        self._pool: object = None
-        self._held: set[int] = set()  # the serials of the entries that it points at, for the log
-        self._alarms: list[Alarm] = []  # changed only in place, since a foreign graph shares it
-        self._launch: Callable[[], None]
-        self._refuse("its capture has not finished")
+        self._owner = owner
+        self._checks = ReplayChecks()
+        self._launch: Callable[[], None] = _refusal(label, owner, "its capture has not finished")
 
     @property
     def label(self) -> str:
@@ -48,29 +73,64 @@ class Graph:
             StaleGraph: It is suspended, or was rolled back, closed or dropped.
             ChannelBroken: An earlier collective on one of its channels gave up.
         """
-        for word, check in self._alarms:
-            if word.value:
-                check()
+        self._checks.run()
         self._launch()
 
     def __repr__(self) -> str:
-        return f"<Graph {self._label!r} of {self._scope!r}>"
+        return f"<Graph {self._label!r} of {self._owner!r}>"
 
-    @contextlib.contextmanager
-    def _checking(self, check: Callable[[], None]) -> Iterator[None]:
-        """While entered, each replay calls ``check`` before anything else."""
-        alarm = (ALWAYS, check)
-        self._alarms.insert(0, alarm)
-        try:
-            yield
-        finally:
-            if alarm in self._alarms:
-                self._alarms.remove(alarm)
 
-    def _refuse(self, why: str) -> None:
-        message = f"graph {self._label!r} of {self._scope!r} cannot replay: {why}."
+class GraphRecord:
+    """All that graphlife knows of one graph, own or external, from its capture to its release.
 
-        def refuse() -> NoReturn:
-            raise StaleGraph(f"{message} Capture it in an open CaptureSession, and replay that.")
+    Attributes:
+        entry: Its line in the ledger. It is live once the capture has ended well.
+        on_end: Run when the capture fails, or else when the graph leaves the ledger.
+        held: The serials of the ledger entries that it points at, for the log.
+        collectives: The calls of our communicators in it, until they join the scope's manifest.
+        attached: The hooks' own data about this graph. It is dropped after ``on_end`` has run.
+    """
 
-        self._launch, self._alarms[:] = refuse, [(ALWAYS, refuse)]
+    def __init__(self, label: str, owner: str, backend: GraphBackend) -> None:
+        self.label = label
+        self.owner = owner
+        self.backend = backend
+        self.graph = Graph(label, owner)
+        self.checks = self.graph._checks
+        self.entry: ledger.Entry | None = None
+        self.on_end: list[Callable[[], object]] = []
+        self.held: set[int] = set()
+        self.collectives: list[Item] = []
+        self.attached = Attachments()
+
+    def __str__(self) -> str:
+        return f"graph {self.label!r} of {self.owner!r}"
+
+    @property
+    def is_live(self) -> bool:
+        return self.entry is not None and self.entry.is_live
+
+    def allow_replays(self, launch: Callable[[], None]) -> None:
+        self.graph._launch = launch
+
+    def refuse_replays(self, why: str) -> None:
+        """Make every replay from now on raise `StaleGraph`."""
+        refuse = self.graph._launch = _refusal(self.label, self.owner, why)
+        self.checks.clear()
+        self.checks.add(refuse)
+
+
+def live_graphs() -> list[GraphRecord]:
+    """Return the record of every graph in this process's ledger, oldest first."""
+    subjects = (entry.subject for entry in ledger.live_entries())
+    return [subject for subject in subjects if isinstance(subject, GraphRecord)]
+
+
+def _refusal(label: str, owner: str, why: str) -> Callable[[], NoReturn]:
+    def refuse() -> NoReturn:
+        raise StaleGraph(
+            f"graph {label!r} of {owner!r} cannot replay: {why}. "
+            "Capture it in an open CaptureSession, and replay that."
+        )
+
+    return refuse

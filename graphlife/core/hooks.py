@@ -1,111 +1,55 @@
-"""Where a transaction calls on the pointer audit. ``graphlife.audit`` supplies it."""
+"""The points at which the layers above the core take part in a session.
 
-import enum
-import os
+``graphlife._session.HOOKS`` lists the hooks. The core calls them in that order, and leaves their
+context managers in reverse.
+"""
+
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Literal, Protocol
+from contextlib import AbstractContextManager, nullcontext
+from typing import Generic, TypeVar
 
-import attrs
-
-from graphlife.core.consensus.manifest import Item
-from graphlife.core.errors import UsageError
+from graphlife.core.findings import Finding
+from graphlife.core.graph import GraphRecord
 from graphlife.core.ledger import Entry
 
-if TYPE_CHECKING:
-    from graphlife.core.capture import Capture
-    from graphlife.core.scope import Scope
+_Scope = TypeVar("_Scope")  # always Scope, whose module imports this one
 
-Kind = Literal["freed", "moved", "orphaned", "leaked", "lost"]
+_NOTHING = nullcontext()
 
 
-@attrs.frozen
-class Finding:
-    """Something wrong with the memory of a graph.
+class Hook(Generic[_Scope]):
+    """One concern, such as the audit. A subclass overrides the points that it needs."""
 
-    Attributes:
-        kernel: What points at the buffer. ``None`` for memory that is leaked or lost.
-        is_proven: False where the matching word might be padding or a number.
-    """
+    def while_open(self, scope: _Scope) -> AbstractContextManager[object]:
+        """Return what stays entered until ``scope`` commits or rolls back."""
+        return _NOTHING
 
-    kind: Kind
-    scope: str
-    graph: str
-    kernel: str | None
-    buffer: str
-    nbytes: int
-    is_proven: bool
-    message: str
+    def around_capture(self, scope: _Scope, record: GraphRecord) -> AbstractContextManager[object]:
+        """Return what surrounds a capture. It is left once the graph is live, or discarded."""
+        return _NOTHING
 
+    def capture_started(self, scope: _Scope, record: GraphRecord) -> None:
+        """Run once the device is capturing, before any of the graph's work. It must not raise."""
 
-class Mode(enum.StrEnum):
-    OFF = "off"
-    ON = "on"
-    STRICT = "strict"
+    def capture_ended(self, scope: _Scope, record: GraphRecord) -> None:
+        """Run after a capture that ended well, before the graph is live. It must not raise."""
 
+    def around_discard(self, scope: _Scope, record: GraphRecord) -> AbstractContextManager[object]:
+        """Return what surrounds the clean-up of a capture that failed."""
+        return _NOTHING
 
-def checked_mode(mode: object, what: str) -> Mode:
-    if not isinstance(mode, str) or mode not in list(Mode):
-        raise UsageError(f"{what} is {mode!r}. Use 'on', 'strict' or 'off'.")
-    return Mode(mode)
+    def before_commit(self, scope: _Scope) -> None:
+        """Run before this rank votes, with the device idle. Raising rolls all ranks back."""
 
+    def verify(self, scope: _Scope) -> list[Finding]:
+        """Return this hook's part of `CaptureSession.verify`."""
+        return []
 
-def default_mode() -> Mode:
-    return checked_mode(os.environ.get("GRAPHLIFE_AUDIT") or "on", "GRAPHLIFE_AUDIT")
+    def around_release(
+        self, scopes: Sequence[_Scope], entries: list[Entry], undone_since: int | None
+    ) -> AbstractContextManager[Callable[[], None] | None]:
+        """Return what surrounds a release. It may yield a function to run once graphs are reset.
 
-
-class CaptureAudit(Protocol):
-    """The audit of one running capture. Trouble in it is logged, never raised."""
-
-    def read(self) -> None:
-        """The graph is complete, and its nodes can be read now."""
-
-    def settle(self) -> None:
-        """It has ended well."""
-
-    def abandoning(self) -> AbstractContextManager[None]:
-        """Surrounds its being thrown away."""
-
-
-class SleepState(Protocol):
-    """The memory and registrations of suspended graphs. Each method can be repeated."""
-
-    def begin(self) -> None:
-        """The ranks have agreed to suspend: let go of what a pause would spoil."""
-
-    def restore(self) -> list[Item]:
-        """Put contents back, or raise if the graphs could not run. It is local.
-
-        Returns the collective calls that `register` will make.
+        In a rollback, the scopes' work after the serial ``undone_since`` is taken back.
         """
-
-    def register(self) -> None:
-        """Take again what `begin` let go of. It may be collective."""
-
-    def end(self) -> None:
-        """The ranks have agreed to resume."""
-
-
-class Auditor(Protocol):
-    def follow(self, capture: "Capture") -> CaptureAudit:
-        """``capture`` has just begun."""
-
-    def verify(self, scope: "Scope") -> list[Finding]: ...
-
-    def veto(self, scope: "Scope") -> Finding | None:
-        """What forbids ``owner`` to commit."""
-
-    def slumber(self, scopes: Sequence["Scope"]) -> SleepState:
-        """Get ready for a pause, or raise `UsageError` if their graphs would not survive one."""
-
-    def releasing(
-        self, scopes: Sequence["Scope"], entries: list[Entry], undone_since: int | None
-    ) -> AbstractContextManager[Callable[[], None]]:
-        """Surrounds a release, and yields what to call once its graphs are reset.
-
-        In a rollback, ``undone_since`` is the serial after which the owners' work is taken back.
-        """
-
-
-auditor: Auditor
-"""``graphlife.audit`` sets it, since imports do not point that way."""
+        return _NOTHING

@@ -6,13 +6,12 @@ from collections.abc import Callable, Hashable, Iterable
 
 import torch
 
-from graphlife.core.capture import Capture
-from graphlife.core.graph import Graph
+from graphlife.core.graph import GraphRecord
 from graphlife.core.ledger import Entry, Phase, ResourceInfo, Step
 from graphlife.core.scope import Scope
 from graphlife.core.storages import StorageRef
 
-PINNED = "pinned"
+RETAINED = "pinned"
 WORKSPACE = "workspace"
 
 _NO_WORK = Step(Phase.LOCAL, lambda deadline: None)
@@ -37,21 +36,21 @@ class KeepAlive:
         else:
             scope.add(self.entry)
 
-    def join(self, user: object) -> None:
+    def acquire(self, user: object) -> None:
         self._users.add(user)
 
-    def leave(self, user: object) -> None:
+    def release(self, user: object) -> None:
         with lock:
             self._users.discard(user)
             if not self._users:
                 self.entry.close()
 
-    def serve(self, graph: Graph, on_end: list[Callable[[], object]]) -> None:
-        """Last at least until ``on_end`` is run, which is the end of ``graph``."""
-        if graph not in self._users:
-            self.join(graph)
-            graph._held.add(self.entry.serial)
-            on_end.append(lambda: self.leave(graph))
+    def retain_for(self, record: GraphRecord) -> None:
+        """Last at least as long as that graph."""
+        if record not in self._users:
+            self.acquire(record)
+            record.held.add(self.entry.serial)
+            record.on_end.append(lambda: self.release(record))
 
 
 class RetainedStorage(KeepAlive):
@@ -66,26 +65,25 @@ class RetainedStorage(KeepAlive):
         self.storage = None
 
 
-def pin(capture: Capture, sightings: Iterable[StorageRef]) -> list[RetainedStorage]:
-    """Keep live storages for the life of the graph. An owner lists each storage once."""
-    scope, graph = capture.scope, capture.graph
-    pins: list[RetainedStorage] = []
+def retain(scope: Scope, record: GraphRecord, refs: Iterable[StorageRef]) -> list[RetainedStorage]:
+    """Keep live storages for the life of a graph. A scope lists each storage once."""
+    retained: list[RetainedStorage] = []
 
-    def unpin() -> None:
-        for hold in pins:
-            hold.leave(graph)
+    def release_all() -> None:  # one callback, since a graph may have a thousand of them
+        for each in retained:
+            each.release(record)
 
-    capture.on_end.append(unpin)
+    record.on_end.append(release_all)
     with lock:
-        for seen in sightings:
-            hold = _holds.get(_key(scope, seen))
-            if not isinstance(hold, RetainedStorage):
-                info = ResourceInfo(PINNED, str(seen), seen.nbytes, scope.name)
-                hold = RetainedStorage(seen, info, scope)
-            hold.join(graph)
-            graph._held.add(hold.entry.serial)
-            pins.append(hold)
-    return pins
+        for seen in refs:
+            kept = _holds.get(_key(scope, seen))
+            if not isinstance(kept, RetainedStorage):
+                info = ResourceInfo(RETAINED, str(seen), seen.nbytes, scope.name)
+                kept = RetainedStorage(seen, info, scope)
+            kept.acquire(record)
+            record.held.add(kept.entry.serial)
+            retained.append(kept)
+    return retained
 
 
 def find(key: Hashable) -> KeepAlive | None:

@@ -5,16 +5,13 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import attrs
 
 from graphlife.core import events
 from graphlife.core.consensus.manifest import Ranks
 from graphlife.core.deadline import Deadline
-
-if TYPE_CHECKING:
-    from graphlife.core.scope import Scope
 
 
 @runtime_checkable
@@ -41,7 +38,7 @@ class ResourceInfo:
     kind: str
     name: str
     nbytes: int
-    scope: str
+    owner: str
 
 
 class Phase(enum.Enum):
@@ -82,13 +79,13 @@ class Entry:
     Attributes:
         steps: In phase order. Each needs those before it, and once done is never run again.
         ranks: The ranks that release it together; empty for a local resource.
-        subject: The recorded object or graph.
+        subject: The recorded object, or the graph's record.
         retire: Stops new use. Called when release begins, whether or not any step can run.
         cancel: Makes work that is waiting on the device give up.
         check: Raises if the resource has failed or was cancelled.
         outlasts_checkpoints: It was taken for an older graph, and ends with that instead.
         on_close: Run once it has left the ledger. Like `close`, they must suit a finaliser.
-        owner: Set by `Scope.add`.
+        scope: Set by `Scope.add`, and read by ``scope_of``.
         releasing: Held while a step runs, against a second ``close()`` from within it or beside it.
     """
 
@@ -102,7 +99,7 @@ class Entry:
     outlasts_checkpoints: bool = False
     on_close: list[Callable[[], object]] = attrs.Factory(list)
     serial: int = attrs.field(factory=next_serial, init=False)
-    scope: "Scope | None" = attrs.field(default=None, init=False)
+    scope: object = attrs.field(default=None, init=False)
     releasing: threading.Lock = attrs.field(factory=threading.Lock, init=False)
 
     @property
@@ -116,7 +113,7 @@ class Entry:
     def close(self) -> None:
         """Safe in a finaliser: it touches neither a device nor a peer."""
         if _live.pop(self.serial, None) is not None:
-            self.steps, self.subject, self.scope = [], None, None
+            self.steps, self.subject, self.scope, self.retire = [], None, None, _nothing
             events.info("resource.released", **self.fields())
             run_once(self.on_close)
 

@@ -8,7 +8,7 @@ from graphlife.core import events, faults
 from graphlife.core.deadline import Deadline
 from graphlife.core.device import Device, synchronize_on_thread
 from graphlife.core.errors import DeviceLost, GraphlifeError, summarize
-from graphlife.core.ledger import Entry, Phase
+from graphlife.core.ledger import Entry, Phase, run_once
 
 
 @attrs.frozen
@@ -25,7 +25,7 @@ def release(
     devices: set[Device],
     timeout: float,
     peers: Deadline,
-    after_graphs: Callable[[], None],
+    after_graphs: list[Callable[[], object]],
 ) -> list[Problem]:
     """Run every step that is safe to run. What fails, or depends on a failure, stays live.
 
@@ -39,7 +39,7 @@ def release(
     if all(isinstance(problem.error, DeviceLost) for problem in problems):
         is_healthy = not problems
         problems += _run(Phase.GRAPHS, newest_first, peers)
-        after_graphs()
+        run_once(after_graphs)
         unreachable = _beyond_surviving_graphs(newest_first)
         for phase in list(Phase)[1:]:
             problems += _run(phase, unreachable, peers)

@@ -8,11 +8,12 @@ import contextlib
 import contextvars
 import enum
 import weakref
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Self
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Self
 
 import attrs
 
+from graphlife.core.attachments import Attachments
 from graphlife.core.consensus.manifest import Item, Ranks
 from graphlife.core.consensus.sequence import Abort, Agreed, Path, VoteSequence
 from graphlife.core.consensus.store_group import StoreGroup
@@ -25,14 +26,11 @@ from graphlife.core.errors import (
     UsageError,
     summarize,
 )
-from graphlife.core.graph import Graph
+from graphlife.core.graph import GraphRecord
+from graphlife.core.hooks import Hook
 from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import Entry, next_serial
 from graphlife.core.settings import Mode
-
-if TYPE_CHECKING:
-    from graphlife.core.capture import Capture
-    from graphlife.sleep.suspension import Suspension
 
 
 class State(enum.StrEnum):
@@ -54,11 +52,8 @@ innermost: contextvars.ContextVar["Scope | None"] = contextvars.ContextVar(
 )
 
 
-roots: "weakref.WeakSet[Owner]" = weakref.WeakSet()
+roots: "weakref.WeakSet[Scope]" = weakref.WeakSet()
 """The outermost owners. One that the program has dropped is kept by its live entries."""
-
-while_open: list[Callable[["Scope"], contextlib.AbstractContextManager[object]]] = []
-"""What the layers above keep in force for each open ``CaptureSession``."""
 
 
 def current_scope() -> "Scope | None":
@@ -73,6 +68,8 @@ class Scope:
     """A node in the tree of nested transactions.
 
     Attributes:
+        attached: The hooks' own data about this scope. It is dropped when the scope is released.
+        capture: The graph that is being captured now.
         abort: Why it can no longer commit, if so.
         is_announced: Whether the peers' rounds already hold that abort.
         is_watch: Whether it stands in for a ``CaptureSession`` that the program never opened.
@@ -88,14 +85,18 @@ class Scope:
         sequence: VoteSequence,
         device: Device,
         timeout: float,
+        hooks: "Sequence[Hook[Scope]]",
         parent: Self | None = None,
     ) -> None:
         self.path: Path = (*parent.path, name) if parent else (name,)
         self.name = "/".join(self.path)
         self.serial = next_serial()
         self.sequence = sequence
+        self.store_group = sequence.store_group
         self.device = device
+        self.is_cuda = device.name.type == "cuda"
         self.timeout = timeout
+        self.hooks = hooks
         self.parent = parent
         self.state = State.OPEN
         self.audit = Mode.OFF
@@ -104,12 +105,12 @@ class Scope:
         self.reports_losses = True
         self.children: list[Scope] = []
         self.entries: list[Entry] = []
-        self.graphs: dict[str, tuple[Graph, Entry]] = {}
+        self.graphs: dict[str, GraphRecord] = {}
         self.name_counts: collections.Counter[str] = collections.Counter()
         self.manifest: list[Item] = []
         self.settings: dict[str, str] = {}
-        self.suspension: Suspension | None = None
-        self.capture: Capture | None = None
+        self.attached = Attachments()
+        self.capture: GraphRecord | None = None
         self.abort: Abort | None = None
         self.is_broadcast = False
         self.while_open = contextlib.ExitStack()
@@ -120,11 +121,16 @@ class Scope:
             roots.add(self)
 
     @classmethod
-    def outermost(cls, name: str, store_group: StoreGroup, device: Device, timeout: float) -> Self:
-        sequence = VoteSequence(
-            store_group, tuple(sorted(store_group.ranks)), store_group.next_key(name)
-        )
-        return cls(name, sequence, device, timeout)
+    def outermost(
+        cls,
+        name: str,
+        group: StoreGroup,
+        device: Device,
+        timeout: float,
+        hooks: "Sequence[Hook[Scope]]" = (),
+    ) -> Self:
+        sequence = VoteSequence(group, tuple(sorted(group.ranks)), group.next_key(name))
+        return cls(name, sequence, device, timeout, hooks)
 
     @property
     def ranks(self) -> Ranks:
@@ -149,6 +155,10 @@ class Scope:
     def live_entries(self) -> list[Entry]:
         entries = (entry for scope in self.tree() for entry in scope.entries if entry.is_live)
         return sorted(entries, key=lambda entry: entry.serial)
+
+    def live_graphs(self) -> list[GraphRecord]:
+        """Return its own graphs that are not released, without those of nested scopes."""
+        return [record for record in list(self.graphs.values()) if record.is_live]
 
     def add(self, entry: Entry) -> None:
         self.entries.append(entry)
@@ -225,13 +235,13 @@ class Scope:
         if isinstance(outcome, Agreed):
             return outcome
         self.abort = outcome
-        self._spread(outcome, sequence)
+        self._propagate_abort(outcome, sequence)
         raise self.aborted(outcome)
 
     def mark_failed(self, error: BaseException) -> Abort:
         """Rule out a commit, even if the caller goes on to catch ``error``."""
         if self.abort is None:
-            rank = self.sequence.store_group.rank
+            rank = self.store_group.rank
             if isinstance(error, CaptureAborted):
                 self.abort = Abort(self.path, error.rank, error._reason)
             elif isinstance(error, ChannelBroken) and error.rank is not None:
@@ -242,12 +252,12 @@ class Scope:
                 self.abort = Abort(self.path, rank, f"rank {rank} failed with {summarize(error)}")
         return self.abort
 
-    def announce(self, error: BaseException) -> Abort:
+    def broadcast_abort(self, error: BaseException) -> Abort:
         """Tell the peers of ``error``. Returns the first failure, which may be another rank's."""
         abort = self.mark_failed(error)
         if not self.is_broadcast:
-            abort = self.sequence.veto(attrs.evolve(abort, scope=self.path))
-            self._spread(abort, self.sequence)
+            abort = self.sequence.post_abort(attrs.evolve(abort, scope=self.path))
+            self._propagate_abort(abort, self.sequence)
         return abort
 
     def raise_if_failed(self) -> None:
@@ -273,8 +283,13 @@ class Scope:
                 self.abort = abort
                 raise self.aborted(abort)
 
-    def _spread(self, abort: Abort, sequence: VoteSequence) -> None:
+    def _propagate_abort(self, abort: Abort, sequence: VoteSequence) -> None:
         """A peer that failed further out has left those scopes, and votes in none of them."""
         for scope in self.lineage():
             if scope.sequence is sequence and abort.covers(scope.path):
                 scope.abort, scope.is_broadcast = abort, True
+
+
+def scopes_of(entries: Iterable[Entry]) -> list[Scope]:
+    """Return the scopes that have these entries, each once. A released entry has none."""
+    return list(dict.fromkeys(s for entry in entries if isinstance(s := entry.scope, Scope)))

@@ -1,17 +1,17 @@
 """How an owner ends: commit, rollback, rollback to a checkpoint, and close."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 
-from graphlife.core import events, faults, hooks, interrupts
+from graphlife.core import capture, events, faults, interrupts
 from graphlife.core.consensus.manifest import Item
-from graphlife.core.consensus.sequence import Abort
 from graphlife.core.deadline import GRACE, Deadline
 from graphlife.core.errors import CaptureAborted, ChannelBroken, UsageError, summarize
 from graphlife.core.ledger import Entry
 from graphlife.core.release import Problem, as_error, release
-from graphlife.core.scope import Scope, State
+from graphlife.core.scope import Scope, State, scopes_of
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -60,10 +60,10 @@ def fail(scope: Scope, error: BaseException) -> BaseException:
         message = f"{scope.name!r} failed with {summarize(error)}"
         events.error("session.failed", message, session=scope.name, error=summarize(error))
     own = scope.mark_failed(error)
-    first = scope.announce(error)
+    first = scope.broadcast_abort(error)
     for inner in scope.tree():
         if inner.capture is not None:
-            inner.capture.discard(error)
+            capture.discard(inner, inner.capture, error)
     for entry in scope.live_entries():
         entry.cancel()
     problems = _roll_back(scope)
@@ -93,11 +93,11 @@ def roll_back_to(scope: Scope, checkpoint: Checkpoint) -> None:
             scope.agree(purpose, ranks=entry.ranks, compare=False)
 
     devices = {inner.device for inner in scope.tree()}
-    with hooks.auditor.releasing([scope], entries, since) as after_graphs:
+    with _release_hooks([scope], entries, since) as after_graphs:
         problems = release(entries, devices, scope.timeout, Deadline(scope.timeout), after_graphs)
     for child in children:
         _settle(child, State.ROLLED_BACK)
-    scope.graphs = {label: pair for label, pair in scope.graphs.items() if pair[1].serial < since}
+    scope.graphs = {k: r for k, r in scope.graphs.items() if r.entry and r.entry.serial < since}
     del scope.manifest[checkpoint._manifest_length :]
     checkpoint._restore_random_state()
     events.info("checkpoint.rolled_back", session=scope.name, serial=since)
@@ -118,21 +118,19 @@ def close(*scopes: Scope, timeout: float | None = None) -> list[Problem]:
 
 def release_early(entries: list[Entry], timeout: float) -> list[Problem]:
     """Release entries that need no peer, and leave their owners as they are."""
-    scopes = list(dict.fromkeys(entry.scope for entry in entries if entry.scope is not None))
+    scopes = scopes_of(entries)
     devices, peers = {scope.device for scope in scopes}, Deadline(timeout)
-    if not scopes:
-        return release(entries, devices, timeout, peers, lambda: None)
-    with hooks.auditor.releasing(scopes, entries, None) as after_graphs:
+    with _release_hooks(scopes, entries, None) as after_graphs:
         return release(entries, devices, timeout, peers, after_graphs)
 
 
 def peer_timeout(scope: Scope) -> float:
     """A rank that has just missed one deadline is not given a second."""
-    return min(GRACE, scope.timeout) if scope.sequence.store_group.absent else scope.timeout
+    return min(GRACE, scope.timeout) if scope.store_group.timed_out_ranks else scope.timeout
 
 
 def wait_for_readers(scope: Scope, deadline: Deadline) -> None:
-    if not scope.sequence.store_group.wait_for_readers(deadline):
+    if not scope.store_group.wait_for_readers(deadline):
         events.info("store.unread", session=scope.name)
 
 
@@ -143,9 +141,8 @@ def _vote(scope: Scope) -> None:
         what = f"CaptureSession {inner.name!r}" if inner else "a capture"
         raise UsageError(f"{scope.name!r} ended while {what} was still open. End that first.")
     scope.wait_for_device()
-    if (finding := hooks.auditor.veto(scope)) is not None:
-        rank = scope.sequence.store_group.rank
-        raise scope.aborted(Abort(scope.path, rank, f"on rank {rank}, {finding.message}"))
+    for hook in scope.hooks:
+        hook.before_commit(scope)
     faults.reach("vote")
     scope.agree("the discard" if scope.is_disposable else "the commit")
 
@@ -173,7 +170,7 @@ def _release(
             if inner.state is State.OPEN:
                 inner.state = State.BROKEN
     since = scopes[0].serial if goal is State.ROLLED_BACK else None
-    with hooks.auditor.releasing(scopes, entries, since) as after_graphs:
+    with _release_hooks(scopes, entries, since) as after_graphs:
         problems = release(entries, devices, timeout, peers, after_graphs)
     for scope in scopes:
         _settle(scope, goal)
@@ -183,11 +180,23 @@ def _release(
     return problems
 
 
+@contextlib.contextmanager
+def _release_hooks(
+    scopes: Sequence[Scope], entries: list[Entry], undone_since: int | None
+) -> Iterator[list[Callable[[], object]]]:
+    """Enter each hook's `around_release`, and yield what they run once the graphs are reset."""
+    with contextlib.ExitStack() as stack:
+        hooks = dict.fromkeys(hook for scope in scopes for hook in scope.hooks)
+        around = (hook.around_release(scopes, entries, undone_since) for hook in hooks)
+        yield [*filter(None, map(stack.enter_context, around))]
+
+
 def _settle(scope: Scope, goal: State) -> None:
     for child in list(scope.children):
         _settle(child, goal)
     scope.forget_released()
-    scope.manifest, scope.suspension = [], None
+    scope.manifest = []
+    scope.attached.clear()
     scope.state = State.BROKEN if scope.entries or scope.children else goal
     events.info(f"session.{scope.state}", session=scope.name)
     if scope.state is goal and scope.parent is not None and scope in scope.parent.children:

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -18,7 +17,7 @@ from graphlife.core.consensus.manifest import Ranks
 from graphlife.core.consensus.sequence import name_ranks
 from graphlife.core.deadline import GRACE
 from graphlife.core.errors import GraphlifeError, summarize
-from graphlife.core.graph import check_alarms
+from graphlife.core.graph import ReplayChecks
 from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import ResourceInfo
 from graphlife.core.release import as_error
@@ -112,7 +111,7 @@ class Engine:
             self._has_failed = True
             raise
 
-    def scope(self, name: str) -> contextlib.AbstractContextManager[None]:
+    def owner(self, name: str) -> contextlib.AbstractContextManager[None]:
         """Outside a transaction it does nothing. A name that is taken gets a number."""
         if (outer := current_scope()) is None:
             return contextlib.nullcontext()
@@ -131,8 +130,8 @@ class Engine:
     def replay_check(self) -> Callable[[], None]:
         """The checks of the graph that was captured last, for an engine that launches it itself."""
         scope = current_scope()
-        alarms = next(reversed(scope.graphs.values()))[0]._alarms if scope and scope.graphs else []
-        return functools.partial(check_alarms, alarms)
+        last = next(reversed(scope.graphs.values()), None) if scope else None
+        return (last.checks if last else ReplayChecks()).run
 
     def count_graphs(self) -> collections.Counter[str]:
         """The live graphs of each owner."""
@@ -147,7 +146,7 @@ class Engine:
         info = ResourceInfo(keepalive.WORKSPACE, where, buffer.nbytes, scope.name)
         with keepalive.lock:
             hold = keepalive.find(key) or keepalive.KeepAlive(key, info, scope, [buffer].clear)
-            hold.serve(capture.graph, capture.on_end)
+            hold.retain_for(capture)
 
     def settle(self) -> None:
         """Wait for the device, as the engine is about to; but give up if a peer has failed."""

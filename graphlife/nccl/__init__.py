@@ -1,4 +1,4 @@
-"""Decide whether NCCL may register the buffers of captured collectives."""
+"""NCCL's registration policy, which graphs use which group, and the teardown of groups."""
 
 from graphlife.nccl.policy import configure_graph_registration
 

@@ -1,6 +1,5 @@
 """Puts the pools that a program registers with torch's ``register_mem_pool`` in the ledger."""
 
-import contextlib
 from typing import Any
 
 import torch.distributed as dist
@@ -11,6 +10,7 @@ from graphlife.core import events
 from graphlife.core.consensus.manifest import Item, Ranks
 from graphlife.core.deadline import Deadline
 from graphlife.core.errors import GraphlifeError, UsageError
+from graphlife.core.graph import GraphRecord
 from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import Entry, Phase, ResourceInfo, Step
 from graphlife.core.patches import Method, Patches
@@ -38,7 +38,7 @@ class Registration:
         self.scope = scope
         self.group = group
         self.pool = pool
-        self.users: set[GroupUse] = set()
+        self.users: set[GraphRecord] = set()
         self.is_active = True
         self.is_symmetric = is_symmetric
         self.ranks = _ranks_of(group, scope)
@@ -68,15 +68,14 @@ class Registration:
             self.is_active = True
             events.info("registration.redone", **self.entry.fields())
 
-    def note(self, use: GroupUse) -> None:
+    def note(self, record: GraphRecord, use: GroupUse) -> None:
+        """Count a graph as a user if its collectives on this group may touch the pool."""
         if self.group in use.groups and (
-            use.words is None
-            or use.graph._pool == self.pool.id
-            or any(map(self._blocks().at, use.words))
+            record.backend.pool == self.pool.id or any(map(self._blocks().at, use.arguments))
         ):
-            self.users.add(use)
-            use.graph._held.add(self.entry.serial)
-            use.entry.on_close.append(lambda: self.users.discard(use))
+            self.users.add(record)
+            record.held.add(self.entry.serial)
+            record.on_end.append(lambda: self.users.discard(record))
 
     def __str__(self) -> str:
         return f"the registration of {self.entry.info.name} in {self.scope.name!r}"
@@ -104,15 +103,6 @@ def live() -> list[Registration]:
     return list(_live.values())
 
 
-def note(use: GroupUse) -> None:
-    for registration in live():
-        registration.note(use)
-
-
-def watching(scope: Scope) -> contextlib.AbstractContextManager[object]:
-    return _patches.applied() if scope.device.name.type == "cuda" else contextlib.nullcontext()
-
-
 def _ranks_of(group: ProcessGroup, scope: Scope) -> Ranks:
     return tuple(sorted({*dist.get_process_group_ranks(group)} & {*scope.ranks}))
 
@@ -124,7 +114,7 @@ def _register(original: Method, backend: Any, pool: Any, symm: bool = False) -> 
     if known := _live.get((id(backend), getattr(pool, "id", None))):
         original(backend, pool, symm)
         known.is_active = True
-    elif scope is None or group is None or scope.device.name.type != "cuda":
+    elif scope is None or group is None or not scope.is_cuda:
         original(backend, pool, symm)
     else:
         scope.require_no_capture("register a pool")
@@ -152,3 +142,4 @@ _patches = Patches(
     {(each, "register_mem_pool"): _register for each in _BACKENDS}
     | {(each, "deregister_mem_pool"): _deregister for each in _BACKENDS}
 )
+intercepting = _patches.applied

@@ -22,7 +22,7 @@ from graphlife.core.errors import GraphlifeError, summarize
 from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import Entry
 from graphlife.core.patches import Method, Patches
-from graphlife.core.scope import roots
+from graphlife.core.scope import roots, scopes_of
 from graphlife.nccl import groups, hangs
 
 failure: str | None = None
@@ -48,7 +48,7 @@ def holders(group: ProcessGroup | None = None) -> list[Entry]:
 
 
 def devices_of(entries: Iterable[Entry]) -> set[Device]:
-    return {entry.scope.device for entry in entries if entry.scope is not None}
+    return {scope.device for scope in scopes_of(entries)}
 
 
 def is_ending(group: ProcessGroup) -> bool:
@@ -173,7 +173,7 @@ def _release(entries: list[Entry], name: str, timeout: float) -> None:
 def _end_in_order(original: Method, group: ProcessGroup, is_abort: bool) -> None:
     """Abort what hangs the device, release the graphs of all that ends, then wait for the end."""
     name, held = groups.describe(group), holders(group) or holders()
-    timeout = max((e.scope.timeout for e in held if e.scope), default=DEFAULT_TIMEOUT)
+    timeout = max((scope.timeout for scope in scopes_of(held)), default=DEFAULT_TIMEOUT)
     devices = set() if _is_capturing() else devices_of(held)
     why = f"the device is still busy after {timeout:g} s"
     ends = {}
@@ -196,7 +196,7 @@ def _end(original: Method, group: ProcessGroup, *, is_abort: bool) -> None:
     if not (entries or is_ending(group) or (holders() and group in groups.nccl_backends())):
         original(group)
         return
-    for scope in {entry.scope for entry in entries if entry.scope is not None}:
+    for scope in scopes_of(entries):
         scope.require_no_capture(f"end {groups.describe(group)}")
     try:
         _end_in_order(original, group, is_abort)

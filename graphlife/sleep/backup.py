@@ -1,6 +1,5 @@
 """What graphs' memory held before a pause: put back if it is in their pools, else reported."""
 
-import weakref
 from typing import NamedTuple
 
 import attrs
@@ -26,9 +25,6 @@ class _Losses:
     told: set[Block] = attrs.Factory(set)
 
 
-_losses: weakref.WeakKeyDictionary[Scope, _Losses] = weakref.WeakKeyDictionary()
-
-
 class PoolBackup:
     """Weights and caches are too large to copy, and a program often means to replace them."""
 
@@ -36,11 +32,11 @@ class PoolBackup:
         self._then = then
         self._users: dict[Block, list[tuple[PausableMemory, int]]] = {}
         self._lost: dict[Block, Contents] = {}
-        pools = {each.graph._pool for each in needs}
+        pools = {each.record.backend.pool for each in needs}
         for each in needs:
             for address in each.buffers:
                 block = then.blocks.at(address)
-                if block and block.is_active and (each.owner.reports_losses or block.pool in pools):
+                if block and block.is_active and (each.scope.reports_losses or block.pool in pools):
                     self._users.setdefault(block, []).append((each, address))
         mapped = [block for block in self._users if then.allocation(block.address)]
         self._before = contents_of(mapped)
@@ -69,15 +65,15 @@ class PoolBackup:
         by_scope: dict[Scope, dict[Block, _Loss]] = {}
         for block, left in self._lost.items():
             for each, address in reversed(self._users[block]):
-                if each.is_live and each.owner.reports_losses:
-                    by_scope.setdefault(each.owner, {})[block] = _loss(each, address, block, left)
+                if each.record.is_live and each.scope.reports_losses:
+                    by_scope.setdefault(each.scope, {})[block] = _loss(each, address, block, left)
         for scope, lost in by_scope.items():
             _log(scope, lost)
 
 
 def losses(scope: Scope) -> list[Finding]:
     """The losses that nothing has been written over."""
-    if scope.state is State.SUSPENDED or not (known := _losses.get(scope)):
+    if scope.state is State.SUSPENDED or not (known := scope.attached.find(_Losses)):
         return []
     if known.unwritten and not scope.device.is_capturing():
         scope.device.synchronize(Deadline(scope.timeout))
@@ -85,7 +81,7 @@ def losses(scope: Scope) -> list[Finding]:
         there = [b for b in known.unwritten if _is_there(b, now) and now.allocation(b.address)]
         kept = {b for b, found in contents_of(there).items() if found == known.unwritten[b].left}
         known.unwritten = {b: loss for b, loss in known.unwritten.items() if b in kept}
-    live = {label for label, (_, entry) in scope.graphs.items() if entry.is_live}
+    live = {record.label for record in scope.live_graphs()}
     return [loss.finding for loss in known.unwritten.values() if loss.finding.graph in live]
 
 
@@ -97,10 +93,10 @@ def _loss(needs: PausableMemory, address: int, block: Block, left: Contents) -> 
     buffer = needs.describe(address)
     fate = "lost its contents in a pause" if left.is_blank else "changed while it was suspended"
     message = (
-        f"{needs} points at {buffer}, which {fate}. Write it before the next replay, or have the "
-        "memory saver back it up."
+        f"{needs.record} points at {buffer}, which {fate}. Write it before the next replay, "
+        "or have the memory saver back it up."
     )
-    names = needs.scope.name, needs.graph.label
+    names = needs.scope.name, needs.record.label
     return _Loss(
         Finding("lost", *names, None, buffer, block.requested, left.is_blank, message), left
     )
@@ -108,7 +104,7 @@ def _loss(needs: PausableMemory, address: int, block: Block, left: Contents) -> 
 
 def _log(scope: Scope, lost: dict[Block, _Loss]) -> None:
     """A cache is dropped in every sleep, so a buffer is worth only one warning."""
-    known = _losses.setdefault(scope, _Losses())
+    known = scope.attached.setdefault(_Losses, _Losses())
     known.unwritten |= lost
     new = [loss.finding for block, loss in lost.items() if block not in known.told]
     known.told.update(lost)

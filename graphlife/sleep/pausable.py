@@ -2,20 +2,21 @@
 
 import collections
 from collections.abc import Iterable
+from typing import Self
 
 import attrs
 
 from graphlife.audit import references
 from graphlife.audit.buffers import BufferRef, CheckCache
-from graphlife.audit.references import GraphReferences
-from graphlife.core.graph import Graph
+from graphlife.core.errors import StaleGraph
+from graphlife.core.graph import GraphRecord
 from graphlife.core.scope import Scope
 from graphlife.devices.cuda import pages
 from graphlife.devices.cuda.allocator import Block, Blocks
 from graphlife.devices.cuda.memory import Allocation, allocations
 from graphlife.devices.cuda.pages import Kind
-from graphlife.nccl import groups, registrations, variables
-from graphlife.nccl.variables import GRAPH_REGISTER
+from graphlife.nccl import registrations
+from graphlife.nccl.groups import GroupUse
 
 
 class PageMap:
@@ -73,60 +74,70 @@ class PausableMemory:
     """
 
     scope: Scope
-    graph: Graph
-    footprint: GraphReferences | None
+    record: GraphRecord
     then: PageMap
     buffers: dict[int, BufferRef | None]
     registered: dict[int, str]
 
-    def __str__(self) -> str:
-        return f"graph {self.graph.label!r} of {self.scope.name!r}"
+    @classmethod
+    def of(cls, scope: Scope, record: GraphRecord, then: PageMap) -> Self:
+        pool = then.of_pool(record.backend.pool)
+        buffers: dict[int, BufferRef | None] = dict.fromkeys(pool)
+        for audited in references.of([record]):
+            targets = {target.address: target for target in audited.uses if target.nbytes}
+            buffers |= {address: targets[address] for address in then.movable(sorted(targets))}
+            buffers |= {a: None for other in audited.borrowed for a in then.of_pool(other)}
 
-    @property
-    def is_live(self) -> bool:
-        graph, entry = self.scope.graphs.get(self.graph.label, (None, None))
-        return graph is self.graph and entry is not None and entry.is_live
+        registered: dict[int, str] = {}
+        if (use := record.attached.find(GroupUse)) and use.registered_by:
+            passed = filter(None, map(then.blocks.at, sorted(use.arguments)))
+            addresses = [*then.movable(block.address for block in passed), *pool]
+            registered = dict.fromkeys(addresses, _registered_at_capture(use.registered_by))
+        for registration in registrations.live():
+            if record in registration.users:
+                cause = f"It captured {registration}. Allocate that pool outside the memory saver"
+                registered |= dict.fromkeys(then.of_pool(registration.pool.id), cause)
+        return cls(scope, record, then, buffers, registered)
 
     def describe(self, address: int) -> str:
-        target = self.buffers.get(address)
-        return (
-            target.describe(CheckCache(is_brief=True)) if target else f"its pool, at {address:#x}"
-        )
+        if (target := self.buffers.get(address)) is not None:
+            return target.describe(CheckCache(is_brief=True))
+        return f"{'its pool' if address in self.buffers else 'a buffer'}, at {address:#x}"
 
-    def hazard(self) -> str | None:
+    def check_replay(self) -> None:
+        """Raise `StaleGraph` if the graph's memory is paused, or NCCL's view of it is stale."""
+        now = PageMap()
+        if reason := self.still_paused(now):
+            raise StaleGraph(f"cannot replay: {reason}. Resume the memory saver first.")
+        if reason := self.stale_registration(now):
+            raise StaleGraph(f"cannot replay: {reason}")
+
+    def why_unsafe_to_pause(self) -> str | None:
         """Why a pause would ruin the graph."""
         for address, cause in self.registered.items():
             if self.then.kind(address) is Kind.PAUSABLE:
-                holds = "holds" if groups.use_of(self.graph) else "is not audited, so it may hold"
                 return (
-                    f"{self} {holds} NCCL on pausable memory ({self.describe(address)}), and would "
-                    f"hang on the new pages. {cause}."
+                    f"{self.record} holds NCCL on pausable memory ({self.describe(address)}), "
+                    f"and would hang on the new pages. {cause}."
                 )
         return None
 
-    def absence(self, now: PageMap) -> str | None:
+    def still_paused(self, now: PageMap) -> str | None:
         """What is still paused. What torch has freed meanwhile is for the audit to report."""
         for address in self.buffers:
             is_freed = self.then.blocks.at(address) and not now.blocks.at(address)
             if now.allocation(address) is None and not is_freed:
-                return f"{self} points at paused memory ({self.describe(address)})"
+                return f"{self.record} points at paused memory ({self.describe(address)})"
         return None
 
-    def staleness(self, now: PageMap) -> str | None:
+    def stale_registration(self, now: PageMap) -> str | None:
         for address, cause in self.registered.items():
             if self.then.has_moved(address, now):
                 return (
-                    f"{self} holds NCCL on memory that has new pages ({self.describe(address)}), "
-                    f"and would hang. {cause}."
+                    f"{self.record} holds NCCL on memory that has new pages "
+                    f"({self.describe(address)}), and would hang. {cause}."
                 )
         return None
-
-
-def pausable_memory_of(
-    graphs: Iterable[tuple[Scope, Graph]], then: PageMap
-) -> list[PausableMemory]:
-    footprints = {each.graph: each for each in references.live()}
-    return [_needs(scope, graph, footprints.get(graph), then) for scope, graph in graphs]
 
 
 def _registered_at_capture(variables: Iterable[str]) -> str:
@@ -135,29 +146,3 @@ def _registered_at_capture(variables: Iterable[str]) -> str:
         f"NCCL's buffer registration was on when it was captured. Start again with {settings}, or "
         "call nccl.configure_graph_registration(pausable_pool=True) before any group is made"
     )
-
-
-def _needs(
-    scope: Scope, graph: Graph, traced: GraphReferences | None, then: PageMap
-) -> PausableMemory:
-    pool = then.of_pool(graph._pool)
-    buffers: dict[int, BufferRef | None] = dict.fromkeys(pool)
-    if traced is not None:
-        targets = {target.address: target for target in traced.uses if target.nbytes}
-        buffers |= {address: targets[address] for address in then.movable(sorted(targets))}
-        buffers |= {address: None for other in traced.borrowed for address in then.of_pool(other)}
-
-    registered: dict[int, str] = {}
-    if (use := groups.use_of(graph)) is None:
-        # Unread, it may have NCCL's kernels from a communicator that torch does not know.
-        if traced is None and len(scope.ranks) > 1 and variables.in_force(GRAPH_REGISTER).is_on:
-            registered = dict.fromkeys(pool, _registered_at_capture([GRAPH_REGISTER]))
-    elif use.registered_by:
-        passed = filter(None, map(then.blocks.at, sorted(use.words or ())))
-        addresses = [*then.movable(block.address for block in passed), *pool]
-        registered = dict.fromkeys(addresses, _registered_at_capture(use.registered_by))
-    for registration in registrations.live():
-        if use in registration.users:
-            cause = f"It captured {registration}. Allocate that pool outside the memory saver"
-            registered |= dict.fromkeys(then.of_pool(registration.pool.id), cause)
-    return PausableMemory(scope, graph, traced, then, buffers, registered)

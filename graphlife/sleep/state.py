@@ -9,17 +9,19 @@ from graphlife.core.scope import Scope
 from graphlife.devices.cuda.pages import Kind
 from graphlife.nccl import registrations
 from graphlife.sleep.backup import PoolBackup
-from graphlife.sleep.pausable import PageMap, pausable_memory_of
+from graphlife.sleep.pausable import PageMap, PausableMemory
 
 
 class SleepState:
-    """A `graphlife.core.hooks.SleepState`."""
+    """The memory and registrations of suspended graphs. Each method can be repeated.
+
+    Making one raises `UsageError` if the graphs would not survive a pause.
+    """
 
     def __init__(self, scopes: Sequence[Scope]) -> None:
         self._name = scopes[0].name
         then = self._then = PageMap()
-        graphs = ((o, graph) for o in scopes for graph, entry in o.graphs.values() if entry.is_live)
-        self._needs = pausable_memory_of(graphs, then)
+        self._graphs = [PausableMemory.of(s, r, then) for s in scopes for r in s.live_graphs()]
         self._pools = {
             r: then.of_pool(r.pool.id) for r in registrations.live() if r.scope in scopes
         }
@@ -28,7 +30,7 @@ class SleepState:
             for registration, addresses in self._pools.items()
             if any(then.kind(address) is Kind.PAUSABLE for address in addresses)
         }
-        hazards = [each.hazard() for each in self._needs]
+        hazards = [each.why_unsafe_to_pause() for each in self._graphs]
         hazards += (
             f"{user} has captured {registration}, whose pool is pausable. Close that graph's "
             "session first, or allocate the pool outside the memory saver."
@@ -37,19 +39,20 @@ class SleepState:
         )
         if hazard := next(filter(None, hazards), None):
             raise UsageError(f"cannot suspend {self._name!r}: {hazard}")
-        self._keepsake = PoolBackup(self._needs, then)
+        self._backup = PoolBackup(self._graphs, then)
 
     def begin(self) -> None:
-        for each in self._needs:
-            if each.footprint is not None:
-                each.footprint.pauses.add(self)
+        """Let go of what a pause would spoil, once the ranks have agreed to suspend."""
+        for audited in references.of(each.record for each in self._graphs):
+            audited.pauses.add(self)
         for registration in self._to_redo():
             registration.drop()
 
     def restore(self) -> list[Item]:
+        """Put contents back, or raise. Returns the collective calls that `register` will make."""
         now, lead = PageMap(), f"cannot resume {self._name!r}"
-        live = [each for each in self._needs if each.is_live]
-        absences = [each.absence(now) for each in live]
+        live = [each for each in self._graphs if each.record.is_live]
+        absences = [each.still_paused(now) for each in live]
         for registration, addresses in self._pools.items():
             held = [a for a in addresses if registration.entry.is_live and now.blocks.at(a)]
             if not all(map(now.allocation, held)):
@@ -58,22 +61,23 @@ class SleepState:
                 self._moving.add(registration)
         if absence := next(filter(None, absences), None):
             raise UsageError(f"{lead}: {absence}. Resume every tag of the memory saver first.")
-        if staleness := next(filter(None, (each.staleness(now) for each in live)), None):
+        if staleness := next(filter(None, (each.stale_registration(now) for each in live)), None):
             raise StaleGraph(f"{lead}: {staleness}")
-        self._keepsake.restore(now)
+        self._backup.restore(now)
         symmetric = (registration for registration in self._to_redo() if registration.is_symmetric)
         return [Item(f"a symmetric registration in {r.scope.name!r}", r.ranks) for r in symmetric]
 
     def register(self) -> None:
+        """Take again what `begin` let go of. It may be collective."""
         for registration in self._to_redo():
             registration.drop()  # if its pages moved against our expectation
             registration.redo()
 
     def end(self) -> None:
-        traced = [each.footprint for each in self._needs if each.footprint and each.is_live]
+        traced = references.of(each.record for each in self._graphs)
         for each in traced:
             each.pauses.discard(self)
-        self._keepsake.report()
+        self._backup.report()
         references.examine(traced)
 
     def _to_redo(self) -> list[registrations.Registration]:

@@ -3,17 +3,20 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import attrs
 
-from graphlife.core import events, faults, hooks, interrupts
+from graphlife.core import events, faults, interrupts
 from graphlife.core.consensus.manifest import Item
 from graphlife.core.consensus.sequence import Abort
 from graphlife.core.deadline import GRACE, Deadline
 from graphlife.core.errors import CaptureAborted, StaleGraph, UsageError, summarize
 from graphlife.core.scope import Scope, State
 from graphlife.core.transaction import peer_timeout, wait_for_readers
+
+if TYPE_CHECKING:
+    from graphlife.sleep.state import SleepState
 
 
 class _Change(NamedTuple):
@@ -30,10 +33,15 @@ _REGISTER = _RESUME._replace(purpose="the end of the resumption", starts_call=Fa
 
 @attrs.frozen
 class Suspension:
-    """What one ``suspend()`` did. Closing ``barred`` lets the graphs replay again."""
+    """What one ``suspend()`` did. It is attached to the outermost of its scopes.
+
+    Attributes:
+        memory: One state for all GPUs, or none, since the CPU's memory cannot be paused.
+        barred: Closing it lets the graphs replay again.
+    """
 
     scopes: list[Scope]
-    slumber: hooks.SleepState
+    memory: list["SleepState"]
     barred: contextlib.ExitStack
 
 
@@ -46,10 +54,10 @@ def suspend(*scopes: Scope) -> None:
             prepared = [_prepare(scope, undo) for scope in scopes]
         undo.pop_all()
     for new in filter(None, prepared):
-        new.scopes[0].suspension = new
+        new.scopes[0].attached[Suspension] = new
         _move(new.scopes, State.COMMITTED, State.SUSPENDED, "session.suspended")
-    for suspension in _suspensions(scopes):
-        suspension.slumber.begin()
+    for memory in _memory_of(_suspensions(scopes)):
+        memory.begin()
 
 
 def resume(*scopes: Scope) -> None:
@@ -66,24 +74,24 @@ def resume(*scopes: Scope) -> None:
         for scope in scopes:
             faults.reach("resume")
             _wait_for_devices(scope)
-        for suspension in suspensions:
-            manifest += suspension.slumber.restore()
+        for memory in _memory_of(suspensions):
+            manifest += memory.restore()
     with contextlib.ExitStack() as undo:
         # Registering can be collective, so no rank starts before all are awake, and after a
         # failure all start from nothing.
         with _deciding(scopes, _REGISTER):
             faults.reach("resume.register")
-            for suspension in suspensions:
-                undo.callback(suspension.slumber.begin)
-                suspension.slumber.register()
+            for memory in _memory_of(suspensions):
+                undo.callback(memory.begin)
+                memory.register()
         undo.pop_all()
     for suspension in suspensions:
         suspension.barred.close()
-        suspension.scopes[0].suspension = None
+        suspension.scopes[0].attached.pop(Suspension, None)
         _move(suspension.scopes, State.SUSPENDED, State.COMMITTED, "session.resumed")
     with contextlib.ExitStack() as ends:  # each runs, even if another raises
-        for suspension in reversed(suspensions):
-            ends.callback(suspension.slumber.end)
+        for memory in reversed(_memory_of(suspensions)):
+            ends.callback(memory.end)
 
 
 def _prepare(scope: Scope, undo: contextlib.ExitStack) -> Suspension | None:
@@ -91,11 +99,16 @@ def _prepare(scope: Scope, undo: contextlib.ExitStack) -> Suspension | None:
     awake = [inner for inner in scope.tree() if inner.state is State.COMMITTED]
     barred = undo.enter_context(contextlib.ExitStack())
     for inner in awake:
-        for label, (graph, _) in inner.graphs.items():
-            refuse = functools.partial(_refuse_replay, label, inner.name, scope.name)
-            barred.enter_context(graph._checking(refuse))
+        for record in inner.live_graphs():
+            refuse = functools.partial(_refuse_replay, str(record), scope.name)
+            record.checks.add(refuse, first=True)
+            barred.callback(record.checks.remove, refuse)
     _wait_for_devices(scope)
-    return Suspension(awake, hooks.auditor.slumber(awake), barred) if awake else None
+    if not (on_gpus := [inner for inner in awake if inner.is_cuda]):
+        return Suspension(awake, [], barred) if awake else None
+    from graphlife.sleep.state import SleepState  # the CPU needs none of NVIDIA's packages
+
+    return Suspension(awake, [SleepState(on_gpus)], barred)
 
 
 def _require_committed(scope: Scope, change: _Change) -> None:
@@ -135,7 +148,7 @@ def _assent(scope: Scope, change: _Change, manifest: list[Item]) -> Abort | None
     To answer with it would leave this rank one call behind its peers for good, so it goes on to the
     next. If nobody comes there, it cannot tell whether they have died or it was late.
     """
-    rank, deadline, has_missed = scope.sequence.store_group.rank, Deadline(scope.timeout), False
+    rank, deadline, has_missed = scope.store_group.rank, Deadline(scope.timeout), False
     vote = (scope.path, change.purpose, None, manifest, deadline)
     while isinstance(outcome := scope.sequence.agree(*vote), Abort):
         can_wait = change.starts_call and deadline.remaining and interrupts.held_since() is None
@@ -151,10 +164,10 @@ def _assent(scope: Scope, change: _Change, manifest: list[Item]) -> Abort | None
 
 def _refuse(scope: Scope, change: _Change, error: BaseException) -> None:
     """It too passes over such rounds, but leaves no veto behind for a call that is yet to come."""
-    sequence, rank = scope.sequence, scope.sequence.store_group.rank
+    sequence, rank = scope.sequence, scope.store_group.rank
     refusal = Abort(scope.path, rank, f"rank {rank} failed with {summarize(error)}")
     deadline = Deadline(scope.timeout if isinstance(error, Exception) else GRACE)
-    while rank in (late := sequence.veto(refusal).absent) and change.starts_call:
+    while rank in (late := sequence.post_abort(refusal).absent) and change.starts_call:
         if not sequence.await_any({*sequence.ranks} - {*late}, deadline):
             return
 
@@ -165,7 +178,12 @@ def _wait_for_devices(scope: Scope) -> None:
 
 
 def _suspensions(scopes: Sequence[Scope]) -> list[Suspension]:
-    return [inner.suspension for scope in scopes for inner in scope.tree() if inner.suspension]
+    found = (inner.attached.find(Suspension) for scope in scopes for inner in scope.tree())
+    return [*filter(None, found)]
+
+
+def _memory_of(suspensions: list[Suspension]) -> list["SleepState"]:
+    return [memory for suspension in suspensions for memory in suspension.memory]
 
 
 def _move(scopes: list[Scope], old: State, new: State, event: str) -> None:
@@ -175,8 +193,8 @@ def _move(scopes: list[Scope], old: State, new: State, event: str) -> None:
             events.info(event, session=scope.name)
 
 
-def _refuse_replay(label: str, scope: str, suspended: str) -> NoReturn:
+def _refuse_replay(graph: str, suspended: str) -> NoReturn:
     raise StaleGraph(
-        f"graph {label!r} of {scope!r} cannot replay: it is suspended. Resume its memory, then "
+        f"{graph} cannot replay: it is suspended. Resume its memory, then "
         f"call resume() of {suspended!r} on every rank."
     )

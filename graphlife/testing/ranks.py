@@ -92,7 +92,7 @@ def run_ranks(
     deadline = Deadline(checked_timeout(timeout, "run_ranks"))
     loader = {name: value for name, value in (env or {}).items() if name.startswith("LD_")}
     forking = multiprocessing.get_context("forkserver")
-    forking.set_forkserver_preload(["graphlife._api"])  # imported once, not once per rank
+    forking.set_forkserver_preload(["graphlife._session"])  # imported once, not once per rank
     context = multiprocessing.get_context("spawn") if loader else forking
     processes: list[BaseProcess] = []
     pipes: list[Connection] = []

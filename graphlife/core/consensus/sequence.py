@@ -126,7 +126,7 @@ class VoteSequence:
         try:
             outcome = ballot.vote(vote, tally, deadline, otherwise, lambda: self._is_moot(path))
             if "abort" not in outcome:
-                self.store_group.absent -= set(self.ranks)
+                self.store_group.timed_out_ranks -= set(self.ranks)
                 events.info("vote.decided", agreed=True, decider=outcome["decider"], **where)
                 return Agreed(dict(outcome.get("payloads", ())), ballot.key)
             abort = self._heard(outcome)
@@ -139,15 +139,15 @@ class VoteSequence:
             events.info("vote.decided", agreed=False, **_fields(abort, outcome), **where)
         return abort
 
-    def veto(self, abort: Abort) -> Abort:
+    def post_abort(self, abort: Abort) -> Abort:
         """Tell the peers, without waiting for them. Returns the first abort for that scope."""
-        self.store_group.absent |= set(abort.absent) - {self.store_group.rank}
+        self.store_group.timed_out_ranks |= set(abort.absent) - {self.store_group.rank}
         if len(self.ranks) == 1:
             return abort
         try:
             while True:  # a peer may have failed nested scopes that this rank never entered
                 ballot = self._next()
-                first = self._heard(outcome := ballot.veto(abort.as_outcome()))
+                first = self._heard(outcome := ballot.propose(abort.as_outcome()))
                 is_ours = first.covers(abort.scope)
                 event = "vote.vetoed" if is_ours else "vote.skipped"
                 where = {"session": "/".join(first.scope), "ballot": ballot.key}
@@ -184,7 +184,7 @@ class VoteSequence:
 
     def _heard(self, outcome: Json) -> Abort:
         abort = Abort(**outcome["abort"])
-        self.store_group.absent |= set(abort.absent) - {self.store_group.rank}
+        self.store_group.timed_out_ranks |= set(abort.absent) - {self.store_group.rank}
         return abort
 
     def _wider_abort(self, path: Path) -> Abort | None:
@@ -226,7 +226,7 @@ class VoteSequence:
         return Abort(path, _sole(missing), reason, missing)
 
     def _store_lost(self, path: Path, error: BaseException) -> Abort:
-        self.store_group.absent |= set(self.ranks) - {self.store_group.rank}
+        self.store_group.timed_out_ranks |= set(self.ranks) - {self.store_group.rank}
         reason = (
             f"the group's store does not answer ({summarize(error).splitlines()[0]}). "
             "See why its host, usually rank 0, stopped, and restart all ranks"

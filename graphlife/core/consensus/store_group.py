@@ -28,14 +28,14 @@ class StoreGroup:
 
     Attributes:
         ranks: Global ranks, in the group's order.
-        absent: Ranks that missed a deadline and have not been heard from since.
+        timed_out_ranks: Ranks that missed a deadline and have not been heard from since.
         has_failed: Whether the store has left a question open, and answered none since.
     """
 
     def __init__(self, ranks: tuple[int, ...], rank: int, store: Store | None) -> None:
         self.ranks = ranks
         self.rank = rank
-        self.absent: set[int] = set()
+        self.timed_out_ranks: set[int] = set()
         self.has_failed = False
         self._store = store
         self._idle: list[Store] = []
@@ -85,7 +85,7 @@ class StoreGroup:
             return clone
 
     def track_unread(self, key: str) -> None:
-        """Have `wait_for_readers` wait until the other ranks are done with ``key`` and delete it."""
+        """Have `wait_for_readers` wait until the other ranks have deleted ``key``."""
         if self.rank == 0:
             self._unread.append(key)
 
@@ -102,7 +102,7 @@ class StoreGroup:
 
         return not keys or self._succeeds(wait, deadline)
 
-    def part(self, deadline: Deadline) -> bool:
+    def exit_barrier(self, deadline: Deadline) -> bool:
         """Say that this rank is done with the store. Rank 0 waits until all are."""
         key = self.next_key("shutdown")
 

@@ -73,13 +73,13 @@ class StoreVote:
             # The vote may have been counted, so only the store can say what was decided.
             self.trouble = summarize(error).splitlines()[0]
             events.info("store.retried", key=self.key, error=self.trouble)
-            return self.veto(otherwise([]))
+            return self.propose(otherwise([]))
         if self._outcome is None:
             self._call_off(otherwise)
             Deadline(STORE_TIMEOUT).wait(waiting)
         return self._result()
 
-    def veto(self, outcome: Json) -> Json:
+    def propose(self, outcome: Json) -> Json:
         """Propose ``outcome`` without waiting for anybody, and return the one that stands."""
         self._store_group.call(
             lambda store: self._read_and_leave(store, self._propose(store, outcome))

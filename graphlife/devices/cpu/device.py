@@ -5,13 +5,12 @@ import functools
 import gc
 import mmap
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 import torch
 
 from graphlife.core.deadline import Deadline
 from graphlife.core.device import TRANSPORTS, Transport
-from graphlife.core.scope import Scope
 from graphlife.devices.cpu.graph import CpuGraph, capturing_cpu_graph
 from graphlife.devices.cpu.memory import SharedMemory
 from graphlife.devices.status_flags import HostFlags
@@ -22,14 +21,11 @@ class CpuDevice:
     transports: Mapping[str, Transport] = dict.fromkeys(TRANSPORTS, SharedMemory())
     capacity = mmap.PAGESIZE * os.sysconf("SC_PHYS_PAGES")
 
-    def backend(self, scope: Scope, pool: object) -> CpuGraph:
-        return CpuGraph(scope.timeout, pool)
+    def new_graph(self, pool: object, scope: Hashable, timeout: float) -> CpuGraph:
+        return CpuGraph(timeout, pool)
 
     def is_capturing(self) -> bool:
         return capturing_cpu_graph() is not None
-
-    def watching(self) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext()
 
     def setting_up(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
@@ -37,7 +33,7 @@ class CpuDevice:
     def stream(self) -> int:
         return 0
 
-    def follow(self, stream: int) -> None:
+    def wait_stream(self, stream: int) -> None:
         pass
 
     def synchronize(self, deadline: Deadline) -> None:
@@ -49,7 +45,7 @@ class CpuDevice:
     def allocate(self, nbytes: int) -> torch.UntypedStorage:
         return torch.UntypedStorage(nbytes, device=self.name)
 
-    def note_use(self, tensor: torch.Tensor) -> None:
+    def record_stream(self, tensor: torch.Tensor) -> None:
         pass
 
     def reserved_bytes(self) -> int:

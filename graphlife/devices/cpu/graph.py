@@ -15,13 +15,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._C._distributed_c10d import Work, _create_work_from_future  # type: ignore[attr-defined]
-from torch._ops import OpOverload
+import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from graphlife import _torch_compat
+from graphlife._torch_compat import DispatchMode, OpOverload, schema_of, tree_leaves, tree_map_only
 from graphlife.core.errors import ChannelBroken, summarize
 from graphlife.core.patches import Patches
 from graphlife.core.storages import StorageRef
@@ -32,7 +31,7 @@ _pool_of: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.Weak
 
 
 def capturing_cpu_graph() -> "CpuGraph | None":
-    return getattr(_thread, "recording", None)
+    return getattr(_thread, "backend", None)
 
 
 # Libraries such as transformers ask this before they read values.
@@ -86,14 +85,17 @@ class CpuGraph:
         self._capturing.enter_context(_says_capturing.applied())
         self._capturing.enter_context(_HostReads(self))
         self._capturing.enter_context(_Operators(self))
-        self._capturing.callback(setattr, _thread, "recording", None)
+        self._capturing.callback(setattr, _thread, "backend", None)
         _thread.backend = self
 
-    def end(self, read: Callable[[], None]) -> Callable[[], None]:
+    def end(self) -> Callable[[], None]:
         self._stop()
         if self._invalidated is not None:
             raise RuntimeError("the capture was invalidated earlier") from self._invalidated
         return self._replay
+
+    def nccl_arguments(self) -> set[int]:
+        return set()
 
     def abort(self) -> None:
         self._stop()
@@ -114,7 +116,7 @@ class CpuGraph:
         for tensor in _tensors(tree):
             storage = tensor.untyped_storage()
             if storage.nbytes() and _pool_of.get(storage) != self.pool:
-                whole = tensor if tensor._base is None else tensor._base
+                whole = _torch_compat.base_of(tensor)
                 key = id(storage), storage.data_ptr()
                 self.inputs.setdefault(key, (StorageRef.of(storage, whole), operator))
 
@@ -154,7 +156,7 @@ class CpuGraph:
     def _record_collective(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """A ``torch.distributed`` call returns its work handle, after its first argument if any."""
         # Else gloo would wait on for the group's timeout, and its destructor with it.
-        *others, last = op._schema.arguments
+        *others, last = schema_of(op).arguments
         if last.name == "timeout":
             limit = math.ceil(self._timeout.total_seconds() * 1000)
             own = [milliseconds for milliseconds in args[len(others) :] if milliseconds > 0]
@@ -163,7 +165,7 @@ class CpuGraph:
         def run() -> None:
             handle = tree_leaves(op(*args, **kwargs))[-1]
             try:
-                Work.unbox(handle).wait(self._timeout)
+                dist.Work.unbox(handle).wait(self._timeout)
             except RuntimeError as error:
                 raise ChannelBroken(
                     f"{op} failed in a replay: {summarize(error)}. Check that every rank replays "
@@ -173,10 +175,8 @@ class CpuGraph:
         self.steps.append(run)
         boxed = (argument for argument in args if isinstance(argument, torch.ScriptObject))
         self.groups.append(ProcessGroup.unbox(next(boxed)))  # a reduction's operator comes later
-        finished: torch.futures.Future[None] = torch.futures.Future()
-        finished.set_result(None)
-        work = _create_work_from_future(finished).boxed()
-        return (args[0], work) if len(op._schema.returns) == 2 else work
+        work = _torch_compat.finished_work()
+        return (args[0], work) if len(schema_of(op).returns) == 2 else work
 
     def _stop(self) -> None:
         self._capturing.close()
@@ -191,14 +191,10 @@ class CpuGraph:
                 step()
 
 
-class _Operators(TorchDispatchMode):
+class _Operators(DispatchMode):
     def __init__(self, backend: CpuGraph) -> None:
-        TorchDispatchMode.__init__(self)
+        super().__init__()
         self._backend = backend
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # torch would import its compiler to do so, which takes seconds
 
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
@@ -255,7 +251,7 @@ def _reads_values(op: OpOverload, args: Any, kwargs: Any) -> bool:
 
 
 def _written(op: OpOverload, args: Any, kwargs: Any) -> Iterator[torch.Tensor]:
-    for position, argument in enumerate(op._schema.arguments):
+    for position, argument in enumerate(schema_of(op).arguments):
         if argument.alias_info is not None and argument.alias_info.is_write:
             yield from _tensors(
                 args[position] if position < len(args) else kwargs.get(argument.name)

@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 import torch
 
@@ -10,7 +10,6 @@ from graphlife import _torch_compat
 from graphlife.core.deadline import Deadline, in_background
 from graphlife.core.device import Transport
 from graphlife.core.errors import DeadlineExceeded, GraphlifeError
-from graphlife.core.scope import Scope
 from graphlife.devices.cuda import external, pages, repair
 from graphlife.devices.cuda.allocator import empty_caches, reserved_bytes
 from graphlife.devices.cuda.driver import call, context, cu, outside_capture
@@ -35,8 +34,8 @@ class CudaDevice:
         self._streams = CaptureStreams(index)
         self._can_poll = call(cu.cuDriverGetVersion) >= 12050  # has cuCtxRecordEvent
 
-    def backend(self, scope: Scope, pool: object) -> OwnCudaGraph:
-        return OwnCudaGraph(self._index, self._streams, scope.serial, pool)
+    def new_graph(self, pool: object, scope: Hashable, timeout: float) -> OwnCudaGraph:
+        return OwnCudaGraph(self._index, self._streams, scope, pool)
 
     def is_capturing(self) -> bool:
         if stream := self.stream():
@@ -48,16 +47,13 @@ class CudaDevice:
         idle = cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
         return bool(status == cu.CUresult.CUDA_SUCCESS and capture != idle)
 
-    def watching(self) -> contextlib.AbstractContextManager[object]:
-        return external.watching()
-
     def setting_up(self) -> contextlib.AbstractContextManager[object]:
         return outside_capture(self._index)
 
     def stream(self) -> int:
         return _torch_compat.current_raw_stream(self._index)
 
-    def follow(self, stream: int) -> None:
+    def wait_stream(self, stream: int) -> None:
         torch.cuda.current_stream(self._index).wait_stream(as_stream(self._index, stream))
 
     def synchronize(self, deadline: Deadline) -> None:
@@ -86,7 +82,7 @@ class CudaDevice:
         with outside_capture(self._index), torch.cuda.stream(aside), staying:
             return torch.UntypedStorage(nbytes, device=self.name)
 
-    def note_use(self, tensor: torch.Tensor) -> None:
+    def record_stream(self, tensor: torch.Tensor) -> None:
         tensor.record_stream(torch.cuda.current_stream(self._index))
 
     def reserved_bytes(self) -> int:

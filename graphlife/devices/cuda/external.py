@@ -9,16 +9,15 @@ import functools
 import gc
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from graphlife import _torch_compat
-from graphlife.core import events, interrupts
-from graphlife.core.capture import Capture, external_label, prepare
+from graphlife.core import capture, events, interrupts
 from graphlife.core.classes import with_subclasses
 from graphlife.core.errors import UsageError
-from graphlife.core.graph import Graph
+from graphlife.core.graph import GraphRecord
 from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import Entry
 from graphlife.core.patches import Method, Patches
@@ -49,16 +48,16 @@ class _ExternalCudaGraph(CudaGraph):
         self._begin: Callable[[Any], None] | None = begin
         self._graph = weakref.ref(graph)
         self._launch: Callable[[_Graph], None]
-        self._unfollow: Callable[[], None] = lambda: None
+        self._detach: Callable[[], None] = lambda: None
 
     def begin(self) -> None:
         begin, self._begin = self._begin, None
         if begin is not None:
             self._begin_capture(begin)
 
-    def end(self, read: Callable[[], None]) -> Callable[[], None]:
+    def end(self) -> Callable[[], None]:
         graph = cast(_Graph, self._capturing)
-        self._end_capture(graph, functools.partial(self.torch_end, graph), read)
+        self._end_capture(graph, functools.partial(self.torch_end, graph))
         self._capturing, self._launch = None, _torch_compat.launcher(graph)
         return self._replay
 
@@ -69,11 +68,11 @@ class _ExternalCudaGraph(CudaGraph):
             self._abandon_capture(graph, functools.partial(self.torch_end, graph))
 
     def reset(self) -> None:
-        self._unfollow()
+        self._detach()
         if (graph := self._graph()) is not None:
             graph.reset()
 
-    def follow(self, graph: _Graph, handle: Graph, entry: Entry) -> None:
+    def attach(self, graph: _Graph, record: GraphRecord, entry: Entry) -> None:
         """End the entry if the graph's maker drops or resets it, and check the maker's replays."""
 
         def end() -> None:
@@ -81,16 +80,20 @@ class _ExternalCudaGraph(CudaGraph):
             entry.retire()
             entry.close()
 
-        self._unfollow = graph_hooks.follow(graph, handle._alarms, end)
+        self._detach = graph_hooks.attach(graph, record.checks, end)
 
     def _replay(self) -> None:
         if (graph := self._graph()) is not None:
             self._launch(graph)
 
 
-_captures: weakref.WeakKeyDictionary[_Graph, tuple[Capture, _ExternalCudaGraph]] = (
-    weakref.WeakKeyDictionary()
-)
+class _Capture(NamedTuple):
+    scope: Scope
+    record: GraphRecord
+    backend: _ExternalCudaGraph
+
+
+_captures: weakref.WeakKeyDictionary[_Graph, _Capture] = weakref.WeakKeyDictionary()
 _pools_without_graphs: set[allocator.Pool] = set()
 
 
@@ -121,7 +124,7 @@ def adopting(adopter: Callable[[], Scope]) -> Iterator[None]:
     """While entered, a graph that no session owns goes to the owner that ``adopter`` gives."""
     _adopters.append(adopter)
     try:
-        with watching():
+        with intercepting():
             yield
     finally:
         _adopters.remove(adopter)
@@ -138,9 +141,9 @@ def _adopter() -> Scope | None:
     return scope
 
 
-def _take_running(graph: _Graph) -> tuple[Capture, _ExternalCudaGraph] | None:
+def _take_running(graph: _Graph) -> _Capture | None:
     found = _captures.pop(graph, None)
-    return found if found is not None and found[0].is_running else None
+    return found if found is not None and found.scope.capture is found.record else None
 
 
 @shielded
@@ -156,11 +159,10 @@ def _capture_begin(
             f"{scope.device.name}. Capture it in a nested CaptureSession with that device."
         )
     if not scope.is_watch:
-        prepare(scope, "a foreign graph")
+        capture.prepare(scope, "a foreign graph")
     backend = _ExternalCudaGraph(index, graph, lambda p: original(graph, p, *args, **kwargs), pool)
-    capture = Capture(scope, external_label(scope), backend)
-    capture.begin()
-    _captures[graph] = (capture, backend)
+    record = capture.begin(scope, capture.external_label(scope), backend)
+    _captures[graph] = _Capture(scope, record, backend)
 
 
 @shielded
@@ -168,12 +170,12 @@ def _capture_end(original: Method, graph: _Graph) -> None:
     if (running := _take_running(graph)) is None:
         original(graph)
         return
-    capture, backend = running
+    scope, record, backend = running
     if backend.error is not None:
-        capture.discard(backend.error)
+        capture.discard(scope, record, backend.error)
     else:
         backend.torch_end = original
-        backend.follow(graph, capture.graph, capture.finish())
+        backend.attach(graph, record, capture.finish(scope, record))
 
 
 @shielded
@@ -181,7 +183,7 @@ def _block_enter(original: Method, block: torch.cuda.graph) -> Any:
     if (scope := _cuda_scope()) is None:
         return original(block)
     # Before torch waits for the device, which has no deadline and would spoil a running capture.
-    prepare(scope, "a foreign graph")
+    capture.prepare(scope, "a foreign graph")
     scope.wait_for_device()
     restore_stream = scope.device.save_stream()
     try:
@@ -190,7 +192,7 @@ def _block_enter(original: Method, block: torch.cuda.graph) -> Any:
             raise interrupt
     except BaseException as error:
         if (running := _take_running(block.cuda_graph)) is not None:
-            running[0].discard(error)
+            capture.discard(running.scope, running.record, error)
         restore_stream()
         raise
     return entered
@@ -201,12 +203,12 @@ def _block_exit(original: Method, block: torch.cuda.graph, *raised: Any) -> Any:
     """torch would keep half a graph after an error, or hide that error and stay on its stream."""
     if (running := _captures.get(block.cuda_graph)) is None:
         return original(block, *raised)
-    error = running[1].error = raised[1] if raised else None
+    error = running.backend.error = raised[1] if raised else None
     try:
         return original(block, *raised)  # its capture_end discards the graph after an error
     except BaseException as trouble:
         if _take_running(block.cuda_graph) is not None:
-            running[0].discard(error or trouble)
+            capture.discard(running.scope, running.record, error or trouble)
         block.stream_ctx.__exit__(None, None, None)
         if error is None or not isinstance(trouble, Exception):
             raise
@@ -223,4 +225,4 @@ _patches = Patches(
         (torch.cuda.graph, "__exit__"): _block_exit,
     }
 )
-watching = _patches.applied
+intercepting = _patches.applied

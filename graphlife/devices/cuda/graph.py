@@ -9,9 +9,9 @@ import torch
 
 from graphlife import _torch_compat
 from graphlife.core.errors import UsageError
-from graphlife.devices.cuda import allocator, nodes, repair
+from graphlife.devices.cuda import allocator, repair
 from graphlife.devices.cuda.allocator import Pool, Usage
-from graphlife.devices.cuda.driver import DriverError
+from graphlife.devices.cuda.nodes import GraphNodes, capturing_graph, read_graph
 from graphlife.devices.cuda.streams import CaptureStreams
 
 # The driver tells only the whole GPU's free memory. It takes about 5 KiB for a node, in steps of
@@ -40,6 +40,7 @@ class CudaGraph:
 
     Attributes:
         pool: Of a graph that has a pool to itself, known only once the capture has ended.
+        nodes: Read as the capture ends, for the audit and for the tracking of NCCL.
         other_pools: Those that it entered with ``use_mem_pool``, and that torch keeps for it.
         usage: The allocator's totals as the capture began; once it has ended, as it ended.
     """
@@ -47,53 +48,45 @@ class CudaGraph:
     def __init__(self, index: int, pool: object) -> None:
         self.nbytes = self.driver_nbytes = 0
         self.pool = as_pool(pool)
+        self.nodes = GraphNodes()
         self.other_pools: list[Pool] = []
         self.stream: torch.cuda.Stream
         self.usage: Usage
         self._index = index
-        self._free = self._nodes = 0
-        self._raw_graph: int | None = None
+        self._free = 0
         self._is_end_tried = False
 
-    def raw_graph(self) -> int:
-        """Return the ``CUgraph``. It is valid only within the ``read`` that is passed to `end`."""
-        return self._raw_graph or nodes.capturing_graph(self.stream.cuda_stream)
+    def nccl_arguments(self) -> set[int]:
+        return self.nodes.nccl_arguments()
 
     def _begin_capture(self, begin: Callable[[Any], None]) -> None:
         self.usage = allocator.usage(self._index)
         self._free, _ = torch.cuda.mem_get_info(self._index)
         self.pool = repair.begin_capture(begin, self.pool)
 
-    def _end_capture(self, graph: Any, end: Callable[[], None], read: Callable[[], None]) -> None:
-        """Call ``end``, which is ``capture_end`` or ``capture_end_pre`` of ``graph``."""
+    def _end_capture(self, graph: Any, end: Callable[[], None]) -> None:
+        """Call ``end``, which is ``capture_end`` or ``capture_end_pre``, and read the nodes."""
 
         def read_ended(graph: Any) -> None:
-            self._raw_graph = graph.raw_cuda_graph()
-            self._read(read)
+            self.nodes = read_graph(graph.raw_cuda_graph)
 
-        if not _torch_compat.HAS_GRAPH_HOOKS:
-            self._read(read)
-        self._is_end_tried = True
         if _torch_compat.HAS_GRAPH_HOOKS:
+            unread, self._is_end_tried = self.nodes, True
             with graph.register_capture_end_hook(read_ended):
                 end()
-            if self._raw_graph is None:  # capture_end_pre runs no hook
+            if self.nodes is unread:  # capture_end_pre runs no hook
                 read_ended(graph)
-        else:
+            self.other_pools = [pool for pool in graph.pools() if pool != graph.pool()]
+        else:  # torch destroys the CUgraph as the capture ends
+            self.nodes = read_graph(lambda: capturing_graph(self.stream.cuda_stream))
+            self._is_end_tried = True
             end()
         self.pool = graph.pool()
-        if _torch_compat.HAS_GRAPH_HOOKS:
-            self.other_pools = [pool for pool in graph.pools() if pool != self.pool]
         before, self.usage = self.usage, allocator.usage(self._index)
         reserved = self.usage.reserved - before.reserved
         taken = self._free - torch.cuda.mem_get_info(self._index)[0] - reserved
-        is_ours = 0 <= taken <= _MOST_FOR_A_GRAPH + _MOST_FOR_A_NODE * self._nodes
+        is_ours = 0 <= taken <= _MOST_FOR_A_GRAPH + _MOST_FOR_A_NODE * self.nodes.count
         self.nbytes, self.driver_nbytes = max(0, reserved), taken if is_ours else 0
-
-    def _read(self, read: Callable[[], None]) -> None:
-        with contextlib.suppress(DriverError):  # the capture is invalid, and its end will say so
-            self._nodes = nodes.count_nodes(self.raw_graph())
-        read()
 
     def _abandon_capture(self, graph: torch.cuda.CUDAGraph, end: Callable[[], None]) -> None:
         repair.abandon_capture(graph, end, self.stream, self.pool, self._is_end_tried)
@@ -122,9 +115,9 @@ class OwnCudaGraph(CudaGraph):
             self._streams.give_back(self._key)
             raise
 
-    def end(self, read: Callable[[], None]) -> Callable[[], None]:
+    def end(self) -> Callable[[], None]:
         torch.cuda.set_stream(self.stream)
-        self._end_capture(self._graph, self._graph.capture_end, read)
+        self._end_capture(self._graph, self._graph.capture_end)
         self._on_stream.close()
         return functools.partial(_torch_compat.launcher(self._graph), self._graph)
 

@@ -8,21 +8,21 @@ from typing import Any
 import torch
 
 from graphlife import _torch_compat
-from graphlife.core.graph import Alarm, check_alarms
+from graphlife.core.graph import ReplayChecks
 
 _Graph = torch.cuda.CUDAGraph
 
 
-def follow(graph: _Graph, alarms: list[Alarm], on_end: Callable[[], None]) -> Callable[[], None]:
-    """Check ``alarms`` before each replay, and call ``on_end`` once the graph is reset or dropped.
+def attach(graph: _Graph, checks: ReplayChecks, on_end: Callable[[], None]) -> Callable[[], None]:
+    """Run ``checks`` before each replay, and call ``on_end`` once the graph is reset or dropped.
 
     Returns what stops that.
     """
-    return (_by_hooks if _torch_compat.HAS_GRAPH_HOOKS else _by_class)(graph, alarms, on_end)
+    return (_by_hooks if _torch_compat.HAS_GRAPH_HOOKS else _by_class)(graph, checks, on_end)
 
 
-def _by_hooks(graph: Any, alarms: list[Alarm], on_end: Callable[[], None]) -> Callable[[], None]:
-    checking = graph.register_replay_start_hook(functools.partial(check_alarms, alarms))
+def _by_hooks(graph: Any, checks: ReplayChecks, on_end: Callable[[], None]) -> Callable[[], None]:
+    checking = graph.register_replay_start_hook(checks.run)
     ending = graph.register_destroy_callback(on_end)
 
     def stop() -> None:
@@ -32,17 +32,19 @@ def _by_hooks(graph: Any, alarms: list[Alarm], on_end: Callable[[], None]) -> Ca
     return stop
 
 
-def _by_class(graph: _Graph, alarms: list[Alarm], on_end: Callable[[], None]) -> Callable[[], None]:
+def _by_class(
+    graph: _Graph, checks: ReplayChecks, on_end: Callable[[], None]
+) -> Callable[[], None]:
     """Before torch 2.14 there are no hooks, so the graph is given a subclass."""
     base: Any = type(graph)
     references = [weakref.ref(graph, lambda _: on_end())]
-    vars(graph).update(_graphlife_alarms=alarms, _graphlife_on_end=on_end)
+    vars(graph).update(_graphlife_checks=checks, _graphlife_on_end=on_end)
     graph.__class__ = _followed(base, _torch_compat.launcher(graph))
 
     def stop() -> None:
         if references and (graph := references.pop()()) is not None:
             graph.__class__ = base
-            del vars(graph)["_graphlife_alarms"], vars(graph)["_graphlife_on_end"]
+            del vars(graph)["_graphlife_checks"], vars(graph)["_graphlife_on_end"]
 
     return stop
 
@@ -52,14 +54,9 @@ def _followed(base: type[_Graph], launch: Callable[[_Graph], None]) -> type[_Gra
     """A subclass, not instance attributes, so that a kept bound method keeps its graph alive."""
 
     def replay(graph: Any) -> None:
-        """`Graph.replay`, spelt out: each further call would cost a tenth of a microsecond."""
-        try:
-            alarms = graph._graphlife_alarms
-        except AttributeError:  # a method that was bound before the graph left the ledger
-            alarms = ()
-        for word, check in alarms:
-            if word.value:
-                check()
+        # A method that was bound before the graph left the ledger finds no checks.
+        if (checks := getattr(graph, "_graphlife_checks", None)) is not None:
+            checks.run()
         launch(graph)
 
     def reset(graph: _Graph) -> None:

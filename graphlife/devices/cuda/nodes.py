@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from graphlife.core.errors import summarize
 from graphlife.devices.cuda import native, symbols
 from graphlife.devices.cuda.driver import DriverError, call, cu
 from graphlife.devices.cuda.native import HIGHEST_ADDRESS, MEMORY
@@ -93,7 +94,7 @@ class GraphNodes:
     """
 
     def __init__(self) -> None:
-        self.nodes = 0
+        self.count = 0
         self.operands: dict[int, str] = {}
         self.gaps: set[str] = set()
         self._launched: list[Kernel] = []
@@ -135,6 +136,9 @@ def read_graph(find_graph: Callable[[], int]) -> GraphNodes:
         _read_nodes(find_graph(), reading, parts)
     except DriverError as error:
         reading.gaps.add(error.args[0])
+    except Exception as error:  # noqa: BLE001 - the driver's internals must not fail a capture
+        reading.gaps.add(f"reading the nodes failed with {summarize(error)}")
+        reading._launched, parts = [], []
     words = np.frombuffer(b"".join(parts), np.int64)
     (reading._positions,) = ((words >= _LOWEST_ADDRESS) & (words < HIGHEST_ADDRESS)).nonzero()
     reading._words = words[reading._positions]
@@ -151,17 +155,11 @@ def capturing_graph(stream: int) -> int:
     return int(graph)
 
 
-def count_nodes(graph: int) -> int:
-    count = ctypes.c_size_t()
-    native.call("cuGraphGetNodes", graph, None, ctypes.byref(count))
-    return count.value
-
-
 def _read_nodes(graph: int, reading: GraphNodes, parts: list[bytes | memoryview]) -> None:
     launch, kernels = ctypes.create_string_buffer(_LAUNCH.size), dict[int, Kernel]()
     ask, into = native.function("cuGraphKernelNodeGetParams_v2", 2), ctypes.addressof(launch)
     for node in _nodes_of(graph):
-        reading.nodes += 1
+        reading.count += 1
         try:
             # Nearly all are kernels, so asking each for its type first would double the calls.
             function, table, extra = (0, 0, 0) if ask(node, into) else _LAUNCH.unpack(launch)
@@ -177,7 +175,8 @@ def _read_nodes(graph: int, reading: GraphNodes, parts: list[bytes | memoryview]
 
 
 def _nodes_of(graph: int) -> list[int]:
-    count = ctypes.c_size_t(count_nodes(graph))
+    count = ctypes.c_size_t()
+    native.call("cuGraphGetNodes", graph, None, ctypes.byref(count))
     nodes = ctypes.create_string_buffer(8 * count.value)
     if count.value:
         native.call("cuGraphGetNodes", graph, nodes, ctypes.byref(count))

@@ -1,0 +1,26 @@
+"""What `CaptureSession.verify` reports."""
+
+from typing import Literal
+
+import attrs
+
+Kind = Literal["freed", "moved", "orphaned", "leaked", "lost"]
+
+
+@attrs.frozen
+class Finding:
+    """Something wrong with the memory of a graph.
+
+    Attributes:
+        kernel: What points at the buffer. ``None`` for memory that is leaked or lost.
+        is_proven: False where the matching word might be padding or a number.
+    """
+
+    kind: Kind
+    owner: str
+    graph: str
+    kernel: str | None
+    buffer: str
+    nbytes: int
+    is_proven: bool
+    message: str

@@ -1,0 +1,48 @@
+"""NCCL's part in a session: which groups each graph uses, and which pools are registered."""
+
+import contextlib
+from collections.abc import Iterator
+
+from graphlife.core.graph import GraphRecord
+from graphlife.core.hooks import Hook
+from graphlife.core.scope import Scope
+from graphlife.devices.cpu.graph import CpuGraph
+from graphlife.nccl import collectives, groups, registrations, teardown, variables
+from graphlife.nccl.variables import GRAPH_REGISTER, LOCAL_REGISTER
+
+
+class RegistrationHook(Hook[Scope]):
+    """Puts the pools that are registered with ``register_mem_pool`` in the ledger."""
+
+    def while_open(self, scope: Scope) -> contextlib.AbstractContextManager[object]:
+        return registrations.intercepting() if scope.is_cuda else contextlib.nullcontext()
+
+
+class NcclGroupsHook(Hook[Scope]):
+    """Ties each graph to the groups and registrations that it uses, so that it ends before them."""
+
+    @contextlib.contextmanager
+    def around_capture(self, scope: Scope, record: GraphRecord) -> Iterator[None]:
+        backends = {}
+        if isinstance(record.backend, CpuGraph):
+            yield
+            used = list(dict.fromkeys(record.backend.groups))
+        else:
+            backends = groups.nccl_backends()
+            with collectives.noting(scope, backends) as used:
+                yield
+            used = [group for group in used if group.size() > 1]  # else NCCL only copies
+        arguments = record.backend.nccl_arguments()
+        if not used and not arguments:
+            return
+        switches = [GRAPH_REGISTER]
+        if any(groups.is_nccl2(backends.get(group)) for group in used):
+            switches.append(LOCAL_REGISTER)
+        if backends or arguments:
+            for name in switches:
+                variables.freeze(name)
+        if record.entry is not None:
+            use = groups.record_use(scope, record, used, switches, arguments)
+            teardown.release_before_destroy(record.entry, used)
+            for registration in registrations.live():
+                registration.note(record, use)
