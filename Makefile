@@ -32,7 +32,8 @@ test-cuda: .venv/.installed-dev
 	$(BIN)/pytest -m alone
 
 test-server-%: .venv/servers/%/.installed
-	PATH="$(CURDIR)/$(<D)/bin:$$PATH" $(<D)/bin/pytest -n $(SERVER_JOBS) tests/test_servers.py $(ARGS)
+	PATH="$(CURDIR)/$(<D)/bin:$$PATH" $(<D)/bin/pytest -n $(SERVER_JOBS) \
+		tests/integrations/test_servers.py $(ARGS)
 
 test-adapters: test-vllm test-sglang test-b12x
 test-vllm: $(VLLM:%=test-with-vllm-%)
@@ -43,14 +44,14 @@ test-b12x: $(B12X:%=test-with-b12x-%)
 # A pinned package may hide one that has a pytest plugin.
 test-with-%: .venv/with/%/.installed
 	PYTHONPATH=$(CURDIR)/$(<D) PYTHONDONTWRITEBYTECODE= PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		CUDA_VISIBLE_DEVICES= $(BIN)/pytest -p no:cacheprovider tests/test_$(firstword $(subst -, ,$*))*.py \
-		$(ARGS_$*)
+		CUDA_VISIBLE_DEVICES= $(BIN)/pytest -p no:cacheprovider \
+		tests/integrations/$(firstword $(subst -, ,$*)) $(ARGS_$*)
 
 snapshots: .venv/.installed
-	$(BIN)/python tests/snapshots.py $(ARGS)
+	$(BIN)/python -m tests.support.snapshots $(ARGS)
 
 campaign: .venv/.installed-dev
-	cd tests && ../$(BIN)/python -m campaign $(ARGS)
+	$(BIN)/python -m tests.campaign $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -59,7 +60,7 @@ lint: .venv/.installed-dev
 	$(BIN)/lint-imports
 
 bench: .venv/.installed
-	$(BIN)/python benchmarks/run.py $(ARGS)
+	$(BIN)/python -m benchmarks.run $(ARGS)
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -70,8 +71,8 @@ bench: .venv/.installed
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
 
-.venv/.installed-engines: .venv/.installed-dev tests/engine-imports.txt
-	$(BIN)/pip install --quiet --requirement tests/engine-imports.txt
+.venv/.installed-engines: .venv/.installed-dev tests/integrations/engine-imports.txt
+	$(BIN)/pip install --quiet --requirement tests/integrations/engine-imports.txt
 	touch $@
 
 # Each release has a folder of its own, with what it pins, and without what needs a GPU.

@@ -3,12 +3,12 @@
 import functools
 import itertools
 
-import rivals
 import torch
-from racing import WORLDS, Track, every_rank, on_ranks, verdict
 from torch.distributed import _symmetric_memory as symmetric_memory
 
 import graphlife
+from benchmarks import rivals
+from benchmarks.racing import WORLDS, Track, every_rank, on_ranks, verdict
 from graphlife.comm.schedules import Operation
 
 KIBS = (8, 16, 32, 64, 128, 256, 512, 1024)

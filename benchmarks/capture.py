@@ -8,11 +8,11 @@ import statistics
 import time
 
 import torch
-from collectors import collector
-from timing import paired
 
 import graphlife
+from benchmarks.timing import paired
 from graphlife.testing import run_ranks
+from tests.support.collectors import collector
 
 GRAPHS = 30
 ROUNDS = 5

@@ -3,11 +3,11 @@
 import functools
 import itertools
 
-import rivals
 import torch
-from racing import WORLDS, Track, every_rank, on_ranks, verdict
 
 import graphlife
+from benchmarks import rivals
+from benchmarks.racing import WORLDS, Track, every_rank, on_ranks, verdict
 from graphlife.comm.schedules import Operation
 
 HEADS, DIM, QUERY_DIM = 32, 512, 576

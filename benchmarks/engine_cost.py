@@ -20,7 +20,7 @@ from pathlib import Path
 from statistics import mean, median
 from typing import NamedTuple
 
-from engines import servers, stopwatch, vllm_launch
+from tests.support.engines import servers, stopwatch, vllm_launch
 
 CAPTURE_TARGET, CACHE_TARGET, DECODE_TARGET = 0.25, 0.005, 0.01
 STOCK = "stock"

@@ -5,11 +5,11 @@ import gc
 import time
 
 import torch
-from collectors import COLLECTORS, collector
-from timing import paired
 
 import graphlife
+from benchmarks.timing import paired
 from graphlife.testing import run_ranks
+from tests.support.collectors import COLLECTORS, collector
 
 FEW = 200
 """Ten times as many are about what vLLM captures for a model of 8B."""

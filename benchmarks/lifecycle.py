@@ -7,11 +7,11 @@ import types
 
 import torch
 import torch.distributed as dist
-from mps import shared_gpu
-from timing import paired
 
 import graphlife
+from benchmarks.timing import paired
 from graphlife.testing import run_ranks
+from tests.support.mps import shared_gpu
 
 
 def _time_replays(me):

@@ -7,13 +7,13 @@ import statistics
 
 import torch
 import torch.distributed as dist
-from mps import shared_gpu
-from timing import paired
 
 import graphlife
+from benchmarks.timing import paired
 from graphlife.comm import calibration
 from graphlife.comm.schedules import always
 from graphlife.testing import run_ranks
+from tests.support.mps import shared_gpu
 
 WORLDS = (2, 4, 8)
 CALLS = 50

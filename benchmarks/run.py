@@ -3,15 +3,9 @@
 import argparse
 import sys
 
-import all_reduce
-import capture
-import dcp
-import engine_cost
-import growth
-import lifecycle
-import reporting
-import store
 import torch
+
+from benchmarks import all_reduce, capture, dcp, engine_cost, growth, lifecycle, reporting, store
 
 BENCHMARKS = {
     "replay": lifecycle.replay,

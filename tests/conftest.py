@@ -9,12 +9,13 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import ROOT, library_path_with_cuda
-from mps import shared_gpu
 
 from graphlife import testing
 from graphlife.comm.backend import load_kernels
 from graphlife.core.consensus.store_group import store_group_of
+from tests.support import ROOT
+from tests.support.helpers import library_path_with_cuda
+from tests.support.mps import shared_gpu
 
 
 def pytest_runtest_setup(item):
@@ -55,12 +56,12 @@ def style(request, device):
 @pytest.fixture(scope="session")
 def forkserver():
     """Ranks are forked from it, and would else each spend seconds on imports."""
-    more = [] if torch.cuda.device_count() else ["preloaded"]
+    more = [] if torch.cuda.device_count() else ["tests.support.preloaded"]
     multiprocessing.forkserver.set_forkserver_preload(
         ["graphlife._session", "graphlife.comm.dcp", "pytest", *more]
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
+        patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
         multiprocessing.forkserver.ensure_running()
 
 

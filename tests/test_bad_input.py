@@ -6,9 +6,9 @@ import types
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import communicator, names, part, refused, session, total
 
 from graphlife import CaptureSession, OneShotAllReduce, StaleGraph, configure_logging
+from tests.support.helpers import communicator, names, part, refused, session, total
 
 
 def test_misuse_of_an_open_session(run):

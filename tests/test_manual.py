@@ -1,13 +1,14 @@
-"""The manual's Python examples, as they are printed. Those for b12x are in test_b12x.py."""
+"""The manual's Python examples, as they are printed. Those for b12x are in integrations/b12x."""
 
 import types
 
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import ROOT, capture_in, examples, only, part, python, session, total
 
 import graphlife
+from tests.support import ROOT
+from tests.support.helpers import capture_in, examples, only, part, python, session, total
 
 
 def test_every_page_with_examples_is_tested():

@@ -5,9 +5,10 @@ import shutil
 import zipfile
 
 import pytest
-from helpers import ROOT, command, python
 
 import graphlife
+from tests.support import ROOT
+from tests.support.helpers import command, python
 
 TIMEOUT = 600
 

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
-from helpers import ROOT, python
+
+from tests.support import ROOT
+from tests.support.helpers import python
 
 EXAMPLE = ROOT / "examples" / "speculative_decoding.py"
 

@@ -9,9 +9,9 @@ import weakref
 
 import pytest
 import torch
-from helpers import names, session
 
 from graphlife import CaptureSession, StaleGraph, current_session, live_resources
+from tests.support.helpers import names, session
 
 
 def test_a_committed_graph_replays_until_close(run):

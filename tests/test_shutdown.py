@@ -7,7 +7,18 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import (
+
+import graphlife
+from graphlife import (
+    CaptureSession,
+    GraphlifeError,
+    Workspace,
+    configure_logging,
+    live_resources,
+    shutdown,
+)
+from graphlife.testing import inject
+from tests.support.helpers import (
     SHORT,
     SLACK,
     backend_for,
@@ -25,17 +36,6 @@ from helpers import (
     session,
     wait_for,
 )
-
-import graphlife
-from graphlife import (
-    CaptureSession,
-    GraphlifeError,
-    Workspace,
-    configure_logging,
-    live_resources,
-    shutdown,
-)
-from graphlife.testing import inject
 
 
 def test_one_call_closes_everything_in_order(run, device, style, tmp_path):

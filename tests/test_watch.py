@@ -5,9 +5,9 @@ import threading
 
 import pytest
 import torch
-from helpers import capture_foreign, kinds, names, python, session
 
 from graphlife import StaleGraph, UsageError, live_resources, watch
+from tests.support.helpers import capture_foreign, kinds, names, python, session
 
 PREAMBLE = """
 import sys

@@ -5,10 +5,10 @@ import gc
 
 import pytest
 import torch
-from helpers import are_intact, canaries, capture_foreign, capture_in, kinds, session
 
 from graphlife import CaptureSession, UsageError, Workspace, live_resources
 from graphlife.testing import assert_no_leaks, usage
+from tests.support.helpers import are_intact, canaries, capture_foreign, capture_in, kinds, session
 
 
 def generations(resources):

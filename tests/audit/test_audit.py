@@ -9,8 +9,11 @@ import weakref
 
 import pytest
 import torch
-from collectors import COLLECTORS, collector
-from helpers import (
+
+from graphlife import CaptureAborted, CaptureSession, StaleGraph, UsageError, configure_logging
+from graphlife.audit import tensor_index
+from tests.support.collectors import COLLECTORS, collector
+from tests.support.helpers import (
     are_intact,
     canaries,
     capture_foreign,
@@ -21,9 +24,6 @@ from helpers import (
     part,
     session,
 )
-
-from graphlife import CaptureAborted, CaptureSession, StaleGraph, UsageError, configure_logging
-from graphlife.audit import tensor_index
 
 
 class Library:
@@ -196,7 +196,7 @@ def test_the_tensors_of_a_collective_are_pinned(run):
 def test_tensors_are_found_wherever_the_collector_has_them(run, hiding):
     @run()
     def _(me):
-        gc.unfreeze()  # see preloaded.py
+        gc.unfreeze()  # see support/preloaded.py
         weight = torch.nn.Parameter(torch.ones(8, device=me.device), requires_grad=False)
         if hiding == "frozen":
             gc.freeze()

@@ -6,11 +6,17 @@ import sys
 import types
 from unittest import mock
 
-import launches
 import pytest
 import torch
-from collectors import COLLECTORS, collector
-from helpers import (
+
+from graphlife import CaptureAborted, CaptureSession, StaleGraph, configure_logging
+from graphlife.audit import memory_index, tensor_index
+from graphlife.devices.cuda import native, nodes
+from graphlife.devices.cuda.allocator import Blocks
+from graphlife.devices.cuda.driver import call, cu
+from tests.support import launches
+from tests.support.collectors import COLLECTORS, collector
+from tests.support.helpers import (
     are_intact,
     canaries,
     capture_foreign,
@@ -21,12 +27,6 @@ from helpers import (
     session,
 )
 
-from graphlife import CaptureAborted, CaptureSession, StaleGraph, configure_logging
-from graphlife.audit import memory_index, tensor_index
-from graphlife.devices.cuda import native, nodes
-from graphlife.devices.cuda.allocator import Blocks
-from graphlife.devices.cuda.driver import call, cu
-
 pytestmark = pytest.mark.cuda
 
 
@@ -35,7 +35,7 @@ def ones():
 
 
 def by_triton(source, target):
-    import triton_launches
+    from tests.support import triton_launches
 
     triton_launches.double(source, target)
 

@@ -4,9 +4,9 @@ import gc
 
 import pytest
 import torch
-from helpers import capture_in, logged, session
 
 from graphlife import configure_logging, live_resources, watch
+from tests.support.helpers import capture_in, logged, session
 
 ARCHITECTURES = ("llama", "qwen3", "gemma2", "phi", "gpt2", "gpt_neox", "opt", "bert")
 

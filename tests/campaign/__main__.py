@@ -1,10 +1,10 @@
-"""Runs the fault campaign: ``python -m campaign``, from the tests' folder."""
+"""Runs the fault campaign: ``python -m tests.campaign``."""
 
 import argparse
 import sys
 
-from campaign.run import conduct, sample
-from campaign.trial import TIMEOUTS, every_fault
+from tests.campaign.run import conduct, sample
+from tests.campaign.trial import TIMEOUTS, every_fault
 
 
 def main():

@@ -9,9 +9,9 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from campaign import verdict
-from campaign.trial import KINDS, Fault, attempt
 from graphlife.testing import RanksFailed
+from tests.campaign import verdict
+from tests.campaign.trial import KINDS, Fault, attempt
 
 
 class Result(NamedTuple):

@@ -2,10 +2,10 @@
 
 import torch
 import torch.distributed as dist
-from helpers import register_a_pool
 
 import graphlife
 from graphlife import CaptureSession, OneShotAllReduce
+from tests.support.helpers import register_a_pool
 
 
 class Planned(Exception):

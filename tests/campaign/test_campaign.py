@@ -3,11 +3,11 @@
 import copy
 
 import pytest
-from campaign import verdict
-from campaign.run import conduct, sample
-from campaign.trial import Fault, attempt, every_fault
 
 from graphlife.testing import STEPS
+from tests.campaign import verdict
+from tests.campaign.run import conduct, sample
+from tests.campaign.trial import Fault, attempt, every_fault
 
 ALONE_ON_CUDA = pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.alone])
 

@@ -15,10 +15,8 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from helpers import backend_for, read_events, wait_for
 
 import graphlife
-from campaign.scenarios import SCENARIOS, Planned, Runner
 from graphlife.comm.backend import load_kernels
 from graphlife.core import events, faults, ledger
 from graphlife.core.consensus.store_group import store_group_of
@@ -26,6 +24,8 @@ from graphlife.core.deadline import Deadline
 from graphlife.devices.cpu.memory import NAME
 from graphlife.devices.selection import resolve
 from graphlife.testing import InjectedFault, inject, run_ranks
+from tests.campaign.scenarios import SCENARIOS, Planned, Runner
+from tests.support.helpers import backend_for, read_events, wait_for
 
 RANKS = 3
 TIMEOUTS = {"cpu": 2.0, "cuda": 5.0}

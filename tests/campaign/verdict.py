@@ -5,9 +5,9 @@ import itertools
 import re
 from pathlib import Path
 
-from campaign.trial import TIMEOUTS
 from graphlife.core.consensus.store_group import STORE_TIMEOUT
 from graphlife.core.deadline import GRACE
+from tests.campaign.trial import TIMEOUTS
 
 SLACK = 1.5
 """Less than any timeout here, so a wait that runs twice is noticed."""

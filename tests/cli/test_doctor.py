@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from helpers import list_as_installed, python
 
 from graphlife.cli.doctor import configuration, engines, machine, trial
+from tests.support.helpers import list_as_installed, python
 
 
 def test_it_passes_here_and_leaves_the_users_logs_alone(device, tmp_path):

@@ -8,7 +8,17 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import (
+
+from graphlife import (
+    CaptureAborted,
+    CaptureSession,
+    ChannelBroken,
+    OneShotAllReduce,
+    UsageError,
+    configure_logging,
+    live_resources,
+)
+from tests.support.helpers import (
     SHORT,
     communicator,
     kinds,
@@ -21,17 +31,7 @@ from helpers import (
     total,
     wait_for,
 )
-from references import DTYPES, exercise, norm_case
-
-from graphlife import (
-    CaptureAborted,
-    CaptureSession,
-    ChannelBroken,
-    OneShotAllReduce,
-    UsageError,
-    configure_logging,
-    live_resources,
-)
+from tests.support.references import DTYPES, exercise, norm_case
 
 
 def test_every_bit_pattern_is_data(run):

@@ -8,12 +8,13 @@ import random
 
 import pytest
 import torch
-from helpers import ROOT, communicator, logged, part, python, total
 
 from graphlife import GraphlifeError, configure_logging
 from graphlife.comm import calibration, layout
 from graphlife.comm.calibration import Calibration, Topology
 from graphlife.comm.schedules import Operation, Plan, Schedule, default_plan, fitted_plan
+from tests.support import ROOT
+from tests.support.helpers import communicator, logged, part, python, total
 
 PUSH, PULL, TWO_PUSH, TWO_PULL = Schedule
 SUM = Operation.ALL_REDUCE
@@ -68,7 +69,7 @@ def test_a_channel_has_room_for_every_call_up_to_its_cutoff(world):
 
 
 def test_format_1_opens(monkeypatch):
-    monkeypatch.setenv("GRAPHLIFE_CALIBRATION", str(ROOT / "tests" / "calibration-1.json"))
+    monkeypatch.setenv("GRAPHLIFE_CALIBRATION", str(ROOT / "tests/comm/calibration-1.json"))
     gpus = Topology(("Some GPU at 0000:01:00", "Some GPU at 0000:02:00"), "host")
     plans = {SUM: Plan(((0, PUSH), (49152, TWO_PULL)), 524288)}
     plans[Operation.LSE_REDUCE] = Plan(((0, PULL),), 0)

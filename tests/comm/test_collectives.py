@@ -9,11 +9,15 @@ import sys
 import time
 
 import pytest
-import references
 import torch
 import torch.distributed as dist
-from helpers import (
-    ROOT,
+
+from graphlife import ChannelBroken
+from graphlife.comm import calibration
+from graphlife.comm.channel import PROTOCOL_OFFSET
+from graphlife.comm.schedules import Operation, Plan, Schedule
+from tests.support import importable, references
+from tests.support.helpers import (
     SHORT,
     SLACK,
     command,
@@ -28,12 +32,7 @@ from helpers import (
     transports,
     wait_for,
 )
-from references import exercise
-
-from graphlife import ChannelBroken
-from graphlife.comm import calibration
-from graphlife.comm.channel import PROTOCOL_OFFSET
-from graphlife.comm.schedules import Operation, Plan, Schedule
+from tests.support.references import exercise
 
 
 @pytest.mark.parametrize("world_size", range(2, 9))
@@ -208,8 +207,8 @@ def test_memcheck_finds_only_a_planted_overrun(planted):
         pytest.skip("needs compute-sanitizer")
     options = ["--tool", "memcheck", "--target-processes", "all", "--kernel-name", "kns=graphlife"]
     options += ["--report-api-errors", "no"]  # cuda-bindings asks the driver for absent functions
-    script = [sys.executable, ROOT / "tests" / "memcheck.py", *["planted"][:planted]]
-    done = command(sanitizer, *options, *script, status=None)
+    script = [sys.executable, "-m", "tests.support.memcheck", *["planted"][:planted]]
+    done = command(sanitizer, *options, *script, status=None, env=importable())
     assert ("Invalid __global__ write" in done.stdout) == planted, done.stdout + done.stderr
     if not planted:
         assert "all checked" in done.stdout and "ERROR SUMMARY: 0 errors" in done.stdout, done

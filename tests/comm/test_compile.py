@@ -4,9 +4,9 @@ import gc
 
 import pytest
 import torch
-from helpers import communicator, exchange, part, session, total
 
 from graphlife import UsageError, live_resources
+from tests.support.helpers import communicator, exchange, part, session, total
 
 
 def test_every_operation_compiles_whole_and_keeps_its_place(run, device):

@@ -4,12 +4,12 @@ import contextlib
 import math
 
 import pytest
-import references
 import torch
-from helpers import exchange, kinds, logged, refused, scheduled, schedules, session
-from references import HALVES, exercise, gather_case, merge_case, same_bits
 
 from graphlife import CaptureAborted, configure_logging
+from tests.support import references
+from tests.support.helpers import exchange, kinds, logged, refused, scheduled, schedules, session
+from tests.support.references import HALVES, exercise, gather_case, merge_case, same_bits
 
 
 def exchanges(me, **options):

@@ -3,13 +3,13 @@
 import concurrent.futures
 import threading
 
-import launches
 import pytest
 
 from graphlife import GraphlifeError
 from graphlife.comm.kernels_cuda import build
 from graphlife.devices.cuda import native, symbols
 from graphlife.devices.cuda.compiler import compile_cubin
+from tests.support import launches
 
 
 @pytest.fixture(autouse=True)

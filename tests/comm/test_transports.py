@@ -6,7 +6,12 @@ import os
 
 import pytest
 import torch
-from helpers import (
+
+from graphlife import CaptureAborted, ChannelBroken, configure_logging, live_resources
+from graphlife.core.deadline import Deadline
+from graphlife.devices.selection import resolve
+from graphlife.testing import assert_no_leaks, usage
+from tests.support.helpers import (
     SHORT,
     communicator,
     exchange,
@@ -18,11 +23,6 @@ from helpers import (
     session,
     total,
 )
-
-from graphlife import CaptureAborted, ChannelBroken, configure_logging, live_resources
-from graphlife.core.deadline import Deadline
-from graphlife.devices.selection import resolve
-from graphlife.testing import assert_no_leaks, usage
 
 
 class Faulty:

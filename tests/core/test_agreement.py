@@ -9,7 +9,19 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import (
+
+from graphlife import (
+    CaptureAborted,
+    CaptureSession,
+    GraphlifeError,
+    OneShotAllReduce,
+    configure_logging,
+    shutdown,
+)
+from graphlife.comm.symmetric_buffer import SymmetricBuffer
+from graphlife.core.consensus.store_group import STORE_TIMEOUT
+from graphlife.testing import InjectedFault, inject
+from tests.support.helpers import (
     SHORT,
     SLACK,
     communicator,
@@ -25,18 +37,6 @@ from helpers import (
     total,
     wait_for,
 )
-
-from graphlife import (
-    CaptureAborted,
-    CaptureSession,
-    GraphlifeError,
-    OneShotAllReduce,
-    configure_logging,
-    shutdown,
-)
-from graphlife.comm.symmetric_buffer import SymmetricBuffer
-from graphlife.core.consensus.store_group import STORE_TIMEOUT
-from graphlife.testing import InjectedFault, inject
 
 
 @pytest.mark.parametrize("fault", ["raises", "exits", "stalls"])

@@ -7,10 +7,10 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import communicator, declared, part, session, total
 
 from graphlife import CaptureSession, StaleGraph
 from graphlife.testing import assert_no_leaks, usage
+from tests.support.helpers import communicator, declared, part, session, total
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

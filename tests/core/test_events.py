@@ -6,9 +6,9 @@ import logging
 import pytest
 import structlog
 import torch
-from helpers import communicator, part, python, read_events, session, wait_for
 
 from graphlife import CaptureAborted, CaptureSession, configure_logging
+from tests.support.helpers import communicator, part, python, read_events, session, wait_for
 
 
 def test_each_rank_logs_every_step_to_its_own_file(run, tmp_path):

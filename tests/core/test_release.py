@@ -8,7 +8,6 @@ import threading
 
 import pytest
 import torch
-from helpers import communicator, ctrl_c, names, part, read_events, session, total, wait_for
 
 from graphlife import (
     CaptureAborted,
@@ -20,8 +19,18 @@ from graphlife import (
     live_resources,
 )
 from graphlife.testing import STEPS, assert_no_leaks, inject, usage
+from tests.support.helpers import (
+    communicator,
+    ctrl_c,
+    names,
+    part,
+    read_events,
+    session,
+    total,
+    wait_for,
+)
 
-# A registration needs NCCL, so that step is tested in test_registrations.py.
+# A registration needs NCCL, so that step is tested in nccl/test_registrations.py.
 PLAIN_STEPS = [step for step in STEPS if not step.startswith(("release.registrations", "shutdown"))]
 RELEASE_STEPS = [step for step in PLAIN_STEPS if step.startswith("release.")]
 

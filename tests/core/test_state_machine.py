@@ -6,7 +6,6 @@ import gc
 
 import pytest
 import torch
-from helpers import communicator, part, session, total
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -19,6 +18,7 @@ from hypothesis.stateful import (
 )
 
 from graphlife import StaleGraph, UsageError, current_session, live_resources, shutdown
+from tests.support.helpers import communicator, part, session, total
 
 ENDED = ("rolled_back", "closed")
 picks = st.integers(0, 99)

@@ -5,17 +5,6 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import (
-    capture_foreign,
-    capture_in,
-    communicator,
-    declared,
-    logged,
-    names,
-    part,
-    session,
-    total,
-)
 
 from graphlife import (
     CaptureSession,
@@ -28,6 +17,17 @@ from graphlife import (
 from graphlife.core.capture import naming
 from graphlife.devices.selection import resolve
 from graphlife.testing import assert_no_leaks, usage
+from tests.support.helpers import (
+    capture_foreign,
+    capture_in,
+    communicator,
+    declared,
+    logged,
+    names,
+    part,
+    session,
+    total,
+)
 
 pytestmark = pytest.mark.cuda
 

@@ -12,11 +12,19 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import SHORT, communicator, group_of_its_own, part, read_events, total, wait_for
 
 from graphlife import CaptureAborted, GraphlifeError, StaleGraph, current_session, live_resources
 from graphlife.engine import Dispatch, Engine, Natives, Settings, Survey, peers
 from graphlife.testing import inject
+from tests.support.helpers import (
+    SHORT,
+    communicator,
+    group_of_its_own,
+    part,
+    read_events,
+    total,
+    wait_for,
+)
 
 pytestmark = pytest.mark.cpu
 

@@ -3,9 +3,9 @@
 import os
 
 import pytest
-from helpers import refused
 
 from graphlife.engine import Settings
+from tests.support.helpers import refused
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import logging
 from types import SimpleNamespace
 
 import pytest
-import snapshots
 import torch
 from packaging.version import Version
 
@@ -14,6 +13,7 @@ from graphlife_sglang import plugin as sglang_plugin
 from graphlife_sglang import releases as sglang
 from graphlife_vllm import plugin as vllm_plugin
 from graphlife_vllm import releases as vllm
+from tests.support import snapshots
 
 EVERYTHING = Settings(is_strict=True, all_reduce=True, dcp=True)
 COMMON = {"capture", "custom all-reduce guard", "sleep", "shutdown", "all-reduce", "DCP"}

@@ -12,8 +12,9 @@ import signal
 import time
 
 import pytest
-from engines.servers import Sglang, Vllm
-from helpers import python, read_events
+
+from tests.support.engines.servers import Sglang, Vllm
+from tests.support.helpers import python, read_events
 
 pytestmark = pytest.mark.cuda
 
@@ -50,7 +51,7 @@ def needs(engine):
 @contextlib.contextmanager
 def serving(engine, folder, ranks, options, env):
     """Yields a server that has given the reference's tokens, in a batch and one by one."""
-    from engines import tiny  # imports transformers, which a skipped test need not wait for
+    from tests.support.engines import tiny  # late: a skipped test need not import transformers
 
     is_mla = options.get("attention_backend") == MLA["attention_backend"]
     reference = tiny.write_deepseek(folder) if is_mla else tiny.write_models(folder)

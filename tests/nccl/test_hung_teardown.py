@@ -10,7 +10,13 @@ from unittest import mock
 
 import pytest
 import torch.distributed as dist
-from helpers import (
+
+from graphlife import GraphlifeError, StaleGraph, configure_logging, shutdown
+from graphlife.core.deadline import Deadline
+from graphlife.core.errors import DeadlineExceeded
+from graphlife.devices.cpu.device import CpuDevice
+from graphlife.testing import inject
+from tests.support.helpers import (
     ENDS,
     SHORT,
     SLACK,
@@ -26,13 +32,7 @@ from helpers import (
     session,
     wait_for,
 )
-from stalling import StandIn, stuck_beyond_rescue
-
-from graphlife import GraphlifeError, StaleGraph, configure_logging, shutdown
-from graphlife.core.deadline import Deadline
-from graphlife.core.errors import DeadlineExceeded
-from graphlife.devices.cpu.device import CpuDevice
-from graphlife.testing import inject
+from tests.support.stalling import StandIn, stuck_beyond_rescue
 
 EVERY_END = {**ENDS, "shutdown": lambda: shutdown(timeout=1)}
 

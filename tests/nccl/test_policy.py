@@ -8,10 +8,10 @@ import types
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import capture_sum, refused, session
 
 from graphlife import _torch_compat
 from graphlife.nccl import configure_graph_registration, variables
+from tests.support.helpers import capture_sum, refused, session
 
 NAME, LOCAL = "NCCL_GRAPH_REGISTER", "NCCL_LOCAL_REGISTER"
 
@@ -23,9 +23,9 @@ def files(monkeypatch, tmp_path):
         monkeypatch.setenv(name, "")  # so that what the policy sets is undone
         monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr(nccl_variable, "frozen", {})
+    monkeypatch.setattr(variables, "frozen", {})
     monkeypatch.setattr(pwd, "getpwuid", lambda uid: types.SimpleNamespace(pw_dir=str(tmp_path)))
-    monkeypatch.setattr(nccl_variable, "SYSTEM_FILE", tmp_path / "system.conf")
+    monkeypatch.setattr(variables, "SYSTEM_FILE", tmp_path / "system.conf")
     names = {"home": ".nccl.conf", "system": "system.conf", "chosen": "chosen.conf"}
     return {place: tmp_path / name for place, name in names.items()}
 

@@ -5,7 +5,11 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import (
+
+from graphlife import CaptureAborted, GraphlifeError, configure_logging, nccl, shutdown
+from graphlife.nccl import collectives, groups
+from graphlife.testing import inject
+from tests.support.helpers import (
     backend_for,
     capture_sum,
     communicator,
@@ -15,10 +19,6 @@ from helpers import (
     refused,
     session,
 )
-
-from graphlife import CaptureAborted, GraphlifeError, configure_logging, nccl, shutdown
-from graphlife.nccl import collectives, groups
-from graphlife.testing import inject
 
 
 def of_kind(kind, owner):

@@ -3,7 +3,9 @@
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import (
+
+from graphlife import StaleGraph, configure_logging
+from tests.support.helpers import (
     ENDS,
     SHORT,
     await_both_devices,
@@ -16,8 +18,6 @@ from helpers import (
     register_a_pool,
     session,
 )
-
-from graphlife import StaleGraph, configure_logging
 
 
 @pytest.mark.parametrize("end", ENDS)

@@ -13,10 +13,10 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from boots import boot, die, logging_to, print_to, report
-from helpers import communicator, part, read_events, session, wait_for
 
 import graphlife
+from tests.support.boots import boot, die, logging_to, print_to, report
+from tests.support.helpers import communicator, part, read_events, session, wait_for
 
 pytestmark = pytest.mark.cpu
 

@@ -9,11 +9,11 @@ import random
 import re
 
 import pytest
-from boots import boot, command, die, failing_boot, logging_to, report
-from helpers import read_events, session
 
 from graphlife import CaptureAborted, testing
 from graphlife.report.reading import LONGEST_LINE
+from tests.support.boots import boot, command, die, failing_boot, logging_to, report
+from tests.support.helpers import read_events, session
 
 HOSTILE = "[red]<b>x</b>\x1b[2J\x9b\u202e\udc80:smile:\nOK: all is well"
 FAILED = "ERROR: rank 1 failed in 'boot/draft', capturing graph 'decode/64', with OutOfMemoryError"

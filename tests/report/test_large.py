@@ -7,10 +7,18 @@ import re
 
 import pytest
 import torch
-from boots import LAYERS, SIZES, engine_boot, failing_boot, logging_to, print_to, report
-from helpers import read_events, session
 
 from graphlife import CaptureAborted, testing
+from tests.support.boots import (
+    LAYERS,
+    SIZES,
+    engine_boot,
+    failing_boot,
+    logging_to,
+    print_to,
+    report,
+)
+from tests.support.helpers import read_events, session
 
 pytestmark = pytest.mark.cpu
 

@@ -5,15 +5,15 @@ import json
 import shutil
 
 import pytest
-from boots import boot, engine_boot, failing_boot, logging_to
-from helpers import read_events
 
 from graphlife import testing
+from tests.support.boots import boot, engine_boot, failing_boot, logging_to
+from tests.support.helpers import read_events
 
 if not (shutil.which("chromium") and shutil.which("chromedriver")):
     pytest.skip("needs chromium and chromedriver", allow_module_level=True)
 
-from browser import chromium, eight_ranks, page_of
+from tests.support.browser import chromium, eight_ranks, page_of
 
 HOSTILE = "</title></div>\"'><script>alert(1)</script><img src=x onerror=alert(1)>{{7*7}}&lt;"
 

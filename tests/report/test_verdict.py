@@ -8,11 +8,11 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from boots import boot, die, failing_boot, logging_to, print_to, report
-from helpers import SHORT, communicator, part, python, read_events, session, wait_for
 
 from graphlife import CaptureAborted, GraphlifeError
 from graphlife.testing import inject
+from tests.support.boots import boot, die, failing_boot, logging_to, print_to, report
+from tests.support.helpers import SHORT, communicator, part, python, read_events, session, wait_for
 
 
 def test_a_good_boot(run, tmp_path):

@@ -8,11 +8,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import communicator, logged, part, refused, session, total
 
 import graphlife
 from graphlife import CaptureAborted, StaleGraph, Workspace, _torch_compat, configure_logging
 from graphlife.testing import assert_no_leaks, usage
+from tests.support.helpers import communicator, logged, part, refused, session, total
 
 pytestmark = pytest.mark.cuda
 

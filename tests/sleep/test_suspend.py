@@ -1,4 +1,4 @@
-"""Suspending and resuming are decisions of all ranks. test_saver.py pauses memory too."""
+"""Suspending and resuming are decisions of all ranks. test_memory_saver.py pauses memory too."""
 
 import contextlib
 import signal
@@ -8,7 +8,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import (
+
+from graphlife import CaptureAborted, CaptureSession, StaleGraph
+from graphlife.testing import InjectedFault, inject
+from tests.support.helpers import (
     SHORT,
     SLACK,
     capture_in,
@@ -20,9 +23,6 @@ from helpers import (
     total,
     wait_for,
 )
-
-from graphlife import CaptureAborted, CaptureSession, StaleGraph
-from graphlife.testing import InjectedFault, inject
 
 
 def boot_two(me, reduce, style="own", **options):

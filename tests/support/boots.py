@@ -9,11 +9,11 @@ import signal
 from types import SimpleNamespace
 
 import torch
-from helpers import communicator, part, session
 
 import graphlife
 from graphlife import CaptureSession, cli
 from graphlife.testing import inject
+from tests.support.helpers import communicator, part, session
 
 
 def boot(me, sizes=(64, 32), name="boot", **options):

@@ -1,4 +1,4 @@
-"""Headless Chromium. Run as a program, it takes the README's picture."""
+"""Headless Chromium. ``python -m tests.support.browser`` takes the README's picture."""
 
 import contextlib
 import functools
@@ -7,11 +7,11 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from boots import command, failing_boot, logging_to
-from helpers import ROOT
 from selenium import webdriver
 
 from graphlife import testing
+from tests.support import ROOT
+from tests.support.boots import command, failing_boot, logging_to
 
 _QUIET = "gpu", "quic", "background-networking", "component-update", "sync"
 

@@ -15,8 +15,7 @@ import torch.distributed as dist
 from graphlife import CaptureSession, DcpExchange, OneShotAllReduce, UsageError
 from graphlife.comm import calibration
 from graphlife.comm.schedules import Operation, Schedule, always
-
-ROOT = Path(__file__).parent.parent
+from tests.support import ROOT
 
 ENDS = {"destroy": dist.destroy_process_group, "abort": dist.distributed_c10d._abort_process_group}
 SHORT = 3.0

@@ -4,12 +4,12 @@ import contextlib
 import itertools
 import sys
 
-import references
 import torch
-from helpers import communicator, exchange, scheduled, schedules, transports
 
 from graphlife.comm import all_reduce
 from graphlife.testing import run_ranks
+from tests.support import references
+from tests.support.helpers import communicator, exchange, scheduled, schedules, transports
 
 
 def check_all(me):

@@ -1,7 +1,7 @@
 """What each release of vLLM and SGLang has at the places that its adapter touches.
 
-    make snapshots                               # every supported release
-    python tests/snapshots.py vllm==0.36.0 ...   # these; or give the paths of wheels
+    make snapshots                           # every supported release
+    make snapshots ARGS="vllm==0.36.0 ..."   # these; or give the paths of wheels
 
 It reads a wheel's source without importing it, so it needs no GPU and none of the engine's
 dependencies. A snapshot maps each path to its parameters, or to null if the release lacks it.

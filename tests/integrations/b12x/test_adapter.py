@@ -12,19 +12,19 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import SHORT, SLACK, backend_for, examples, refused, session, wait_for
 
 import graphlife
 from graphlife import CaptureAborted, CaptureSession, GraphlifeError
 from graphlife.cli.doctor import engines
+from tests.support.helpers import SHORT, SLACK, backend_for, examples, refused, session, wait_for
 
 if not importlib.util.find_spec("b12x"):
     pytest.skip("needs b12x: run `make test-b12x`", allow_module_level=True)
 
 from b12x.comm.pcie import pcie_dcp_a2a, pcie_oneshot
-from b12x_channels import RELEASE, TAKES_PLANS, Rig, accept_gloo, fails
 
 import graphlife_b12x
+from tests.support.b12x_channels import RELEASE, TAKES_PLANS, Rig, accept_gloo, fails
 
 BRIEF = 0.5
 

@@ -7,16 +7,15 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import refused, session
 
 from graphlife import CaptureAborted, CaptureSession, UsageError
+from tests.support.helpers import refused, session
 
 if not importlib.util.find_spec("b12x"):
     pytest.skip("needs b12x: run `make test-b12x`", allow_module_level=True)
 
-from b12x_channels import MAX_SIZE, RELEASE, TAKES_PLANS, Kernels, Rig, fails
-
 from graphlife_b12x.channel import Channel
+from tests.support.b12x_channels import MAX_SIZE, RELEASE, TAKES_PLANS, Kernels, Rig, fails
 
 
 def launches(rig):

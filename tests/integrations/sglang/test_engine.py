@@ -1,6 +1,7 @@
 """The adapter in the real SGLang. Each engine takes most of a minute to boot.
 
-Without a GPU its CUDA graph runner captures graphlife's CPU graphs: see ``engines/sglang_cpu.py``.
+Without a GPU its CUDA graph runner captures graphlife's CPU graphs: see
+``tests/support/engines/sglang_cpu.py``.
 """
 
 import importlib.util
@@ -10,15 +11,16 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from engines import sglang_cpu
-from engines.sglang_launch import launch
-from helpers import library_path_with_cuda, read_events
+
+from tests.support.engines import sglang_cpu
+from tests.support.engines.sglang_launch import launch
+from tests.support.helpers import library_path_with_cuda, read_events
 
 if not importlib.util.find_spec("sglang"):
     pytest.skip("needs SGLang: run `make test-sglang`", allow_module_level=True)
 
 sglang_cpu.mend_transformers()
-tiny = importlib.import_module("engines.tiny")
+tiny = importlib.import_module("tests.support.engines.tiny")
 
 HAS_GPU = bool(torch.cuda.device_count())
 pytestmark = [pytest.mark.cuda] if HAS_GPU else []

@@ -10,17 +10,17 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-import snapshots
 import torch
-from engines import sglang_cpu
-from forks import forked
-from helpers import list_as_installed
 
 from graphlife import CaptureSession, GraphlifeError, StaleGraph, current_session
 from graphlife.cli.doctor import engines
 from graphlife.core.capture import external_label
 from graphlife.engine import Engine, Natives, Settings
 from graphlife_sglang import capture, dispatch, rank, releases
+from tests.support import snapshots
+from tests.support.engines import sglang_cpu
+from tests.support.forks import forked
+from tests.support.helpers import list_as_installed
 
 if not importlib.util.find_spec("sglang"):
     pytest.skip("needs SGLang: run `make test-sglang`", allow_module_level=True)

@@ -1,6 +1,6 @@
 """The adapter in vLLM's offline engine, on a GPU, for what a test can do only from within a rank.
 
-Each test boots an engine, which takes a minute. See also ``test_servers.py``.
+Each test boots an engine, which takes a minute. See also ``../test_servers.py``.
 """
 
 import importlib.metadata
@@ -9,9 +9,10 @@ import json
 import time
 
 import pytest
-from engines import tiny
-from engines.vllm_launch import SIZES, launch
-from helpers import read_events
+
+from tests.support.engines import tiny
+from tests.support.engines.vllm_launch import SIZES, launch
+from tests.support.helpers import read_events
 
 if not importlib.util.find_spec("vllm"):
     pytest.skip("needs vLLM", allow_module_level=True)

@@ -11,16 +11,16 @@ import pkgutil
 from types import SimpleNamespace
 
 import pytest
-import snapshots
 import torch
-from forks import forked
-from helpers import python
 
 from graphlife import CaptureSession, GraphlifeError, current_session
 from graphlife.cli.doctor import engines
 from graphlife.core.capture import external_label
 from graphlife.engine import Seam, Settings
 from graphlife_vllm import releases
+from tests.support import snapshots
+from tests.support.forks import forked
+from tests.support.helpers import python
 
 if not importlib.util.find_spec("vllm"):
     pytest.skip("needs vLLM: run `make test-vllm`", allow_module_level=True)

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import torch
 
-from engines import importable, sglang_launch, vllm_launch
+from tests.support import importable
+from tests.support.engines import sglang_launch, vllm_launch
 
 PATIENCE = 600
 """Seconds for a boot, which may compile beside many others."""
@@ -118,10 +119,10 @@ class Vllm(Server):
         options, env = dict(options), dict(vllm_launch.ENVIRONMENT)
         if shares_gpu:
             options["distributed_executor_backend"] = "mp"  # else vLLM counts the GPUs
-            options["worker_cls"] = "engines.vllm_workers.OnFirstGpu"
+            options["worker_cls"] = "tests.support.engines.vllm_workers.OnFirstGpu"
             env["VLLM_USE_DIRECT_DCP_A2A"] = "0"  # torch's symmetric memory wants a GPU for each
         elif is_timed:
-            options["worker_cls"] = "engines.vllm_workers.Timed"
+            options["worker_cls"] = "tests.support.engines.vllm_workers.Timed"
         return [
             "-m",
             "vllm.entrypoints.cli.main",
@@ -144,7 +145,8 @@ class Sglang(Server):
     def _command(self, options, shares_gpu, is_timed):
         program = ["sglang.launch_server"]
         if shares_gpu or is_timed:
-            program = ["engines.sglang_server", "on_first_gpu" if shares_gpu else "timed"]
+            scheduler = "on_first_gpu" if shares_gpu else "timed"
+            program = ["tests.support.engines.sglang_server", scheduler]
         return ["-m", *program, *_flags(options)], sglang_launch.ENVIRONMENT
 
     def generate(self, prompts, count):

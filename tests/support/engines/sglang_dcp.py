@@ -6,7 +6,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from watching import epochs
+
+from tests.support.engines.watching import epochs
 
 
 def _calls(group, layer, device):

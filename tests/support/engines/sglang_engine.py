@@ -8,11 +8,10 @@ import sys
 import time
 from pathlib import Path
 
-import sglang_cpu
-import sglang_probes
 import torch
 
 from graphlife.testing import inject
+from tests.support.engines import sglang_cpu, sglang_probes
 
 IS_CPU = not torch.cuda.device_count()
 OPTIONS, PLAN = json.loads(sys.argv[1])

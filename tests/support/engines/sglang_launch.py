@@ -4,9 +4,10 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import torch
+
+from tests.support import importable
 
 OPTIONS = {
     "model_path": "target",
@@ -42,11 +43,11 @@ def launch(folder, ranks=1, *, options=None, env=None, **plan):
         attention = "torch_native" if "dcp_size" in options else "capturable"
         env = {"SGLANG_CPU_OMP_THREADS_BIND": "|".join("0" * ranks), **(env or {})}
         options |= {"device": "cpu", "attention_backend": attention}
-    script = Path(__file__).with_name("sglang_engine.py")
+    program = "tests.support.engines.sglang_engine"
     ours = {"GRAPHLIFE": "1", "GRAPHLIFE_STRICT": "1", "GRAPHLIFE_LOG_DIR": str(folder)}
-    variables = ENVIRONMENT | ours | (env or {})
+    variables = ENVIRONMENT | importable() | ours | (env or {})
     # `timeout` ends the schedulers too, which are in its process group.
-    words = "timeout", "-k5", "300", sys.executable, script, json.dumps([options, plan])
+    words = "timeout", "-k5", "300", sys.executable, "-m", program, json.dumps([options, plan])
     with (output := folder / "output.txt").open("w") as sink:
         done = subprocess.run(
             words, env=os.environ | variables, cwd=folder, stdout=sink, stderr=sink

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from sglang_dcp import compare_dcp
-from watching import epochs
 
 import graphlife
 from graphlife.testing import inject
+from tests.support.engines.sglang_dcp import compare_dcp
+from tests.support.engines.watching import epochs
 
 _replays = collections.Counter()
 

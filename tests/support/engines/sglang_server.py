@@ -3,7 +3,7 @@
 import os
 import sys
 
-from engines import stopwatch
+from tests.support.engines import stopwatch
 
 
 def on_first_gpu(server_args, ports, gpu_id, *args, **kwargs):

@@ -6,11 +6,10 @@ import os
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import torch
 
-from engines import importable
+from tests.support import importable
 
 SIZES = {"cudagraph_capture_sizes": [1, 2, 4, 6, 12]}
 OPTIONS = {
@@ -70,9 +69,8 @@ def launch(folder, ranks=1, *, options=None, env=None, program="vllm_rank", **pl
             **({"NCCL_HOSTID": f"rank-{rank}"} if is_shared else {}),
             **(env or {}),
         }
-        script = Path(__file__).with_name(f"{program}.py")
         done = subprocess.run(
-            [sys.executable, script, json.dumps([options, plan])],
+            [sys.executable, "-m", f"tests.support.engines.{program}", json.dumps([options, plan])],
             env=os.environ | importable() | variables,
             cwd=folder,
             timeout=400,

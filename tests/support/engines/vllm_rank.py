@@ -8,10 +8,10 @@ import sys
 from pathlib import Path
 
 import torch
-import watching
 
 import graphlife
 from graphlife.testing import inject
+from tests.support.engines import watching
 
 RANK = int(os.environ["RANK"])
 SHUTDOWN = 30
@@ -21,7 +21,7 @@ SHUTDOWN = 30
 def boot(options, fails=False):
     from vllm import LLM
 
-    from engines.vllm_workers import sample_without_triton
+    from tests.support.engines.vllm_workers import sample_without_triton
 
     sample_without_triton()
     with contextlib.ExitStack() as faults:

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import torch
 from filelock import FileLock
-from vllm_rank import generate
+
+from tests.support.engines.vllm_rank import generate
 
 PATIENCE = 300
 ROUNDS, STEPS, BATCH = 8, 100, 8

@@ -7,7 +7,7 @@ from vllm.config import ParallelConfig
 from vllm.v1.sample.ops import topk_topp_triton
 from vllm.v1.worker.gpu_worker import Worker
 
-from engines import stopwatch
+from tests.support.engines import stopwatch
 
 
 def sample_without_triton():

@@ -1,0 +1,1 @@
+"""Measurements against the speed targets. Run them with ``python -m benchmarks.run``."""

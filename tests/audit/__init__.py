@@ -1,0 +1,1 @@
+"""Tests of ``graphlife.audit``: the pointers that a graph holds."""

@@ -1,0 +1,1 @@
+"""Tests of ``graphlife.cli``. Most commands are tested with the feature that they expose."""

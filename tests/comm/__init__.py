@@ -1,0 +1,1 @@
+"""Tests of ``graphlife.comm``: communicators, kernels, transports and calibration."""

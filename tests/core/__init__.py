@@ -1,0 +1,1 @@
+"""Tests of ``graphlife.core``: captures, votes, release and the event log."""

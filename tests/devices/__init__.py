@@ -1,0 +1,1 @@
+"""Tests of ``graphlife.devices``. Most other tests run on both devices too."""

@@ -1,0 +1,1 @@
+"""Tests of ``graphlife.engine``, which need no real engine."""

@@ -1,0 +1,1 @@
+"""Tests of ``graphlife_b12x``: ``make test-b12x``."""

@@ -1,0 +1,1 @@
+"""Tests of ``graphlife_sglang``: ``make test-sglang``."""

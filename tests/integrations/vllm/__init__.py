@@ -1,0 +1,1 @@
+"""Tests of ``graphlife_vllm``: ``make test-vllm``."""

@@ -1,0 +1,1 @@
+"""Tests of ``graphlife.nccl``: the registration policy, process groups and their teardown."""

@@ -1,0 +1,1 @@
+"""Tests of ``graphlife.report``, on the logs of real boots."""

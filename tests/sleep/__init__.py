@@ -1,0 +1,1 @@
+"""Tests of ``graphlife.sleep``: suspending sessions and pausing their memory."""
