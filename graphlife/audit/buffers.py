@@ -1,4 +1,4 @@
-"""What a graph can point at, and how each kind of memory is told to be gone."""
+"""The buffers that a graph can point at, and how the audit tells that one has gone."""
 
 import collections
 import sys
@@ -17,14 +17,14 @@ from graphlife.devices.cpu.graph import count_aliases
 
 _T = TypeVar("_T")
 
-_NAMED = 3  # each search for a buffer's name walks the whole heap
+_MOST_NAME_SEARCHES = 3  # each search for a buffer's name walks the whole heap
 
 
 class CheckCache:
-    """What the checks of one examination share, so that each costly question is asked once."""
+    """Caches costly questions, such as the allocator's blocks, for one examination."""
 
     def __init__(self, *, is_brief: bool = False) -> None:
-        self.searches_left = 0 if is_brief else _NAMED
+        self.searches_left = 0 if is_brief else _MOST_NAME_SEARCHES
         self._answers: dict[Callable[[], Any], Any] = {}
 
     def once(self, question: Callable[[], _T]) -> _T:
@@ -41,13 +41,13 @@ class BufferRef(Hashable, Protocol):
     @property
     def nbytes(self) -> int: ...
 
-    def trouble(self, now: CheckCache) -> Kind | None: ...
+    def fault(self, now: CheckCache) -> Kind | None: ...
 
     def describe(self, now: CheckCache) -> str: ...
 
 
-def _nobody(target: BufferRef) -> tuple[str, bool]:
-    raise KeyError(target)
+def _no_source(buffer: BufferRef) -> tuple[str, bool]:
+    raise KeyError(buffer)
 
 
 @attrs.define
@@ -55,9 +55,9 @@ class TraceResult:
     """What a device has learnt from one capture.
 
     Attributes:
-        witness: Names a kernel that points at one of ``uses``, and says whether that is certain.
-        unattributed: Memory that the graph points at, and that has no tensor to pin.
-        is_pooled: Whether a graph's pool would keep an address valid without a pin.
+        source_of: Names a kernel that points at one of ``uses``, and says whether that is certain.
+        unattributed: Memory that the graph points at, and that has no tensor to retain.
+        is_pooled: Whether a graph's pool would keep an address valid if graphlife did not.
         outputs: Storages made in the capture and alive at its end.
         pools: Where the capture allocated.
         borrowed: Other graphs' pools that it points into.
@@ -66,7 +66,7 @@ class TraceResult:
 
     nodes: int = 0
     uses: set[BufferRef] = attrs.Factory(set)
-    witness: Callable[[BufferRef], tuple[str, bool]] = attrs.field(default=_nobody)
+    source_of: Callable[[BufferRef], tuple[str, bool]] = attrs.field(default=_no_source)
     unattributed: list[str] = attrs.Factory(list)
     is_pooled: Callable[[int], bool] = attrs.field(default=lambda address: False)
     outputs: list[StorageRef] = attrs.Factory(list)
@@ -78,22 +78,22 @@ class TraceResult:
 class Retained(NamedTuple):
     """A storage that we keep alive."""
 
-    hold: RetainedStorage
+    kept: RetainedStorage
 
     @property
     def address(self) -> int:
-        return self.hold.seen.address
+        return self.kept.seen.address
 
     @property
     def nbytes(self) -> int:
-        return self.hold.seen.nbytes
+        return self.kept.seen.nbytes
 
-    def trouble(self, now: CheckCache) -> Kind | None:
+    def fault(self, now: CheckCache) -> Kind | None:
         return self.displacement() or ("orphaned" if self._is_only_ours(now) else None)
 
     def displacement(self) -> Kind | None:
-        """Safe in a finaliser."""
-        storage, seen = self.hold.storage, self.hold.seen
+        """Return whether the storage was freed or moved by a resize. It is safe in a finaliser."""
+        storage, seen = self.kept.storage, self.kept.seen
         if storage is None or address_of(storage) is None:
             return None
         if not storage.nbytes():
@@ -102,7 +102,7 @@ class Retained(NamedTuple):
         return None if is_in_place else "moved"
 
     def describe(self, now: CheckCache) -> str:
-        info, storage = self.hold.entry.info, self.hold.storage
+        info, storage = self.kept.entry.info, self.kept.storage
         if info.kind == keepalive.WORKSPACE:
             return f"workspace {info.name!r}"
         if storage is not None and now.searches_left and self.displacement():
@@ -112,20 +112,20 @@ class Retained(NamedTuple):
         return info.name
 
     def _is_only_ours(self, now: CheckCache) -> bool:
-        hold = self.hold
-        if hold.storage is None or not hold.seen.is_owner:
+        kept = self.kept
+        if kept.storage is None or not kept.seen.is_owner:
             return False
-        handle, tensors = id(hold.storage), _torch_compat.count_tensors(hold.storage)
-        if tensors and (hold.seen.is_cuda or tensors > now.once(count_aliases)[handle]):
+        handle, tensors = id(kept.storage), _torch_compat.count_tensors(kept.storage)
+        if tensors and (kept.seen.is_cuda or tensors > now.once(count_aliases)[handle]):
             return False
         # The Python object is referred to by this call, by torch while a tensor uses it, by each
-        # pin, and by whoever else wants it: a workspace, or code that keeps a bare storage.
+        # scope, and by whoever else wants it: a workspace, or code that keeps a bare storage.
         # It is read from an attribute, since Python 3.14 counts no reference for a local's use.
-        return sys.getrefcount(hold.storage) <= 1 + bool(tensors) + now.once(_count_pins)[handle]
+        ours = 1 + bool(tensors) + now.once(_count_retainers)[handle]
+        return sys.getrefcount(kept.storage) <= ours
 
 
-def _count_pins() -> collections.Counter[int]:
-    pins = (
-        hold for hold in keepalive.retained_storages() if hold.entry.info.kind == keepalive.RETAINED
-    )
-    return collections.Counter(id(pin.storage) for pin in pins if pin.storage is not None)
+def _count_retainers() -> collections.Counter[int]:
+    storages = keepalive.retained_storages()
+    retained = (each.storage for each in storages if each.entry.info.kind == keepalive.RETAINED)
+    return collections.Counter(id(storage) for storage in retained if storage is not None)

@@ -23,16 +23,18 @@ class Trace:
         self._backend.inputs.clear()
         # Loaded weights cannot be resized either, but they stand for what a GPU would own.
         refs = [seen._replace(is_owner=True) for seen, _ in inputs]
-        pins = map(Retained, keepalive.retain(self._scope, self._record, refs))
-        operators: dict[BufferRef, str] = {p: op for p, (_, op) in zip(pins, inputs, strict=True)}
-        traced.uses, traced.witness = set(operators), lambda target: (operators[target], True)
+        retained = map(Retained, keepalive.retain(self._scope, self._record, refs))
+        operators: dict[BufferRef, str] = {
+            p: op for p, (_, op) in zip(retained, inputs, strict=True)
+        }
+        traced.uses, traced.source_of = set(operators), lambda buffer: (operators[buffer], True)
         return traced
 
     def abandon(self) -> TraceResult:
         return TraceResult(outputs=self._backend.outputs)
 
 
-def guard(survivors: list[GraphReferences]) -> Callable[[], None]:
+def protect_shared_blocks(survivors: list[GraphReferences]) -> Callable[[], None]:
     """Resetting one graph takes nothing from another."""
     return lambda: None
 

@@ -26,11 +26,11 @@ from graphlife.devices.cuda.nodes import GraphNodes
 _ALIGNMENT = 256  # of every allocation
 
 _shared_pools: set[Pool] = set()
-"""Those that were passed to a capture, as opposed to a ``MemPool`` for tensors alone."""
+"""The pools that were passed to a capture, as opposed to a ``MemPool`` for tensors alone."""
 
 
 class Trace:
-    """Starts with the capture, so that a tensor which is dropped during it can still be pinned."""
+    """The audit of one capture. It holds every storage meanwhile, to retain any that is dropped."""
 
     def __init__(self, scope: Scope, record: GraphRecord) -> None:
         self._scope, self._record = scope, record
@@ -50,7 +50,7 @@ class Trace:
             self._backend.nodes.gaps,
             {pool},
         )
-        traced.witness = functools.partial(_witness, self._backend.nodes)
+        traced.source_of = functools.partial(_source_of, self._backend.nodes)
         if not allocator.is_readable():
             traced.gaps.add("this allocator backend does not list its blocks")
         own = index.segments(pool, backend.usage)
@@ -60,7 +60,7 @@ class Trace:
             sorted(self._backend.nodes.addresses() - index.padding - memory.OURS)
         )
         tensors, rest = index.split(addresses)
-        self._pin(tensors)
+        self._retain(tensors)
         unowned: dict[Block, None] = {}
         others = []
         for address in rest:
@@ -87,129 +87,129 @@ class Trace:
         return TraceResult(outputs=[seen for seen in young if seen.address in own], pools={pool})
 
     def _attribute_blocks(self, blocks: Collection[Block], search: Search) -> list[Block]:
-        """Pin the tensors of these blocks, and return the blocks that have none."""
+        """Retain the tensors of these blocks, and return the blocks that have none."""
         tensors = self._index.find(blocks, owner_of, search)
-        self._pin(tensors.values())
+        self._retain(tensors.values())
         rest = [block for block in blocks if block not in tensors]
         for block in rest:
-            if not self._keep_pool(block):
-                self._use_unpinned(TorchBlock(block))
+            if not self._retain_pool(block):
+                self._use_unretained(TorchBlock(block))
         return rest
 
     def _attribute_others(self, addresses: list[int]) -> None:
-        """Deal with the words that lay in no used block of torch's as the capture began."""
+        """Attribute the words that lay in no used block of torch's as the capture began."""
         index, known = self._index, memory.allocations(addresses)
         unknown = set(addresses) - known.keys()
         pageable = sorted(unknown & self._backend.nodes.operands.keys())
         index.padding.update(a for a in unknown.difference(pageable) if a % _ALIGNMENT)
-        blocks = None if index.foreign.issuperset(known.values()) else index.blocks()
+        blocks = None if index.non_torch.issuperset(known.values()) else index.blocks()
         new: dict[Block, None] = {}
-        foreign = {}
+        non_torch = {}
         for address, allocation in known.items():
             if blocks is None or not (block := blocks.at(address)):
-                foreign[address] = allocation
+                non_torch[address] = allocation
             elif block.is_active:
                 if address < block.address + block.requested:
                     new[block] = None
-            elif not self._keep_pool(block):
+            elif not self._retain_pool(block):
                 self._use_free(address, block, blocks)
         if new:
             index.add_unowned(self._attribute_blocks(new, Search.IF_UNSCANNED))
-        if foreign or pageable:
-            self._attribute_foreign(foreign, pageable)
+        if non_torch or pageable:
+            self._attribute_non_torch(non_torch, pageable)
 
-    def _attribute_foreign(self, foreign: dict[int, Allocation], pageable: list[int]) -> None:
-        """Deal with memory that is not the caching allocator's, such as NCCL's or the host's."""
-        self._index.foreign.update(foreign.values())
-        is_copied = pageable or not self._backend.nodes.operands.keys().isdisjoint(foreign)
+    def _attribute_non_torch(self, non_torch: dict[int, Allocation], pageable: list[int]) -> None:
+        """Attribute memory that is not the caching allocator's, such as NCCL's or the host's."""
+        self._index.non_torch.update(non_torch.values())
+        is_copied = pageable or not self._backend.nodes.operands.keys().isdisjoint(non_torch)
         search = Search.ALWAYS if is_copied else Search.IF_UNSCANNED
-        starts = {a: foreign[a].address if a in foreign else a for a in (*foreign, *pageable)}
-        tensors = self._index.find_foreign(starts, search)
-        self._pin(tensors.values())
-        for allocation in {foreign[address] for address in foreign if address not in tensors}:
-            self._use_unpinned(DriverMemory.of(allocation))
-        aliased = (a for a in foreign if a in tensors and not tensors[a].is_owner)
-        self._traced.uses.update(DriverMemory.of(foreign[address]) for address in aliased)
+        starts = {a: non_torch[a].address if a in non_torch else a for a in (*non_torch, *pageable)}
+        tensors = self._index.find_non_torch(starts, search)
+        self._retain(tensors.values())
+        for allocation in {non_torch[address] for address in non_torch if address not in tensors}:
+            self._use_unretained(DriverMemory.of(allocation))
+        aliased = (a for a in non_torch if a in tensors and not tensors[a].is_owner)
+        self._traced.uses.update(DriverMemory.of(non_torch[address]) for address in aliased)
         self._traced.unattributed += (
             f"memory at {address:#x} that the driver does not know, in memcpy"
             for address in pageable
             if address not in tensors
         )
 
-    def _pin(self, sightings: Iterable[StorageRef]) -> None:
-        self._traced.uses.update(
-            map(Retained, keepalive.retain(self._scope, self._record, sightings))
-        )
+    def _retain(self, refs: Iterable[StorageRef]) -> None:
+        self._traced.uses.update(map(Retained, keepalive.retain(self._scope, self._record, refs)))
 
-    def _use_unpinned(self, target: BufferRef) -> None:
-        self._traced.uses.add(target)
-        self._traced.unattributed.append(target.describe(CheckCache()))
+    def _use_unretained(self, buffer: BufferRef) -> None:
+        self._traced.uses.add(buffer)
+        self._traced.unattributed.append(buffer.describe(CheckCache()))
 
     def _use_free(self, address: int, block: Block, blocks: Blocks) -> None:
-        """A word that points at free memory is usually padding, or marks the end of a tensor."""
-        is_pointer = self._backend.nodes.witness(address, 1).is_certain
+        """Count a word in free memory only if it is a sure pointer, and not a tensor's end."""
+        is_pointer = self._backend.nodes.source_of(address, 1).is_certain
         previous = blocks.at(address - 1)
         is_end = previous is not None and previous.is_active
         if address in self._backend.nodes.operands or (is_pointer and not is_end):
             self._traced.uses.add(TorchBlock(block._replace(address=address)))
 
-    def _keep_pool(self, block: Block) -> bool:
-        """Keep another graph's pool, where cuBLAS may have put the scratch for this stream."""
+    def _retain_pool(self, block: Block) -> bool:
+        """Retain another graph's pool, where cuBLAS may have put the scratch for this stream."""
         key = scope, pool = self._scope, block.pool
         if pool in self._backend.other_pools:  # torch keeps it for as long as the graph
             self._traced.borrowed.add(pool)
             return True
         with keepalive.lock:
-            if (hold := keepalive.find(key)) is None:
+            if (kept := keepalive.find(key)) is None:
                 let_go = _is_a_graphs(pool) and _torch_compat.retain_pool(block.device, pool)
                 if not let_go:
                     return False
                 info = ResourceInfo(
                     keepalive.RETAINED, f"pool {pool}", bytes_in([pool]), scope.name
                 )
-                hold = keepalive.KeepAlive(key, info, scope, let_go)
-            hold.retain_for(self._record)
+                kept = keepalive.KeepAlive(key, info, scope, let_go)
+            kept.retain_for(self._record)
         self._traced.borrowed.add(pool)
         return True
 
 
-def guard(survivors: list[GraphReferences]) -> Callable[[], None]:
-    """Returns what takes back the blocks that resetting other graphs frees under these.
+def protect_shared_blocks(survivors: list[GraphReferences]) -> Callable[[], None]:
+    """Return what allocates again the blocks of these graphs that a reset of others frees.
 
     From torch 2.12, resetting a graph frees cuBLAS's scratch for its stream, whoever shares it.
     """
     now = CheckCache()
     shared = {t for other in survivors for t in other.uses if isinstance(t, TorchBlock)}
-    intact = [t for t in shared if t.block.pool == DEFAULT_POOL and not t.trouble(now)]
+    intact = [t for t in shared if t.block.pool == DEFAULT_POOL and not t.fault(now)]
 
-    def rescue() -> None:
+    def take_back() -> None:
         later = CheckCache()
-        for target in intact:
-            if target.trouble(later) and (storages := allocator.take_back(target.block)):
+        for buffer in intact:
+            if buffer.fault(later) and (storages := allocator.take_back(buffer.block)):
                 for other in survivors:
-                    if target in other.uses:
-                        other.uses.remove(target)
-                        _keep(other, target, storages)
+                    if buffer in other.uses:
+                        other.uses.remove(buffer)
+                        _retain_block(other, buffer, storages)
 
-    return rescue
+    return take_back
 
 
 def bytes_in(pools: Collection[Pool]) -> int:
     return sum(block.size for pool in pools for block in Blocks(pool).all)
 
 
-def _keep(user: GraphReferences, target: TorchBlock, storages: list[torch.UntypedStorage]) -> None:
-    key, kept = (user.scope, target), list(storages)
-    nbytes = sum(storage.nbytes() for storage in kept)
-    info = ResourceInfo(keepalive.RETAINED, target.describe(CheckCache()), nbytes, user.scope.name)
+def _retain_block(
+    user: GraphReferences, buffer: TorchBlock, storages: list[torch.UntypedStorage]
+) -> None:
+    key, blocks = (user.scope, buffer), list(storages)
+    nbytes = sum(storage.nbytes() for storage in blocks)
+    info = ResourceInfo(keepalive.RETAINED, buffer.describe(CheckCache()), nbytes, user.scope.name)
     with keepalive.lock:
-        hold = keepalive.find(key) or keepalive.KeepAlive(key, info, user.scope, kept.clear)
-        hold.entry.outlasts_checkpoints = True
-        hold.retain_for(user.record)
+        kept = keepalive.find(key) or keepalive.KeepAlive(key, info, user.scope, blocks.clear)
+        kept.entry.outlasts_checkpoints = True
+        kept.retain_for(user.record)
 
 
 def _is_a_graphs(pool: Pool) -> bool:
-    """torch numbers a pool in first place if a graph made it, and else in second."""
+    """Return whether graphs use this pool. If a graph made it, its id's first number is set."""
     if pool == DEFAULT_POOL:
         return False
     return bool(pool[0]) or pool in _shared_pools
@@ -220,8 +220,8 @@ def _is_pooled(address: int) -> bool:
     return block is not None and _is_a_graphs(block.pool)
 
 
-def _witness(reading: GraphNodes, target: BufferRef) -> tuple[str, bool]:
-    if target.nbytes:
-        return reading.witness(target.address, target.nbytes)
+def _source_of(nodes: GraphNodes, buffer: BufferRef) -> tuple[str, bool]:
+    if buffer.nbytes:
+        return nodes.source_of(buffer.address, buffer.nbytes)
     # It was free all along, so a kernel may have been given it as a placeholder.
-    return reading.witness(target.address, 1).kernel, target.address in reading.operands
+    return nodes.source_of(buffer.address, 1).kernel, buffer.address in nodes.operands

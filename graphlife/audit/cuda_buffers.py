@@ -1,4 +1,4 @@
-"""GPU memory with no tensor behind it. It cannot be pinned, but it can be missed."""
+"""GPU memory with no tensor behind it. The audit cannot retain it, but notices when it goes."""
 
 from typing import NamedTuple, Self
 
@@ -10,7 +10,7 @@ from graphlife.devices.cuda.memory import Allocation, allocations
 
 
 class TorchBlock(NamedTuple):
-    """Held by torch's C++ code, as cuBLAS's scratch is; or already free when it was captured."""
+    """A block that only torch's C++ code holds, such as cuBLAS's scratch, or one that was free."""
 
     block: Block
 
@@ -22,7 +22,7 @@ class TorchBlock(NamedTuple):
     def nbytes(self) -> int:
         return self.block.requested if self.block.is_active else 0
 
-    def trouble(self, now: CheckCache) -> Kind | None:
+    def fault(self, now: CheckCache) -> Kind | None:
         then, found = self.block, now.once(Blocks).at(self.address)
         if then.is_active:
             is_there = found == then
@@ -36,7 +36,7 @@ class TorchBlock(NamedTuple):
 
 
 class DriverMemory(NamedTuple):
-    """Allocated without torch. The driver never reuses an allocation's number.
+    """Memory that was allocated without torch. The driver never reuses an allocation's number.
 
     Memory that is mapped page by page gets a new number when it resumes or grows, and is as good.
     """
@@ -56,7 +56,7 @@ class DriverMemory(NamedTuple):
     def nbytes(self) -> int:
         return self.allocation.nbytes
 
-    def trouble(self, now: CheckCache) -> Kind | None:
+    def fault(self, now: CheckCache) -> Kind | None:
         found = allocations([self.address]).get(self.address)
         return None if found and (self.is_paged or found == self.allocation) else "freed"
 

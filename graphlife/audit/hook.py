@@ -35,7 +35,7 @@ class _Tracer(Protocol):
 
     Trace: Callable[[Scope, GraphRecord], _Trace]
 
-    def guard(self, survivors: list[GraphReferences]) -> Callable[[], None]: ...
+    def protect_shared_blocks(self, survivors: list[GraphReferences]) -> Callable[[], None]: ...
 
     def bytes_in(self, pools: Collection[Any]) -> int: ...
 
@@ -49,8 +49,8 @@ def _tracer(device: Device) -> _Tracer:
 
 
 @contextlib.contextmanager
-def _harmless(scope: Scope, what: str) -> Iterator[None]:
-    """The audit leans on internals of torch and the driver, and must never be why a boot fails."""
+def _logging_errors(scope: Scope, what: str) -> Iterator[None]:
+    """Log an error instead of raising it. The audit reads internals, and must not fail a boot."""
     try:
         yield
     except Exception as error:  # noqa: BLE001 - logged
@@ -58,21 +58,23 @@ def _harmless(scope: Scope, what: str) -> Iterator[None]:
         events.error("audit.failed", message, session=scope.name, trace=traceback.format_exc())
 
 
-def _guard(
+def _protect(
     scope: Scope, devices: set[Device], survivors: list[GraphReferences]
 ) -> Callable[[], None]:
-    """Call it before graphs are reset, and its result right after."""
+    """Before graphs are reset, return what then takes back blocks that the survivors share."""
     what = f"the reset of graphs of {scope.name!r}"
-    rescues: list[Callable[[], None]] = []
-    with _harmless(scope, what):
-        rescues += (_tracer(device).guard(survivors) for device in devices if survivors)
+    steps: list[Callable[[], None]] = []
+    with _logging_errors(scope, what):
+        steps += (
+            _tracer(device).protect_shared_blocks(survivors) for device in devices if survivors
+        )
 
-    def rescue_all() -> None:
-        with _harmless(scope, what):
-            for rescue in rescues:
-                rescue()
+    def take_all_back() -> None:
+        with _logging_errors(scope, what):
+            for take_back in steps:
+                take_back()
 
-    return rescue_all
+    return take_all_back
 
 
 class AuditHook(Hook[Scope]):
@@ -80,12 +82,12 @@ class AuditHook(Hook[Scope]):
 
     def capture_started(self, scope: Scope, record: GraphRecord) -> None:
         if scope.audit is not Mode.OFF:
-            with _harmless(scope, f"graph {record.label!r}"):
+            with _logging_errors(scope, f"graph {record.label!r}"):
                 record.attached[_Trace] = _tracer(scope.device).Trace(scope, record)
 
     def capture_ended(self, scope: Scope, record: GraphRecord) -> None:
         if _Trace in record.attached:
-            with _harmless(scope, f"graph {record.label!r}"):
+            with _logging_errors(scope, f"graph {record.label!r}"):
                 traced = record.attached.pop(_Trace).finish()
                 leaks.remember(scope, record.label, traced.outputs, traced.pools)
                 _log(record, traced)
@@ -94,11 +96,11 @@ class AuditHook(Hook[Scope]):
     @contextlib.contextmanager
     def around_discard(self, scope: Scope, record: GraphRecord) -> Iterator[None]:
         trace = record.attached.pop(_Trace, None)
-        rescue = _guard(scope, {scope.device}, references.live())
+        take_back = _protect(scope, {scope.device}, references.live())
         yield
-        rescue()
+        take_back()
         if trace is not None:
-            with _harmless(scope, f"graph {record.label!r}"):
+            with _logging_errors(scope, f"graph {record.label!r}"):
                 traced = trace.abandon()
                 leaks.remember(scope, record.label, traced.outputs, traced.pools)
 
@@ -108,12 +110,12 @@ class AuditHook(Hook[Scope]):
     def before_commit(self, scope: Scope) -> None:
         """Examine the graphs, all of them at an outermost commit. Only its own can refuse it."""
         fatal = None
-        with _harmless(scope, f"the commit of {scope.name!r}"):
+        with _logging_errors(scope, f"the commit of {scope.name!r}"):
             is_kept = not any(outer.is_disposable for outer in scope.lineage())
             if examine(_within(scope) if scope.parent else references.live()) and is_kept:
                 fatal = next(filter(references.is_fatal, examine(_within(scope))), None)
         if fatal is not None:
-            references.blame(fatal)
+            references.report_fault(fatal)
             rank = scope.store_group.rank
             raise scope.aborted(Abort(scope.path, rank, f"on rank {rank}, {fatal.message}"))
 
@@ -127,13 +129,13 @@ class AuditHook(Hook[Scope]):
         going = {id(entry.subject) for entry in entries}
         survivors = [other for other in references.live() if id(other.record) not in going]
         measure: Callable[[], None] | None = None
-        with _harmless(scope, what):
+        with _logging_errors(scope, what):
             made = leaks.take(scopes, undone_since or -1)
             if undone_since is not None and (made or scope.audit is not Mode.OFF):
                 measure = _measurement(scope, devices, made + _workspaces(scope, entries))
-        yield _guard(scope, devices, survivors)
+        yield _protect(scope, devices, survivors)
         if measure is not None:
-            with _harmless(scope, what):
+            with _logging_errors(scope, what):
                 measure()
                 examine(references.live())
 
@@ -154,14 +156,14 @@ def _within(scope: Scope) -> list[GraphReferences]:
 
 def _workspaces(scope: Scope, entries: list[Entry]) -> list[leaks.CaptureOutputs]:
     going = {entry for entry in entries if entry.info.kind == keepalive.WORKSPACE}
-    sightings = [hold.seen for hold in keepalive.retained_storages() if hold.entry in going]
-    return [leaks.made_by(scope, "", sightings, set())] if sightings else []
+    refs = [kept.seen for kept in keepalive.retained_storages() if kept.entry in going]
+    return [leaks.outputs_of(scope, "", refs, set())] if refs else []
 
 
 def _measurement(
     scope: Scope, devices: set[Device], undone: list[leaks.CaptureOutputs]
 ) -> Callable[[], None]:
-    """Returns what reports, after a rollback, how much came back and what did not."""
+    """Return what logs, after a rollback, how much came back and what did not."""
     before = sum(device.reserved_bytes() for device in devices)
 
     def measure() -> None:
@@ -179,7 +181,7 @@ def _measurement(
         if leaked:
             largest = max(leaked, key=lambda finding: finding.nbytes)
             rest = sum(finding.nbytes for finding in leaked) - largest.nbytes
-            more = f" So it is with {len(leaked) - 1} more, of {rest} bytes." if rest else ""
+            more = f" {len(leaked) - 1} more tensors ({rest} bytes) also leaked." if rest else ""
             references.log(attrs.evolve(largest, message=largest.message + more))
 
     return measure

@@ -1,4 +1,4 @@
-"""What discarded captures made, and the program still holds."""
+"""Finds the outputs of discarded captures that the program still holds."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -16,7 +16,7 @@ class CaptureOutputs:
     """The memory of one capture, or of one generation of a workspace.
 
     Attributes:
-        lineage: The serials of its owner and of those around it.
+        lineage: The serials of its scope and of those around it.
     """
 
     scope: str
@@ -49,7 +49,7 @@ _kept: dict[CaptureOutputs, None] = {}
 _discarded: list[CaptureOutputs] = []
 
 
-def made_by(
+def outputs_of(
     scope: Scope, graph: str, storages: list[StorageRef], pools: set[Any]
 ) -> CaptureOutputs:
     lineage = frozenset(outer.serial for outer in scope.lineage())
@@ -58,11 +58,11 @@ def made_by(
 
 def remember(scope: Scope, graph: str, storages: list[StorageRef], pools: set[Any]) -> None:
     if not scope.is_watch:  # which never rolls back
-        _kept[made_by(scope, graph, storages, pools)] = None
+        _kept[outputs_of(scope, graph, storages, pools)] = None
 
 
 def take(scopes: Sequence[Scope], since: int) -> list[CaptureOutputs]:
-    """Stop remembering what these owners have made after the serial ``since``, and return it."""
+    """Stop remembering what these scopes have made after the serial ``since``, and return it."""
     serials = {scope.serial for scope in scopes}
     taken = [made for made in list(_kept) if made.serial > since and made.lineage & serials]
     for made in taken:
@@ -71,7 +71,7 @@ def take(scopes: Sequence[Scope], since: int) -> list[CaptureOutputs]:
 
 
 def discard(taken: Iterable[CaptureOutputs]) -> None:
-    """From now on, `findings` lists what is left of these."""
+    """Have `findings` list what the program keeps of these outputs."""
     _discarded[:] = [
         made
         for made in [*_discarded, *taken]

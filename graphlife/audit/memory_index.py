@@ -38,18 +38,18 @@ class StorageIndex:
         nbytes: Of them all, as they were seen.
     """
 
-    def __init__(self, sightings: Iterable[StorageRef] = ()) -> None:
-        self._sightings = sorted(sightings, key=lambda seen: seen.address)
-        self._starts = [seen.address for seen in self._sightings]
-        self._references = [seen.reference for seen in self._sightings]
-        self.nbytes = sum(seen.nbytes for seen in self._sightings)
+    def __init__(self, refs: Iterable[StorageRef] = ()) -> None:
+        self._refs = sorted(refs, key=lambda seen: seen.address)
+        self._starts = [seen.address for seen in self._refs]
+        self._references = [seen.reference for seen in self._refs]
+        self.nbytes = sum(seen.nbytes for seen in self._refs)
 
     def __len__(self) -> int:
         return len(self._starts)
 
     def add(self, seen: StorageRef) -> None:
         position = bisect.bisect(self._starts, seen.address)
-        self._sightings.insert(position, seen)
+        self._refs.insert(position, seen)
         self._starts.insert(position, seen.address)
         self._references.insert(position, seen.reference)
         self.nbytes += seen.nbytes
@@ -59,7 +59,7 @@ class StorageIndex:
         hits: dict[int, StorageRef] = {}
         rest = []
         for address in addresses:
-            seen = self._sightings[n - 1] if (n := bisect.bisect(self._starts, address)) else None
+            seen = self._refs[n - 1] if (n := bisect.bisect(self._starts, address)) else None
             if seen is not None and address < seen.address + seen.nbytes:
                 hits[n] = seen
             else:
@@ -71,8 +71,8 @@ class StorageIndex:
         storages = [*map(operator.call, self._references)]
         if None in storages:
             for position in reversed([n for n, each in enumerate(storages) if each is None]):
-                self.nbytes -= self._sightings[position].nbytes
-                for column in (storages, self._sightings, self._starts, self._references):
+                self.nbytes -= self._refs[position].nbytes
+                for column in (storages, self._refs, self._starts, self._references):
                     del column[position]
         return storages
 
@@ -87,20 +87,20 @@ class StorageIndex:
 class MemoryIndex:
     """Follows the allocator without asking it for its blocks at each capture.
 
-    New tensors come from the census. The allocator's totals, less those of the known tensors, then
-    tell whether any other block has come or gone. Only that, or a tensor that has moved, makes the
-    survey start over.
+    New tensors come from the tensor index. The allocator's totals, less those of the known tensors,
+    then tell whether any other block has come or gone. Only that, or a tensor that has moved, makes
+    the index start over.
 
     Attributes:
         unowned: The used blocks outside the capture's pool for which no tensor is known.
         padding: Words that the driver does not know, and at which no allocation can start.
-        foreign: The driver's allocations that are not torch's.
+        non_torch: The driver's allocations that are not torch's.
     """
 
     def __init__(self) -> None:
         self.unowned = Blocks.of([])
         self.padding: set[int] = set()
-        self.foreign: set[Allocation] = set()
+        self.non_torch: set[Allocation] = set()
         self._pool: Pool | None = None
         self._outside = StorageIndex()
         self._inside: dict[weakref.ref[torch.UntypedStorage], int] = {}  # with their bytes
@@ -188,7 +188,7 @@ class MemoryIndex:
             self._searched.update(key for key in wanted if key not in found)
         return found
 
-    def find_foreign(self, starts: dict[int, int], search: Search) -> dict[int, StorageRef]:
+    def find_non_torch(self, starts: dict[int, int], search: Search) -> dict[int, StorageRef]:
         """Return the tensors at addresses outside torch's blocks, given their allocations' starts.
 
         NCCL's addresses are in every graph, so each gets the slow look only once.
@@ -213,14 +213,14 @@ class MemoryIndex:
         self._add_inside(filter(None, (owner_of(block) for block in used if block.pool == pool)))
         self._remainder = self._remainder_of(usage)
 
-    def _add_outside(self, sightings: list[StorageRef]) -> None:
-        for seen in sightings:
+    def _add_outside(self, refs: list[StorageRef]) -> None:
+        for seen in refs:
             if seen.is_owner and seen.is_cuda:
                 self._outside.add(seen)
                 self._blocks = None
 
-    def _add_inside(self, sightings: Iterable[StorageRef]) -> None:
-        for seen in sightings:
+    def _add_inside(self, refs: Iterable[StorageRef]) -> None:
+        for seen in refs:
             if seen.is_owner and (storage := seen.reference()) is not None:
                 self._inside[weakref.ref(storage, self._inside.pop)] = seen.nbytes
 

@@ -13,7 +13,7 @@ from graphlife.core.graph import GraphRecord, live_graphs
 from graphlife.core.scope import Scope
 from graphlife.core.settings import Mode
 
-_STORIES: dict[Kind, str] = {
+_EXPLANATIONS: dict[Kind, str] = {
     "freed": "which has been freed. Keep it for as long as the graph, or capture the graph again",
     "moved": (
         "which has been resized, and so has moved. Give it its full size before the first "
@@ -27,16 +27,16 @@ _STORIES: dict[Kind, str] = {
 
 
 class Observer(Protocol):
-    def captured(self, footprint: "GraphReferences") -> None: ...
+    def captured(self, graph: "GraphReferences") -> None: ...
 
     def found(self, finding: Finding, *, is_fault: bool) -> None: ...
 
-    def ended(self, footprint: "GraphReferences") -> None: ...
+    def ended(self, graph: "GraphReferences") -> None: ...
 
 
 observers: list[Observer] = []
 disarmed: set["GraphReferences"] = set()
-"""Watched graphs whose next replay is not checked."""
+"""The watched graphs whose next replay is not checked."""
 
 
 def live() -> list["GraphReferences"]:
@@ -56,27 +56,27 @@ def is_fatal(finding: Finding) -> bool:
     return is_dangling(finding) and finding.is_proven
 
 
-def examine(footprints: Iterable["GraphReferences"]) -> list[Finding]:
-    """Log what is new, and have a graph with a dangling pointer look again before it replays."""
-    footprints, now = [each for each in footprints if not each.pauses], CheckCache()
-    targets: set[BufferRef] = set().union(*(footprint.uses for footprint in footprints))
-    troubles = {target: kind for target in targets if (kind := target.trouble(now))}
-    if not troubles:
+def examine(graphs: Iterable["GraphReferences"]) -> list[Finding]:
+    """Return these graphs' findings, log the new ones, and guard each with a dangling pointer."""
+    graphs, now = [each for each in graphs if not each.pauses], CheckCache()
+    buffers: set[BufferRef] = set().union(*(graph.uses for graph in graphs))
+    faults = {buffer: kind for buffer in buffers if (kind := buffer.fault(now))}
+    if not faults:
         return []
-    return [finding for footprint in footprints for finding in footprint.report(troubles, now)]
+    return [finding for graph in graphs for finding in graph.report(faults, now)]
 
 
-def blame(finding: Finding) -> None:
+def report_fault(finding: Finding) -> None:
     for observer in tuple(observers):
         observer.found(finding, is_fault=True)
 
 
 class GraphReferences:
-    """Lives from the end of a capture to the end of its graph.
+    """The buffers that one graph points at. It attaches itself to the graph's record.
 
     Attributes:
         is_armed: Whether its next replay is checked.
-        pauses: While there are any, its memory may be away without being gone.
+        pauses: The sleeps that cover it. While there are any, it is not examined.
     """
 
     def __init__(self, scope: Scope, record: GraphRecord, traced: TraceResult) -> None:
@@ -85,7 +85,7 @@ class GraphReferences:
         self.nodes = traced.nodes
         self.uses = traced.uses
         self._is_pooled = traced.is_pooled
-        self._witness = traced.witness
+        self._source_of = traced.source_of
         self.pools = traced.pools
         self.borrowed = traced.borrowed
         self.unattributed = traced.unattributed
@@ -94,7 +94,7 @@ class GraphReferences:
         self._is_strict = self.scope.audit is Mode.STRICT
         self._findings: dict[tuple[BufferRef, Kind], Finding] = {}
         record.attached[GraphReferences] = self
-        record.on_end.insert(0, self._end)  # while its pins still hold
+        record.on_end.insert(0, self._end)  # while its storages are still retained
         if self._is_strict:
             self.check_next_replay()
         for observer in tuple(observers):
@@ -106,16 +106,16 @@ class GraphReferences:
             self.record.checks.add(self._before_replay)
 
     def displaced(self) -> list[Finding]:
-        """The findings that can be had in a finaliser."""
-        pins = (target for target in self.uses if isinstance(target, Retained))
+        """Return the findings on resized storages. This is safe in a finaliser."""
+        retained = (buffer for buffer in self.uses if isinstance(buffer, Retained))
         now = CheckCache(is_brief=True)
-        keys = ((pin, kind) for pin in pins if (kind := pin.displacement()))
+        keys = ((each, kind) for each in retained if (kind := each.displacement()))
         return [self._findings.get(key) or self._finding(*key, now) for key in keys]
 
-    def report(self, troubles: dict[BufferRef, Kind], now: CheckCache) -> list[Finding]:
+    def report(self, faults: dict[BufferRef, Kind], now: CheckCache) -> list[Finding]:
         findings = []
-        for target in sorted(self.uses & troubles.keys(), key=lambda target: target.address):
-            key = target, troubles[target]
+        for buffer in sorted(self.uses & faults.keys(), key=lambda buffer: buffer.address):
+            key = buffer, faults[buffer]
             if key not in self._findings:
                 self._findings[key] = self._finding(*key, now)
                 log(self._findings[key])
@@ -124,23 +124,23 @@ class GraphReferences:
             self.check_next_replay()
         return findings
 
-    def _finding(self, target: BufferRef, kind: Kind, now: CheckCache) -> Finding:
-        (kernel, is_certain), buffer = self._witness(target), target.describe(now)
+    def _finding(self, buffer: BufferRef, kind: Kind, now: CheckCache) -> Finding:
+        (kernel, is_certain), name = self._source_of(buffer), buffer.describe(now)
         scope, label = self.scope.name, self.record.label
         message = (
             f"graph {label!r} of {scope!r} {'points' if is_certain else 'seems to point'} at "
-            f"{buffer}, {_STORIES[kind]}. The pointer is in {kernel}."
+            f"{name}, {_EXPLANATIONS[kind]}. The pointer is in {kernel}."
         )
-        return Finding(kind, scope, label, kernel, buffer, target.nbytes, is_certain, message)
+        return Finding(kind, scope, label, kernel, name, buffer.nbytes, is_certain, message)
 
     def _before_replay(self) -> None:
         findings = examine([self])
         is_watched, current = self.scope.is_watch, set(findings)
-        for (target, _), finding in self._findings.items() if findings else ():
+        for (buffer, _), finding in self._findings.items() if findings else ():
             # A watched program usually runs without us, and then nothing keeps an orphan.
-            needs_pin = is_watched and finding.is_proven and not self._is_pooled(target.address)
-            if finding in current and (is_fatal(finding) or needs_pin):
-                blame(finding)
+            needs_us = is_watched and finding.is_proven and not self._is_pooled(buffer.address)
+            if finding in current and (is_fatal(finding) or needs_us):
+                report_fault(finding)
         if self._is_strict or not is_watched:
             for finding in filter(is_dangling if self._is_strict else is_fatal, findings):
                 raise StaleGraph(f"cannot replay: {finding.message}")

@@ -191,6 +191,6 @@ def _note(found: list[Any]) -> list[StorageRef]:
             merit = is_owner, 0 if tensor is None else math.prod(seen.shape) * seen.dtype.itemsize
             if seen.nbytes and (address not in new or merit > new[address][0]):
                 new[address] = merit, seen
-    sightings = [seen for _, seen in new.values()]
-    _seen.update((seen.address, seen) for seen in sightings)
-    return sightings
+    refs = [seen for _, seen in new.values()]
+    _seen.update((seen.address, seen) for seen in refs)
+    return refs

@@ -46,16 +46,16 @@ def enqueue(name: str, job: Callable[..., None], *tensors: torch.Tensor) -> None
         job(*tensors)
     else:
         backend.note_inputs(name, tensors)
-        backend.steps.append(functools.partial(job, *_frozen(tensors)))
+        backend.steps.append(functools.partial(job, *_aliased(tensors)))
 
 
 def is_alias(tensor: object) -> bool:
-    """Whether it is one of the tensors through which graphs replay."""
+    """Return whether this is one of the tensors through which graphs replay."""
     return id(tensor) in _aliases
 
 
 def count_aliases() -> collections.Counter[int]:
-    """How many of those each storage has, by its ``id``."""
+    """Return how many such tensors each storage has, by the storage's ``id``."""
     return collections.Counter(id(alias.untyped_storage()) for alias in list(_aliases.values()))
 
 
@@ -127,18 +127,18 @@ class CpuGraph:
             raise self.refuse(op)
         if op.namespace == "c10d":
             self.note_inputs(str(op), (args, kwargs))
-            return self._record_collective(op, *_frozen((args, kwargs)))
+            return self._record_collective(op, *_aliased((args, kwargs)))
 
         if op is torch.ops.aten.lift_fresh.default:  # torch.tensor() has just made its argument
             _pool_of[args[0].untyped_storage()] = self.pool
 
         written = list(_written(op, args, kwargs))
         for tensor in written:
-            self._undo.callback(_frozen(tensor).copy_, tensor.clone())
-        result = _rehearse(op, args, kwargs, written)
+            self._undo.callback(_aliased(tensor).copy_, tensor.clone())
+        result = _run_for_shapes(op, args, kwargs, written)
         known = {_storage(tensor) for tensor in _tensors((args, kwargs))}
         fresh = {
-            position: _frozen(leaf)
+            position: _aliased(leaf)
             for position, leaf in enumerate(tree_leaves(result))
             if isinstance(leaf, torch.Tensor) and _storage(leaf) not in known
         }
@@ -150,12 +150,14 @@ class CpuGraph:
                 self._undo.callback(tensor.fill_, torch.nan)
         if written or fresh:
             self.note_inputs(str(op), (args, kwargs))
-            self.steps.append(functools.partial(_rerun, op, _frozen(args), _frozen(kwargs), fresh))
+            self.steps.append(
+                functools.partial(_rerun, op, _aliased(args), _aliased(kwargs), fresh)
+            )
         return result
 
     def _record_collective(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        """A ``torch.distributed`` call returns its work handle, after its first argument if any."""
-        # Else gloo would wait on for the group's timeout, and its destructor with it.
+        """Record a ``torch.distributed`` call, and return a finished work handle for it."""
+        # Cap its timeout, or gloo and its destructor would wait for all of the group's.
         *others, last = schema_of(op).arguments
         if last.name == "timeout":
             limit = math.ceil(self._timeout.total_seconds() * 1000)
@@ -223,13 +225,13 @@ class _HostReads(TorchFunctionMode):
 
 
 def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
-    """On the CPU, but not on CUDA, torch's own reads the indices to check them."""
+    """Replace torch's ``one_hot``, which reads the indices on the CPU but not on CUDA."""
     count = num_classes if num_classes >= 0 else int(input.max()) + 1
     return (input.unsqueeze(-1) == torch.arange(count)).long()
 
 
-def _rehearse(op: OpOverload, args: Any, kwargs: Any, written: list[torch.Tensor]) -> Any:
-    """Run ``op`` for its shapes. Its inputs may hold nothing yet, which only a replay may mind."""
+def _run_for_shapes(op: OpOverload, args: Any, kwargs: Any, written: list[torch.Tensor]) -> Any:
+    """Run ``op`` for its shapes, on stand-in values if it rejects inputs that hold nothing yet."""
 
     def harmless(tensor: torch.Tensor) -> torch.Tensor:
         is_output = any(tensor is output for output in written)
@@ -273,8 +275,8 @@ def _storage(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _frozen(tree: Any) -> Any:
-    """The same memory and layout, whatever is done to the tensor objects later."""
+def _aliased(tree: Any) -> Any:
+    """Return aliases that keep their memory and layout, whatever later happens to the tensors."""
 
     def alias(tensor: torch.Tensor) -> torch.Tensor:
         made = tensor.detach()

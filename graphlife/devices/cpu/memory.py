@@ -21,9 +21,9 @@ class SharedBuffer:
 
     @classmethod
     def create(cls, nbytes: int) -> Self:
-        region = cls._adopt(os.memfd_create(NAME), nbytes)
-        ctypes.memset(region.address, 0xFF, nbytes)
-        return region
+        buffer = cls._adopt(os.memfd_create(NAME), nbytes)
+        ctypes.memset(buffer.address, 0xFF, nbytes)
+        return buffer
 
     @classmethod
     def open(cls, handle: str) -> Self:
@@ -61,7 +61,7 @@ class SharedBuffer:
 
 
 class SharedMemory:
-    """The CPU's one transport."""
+    """The CPU's only transport."""
 
     granularity = mmap.PAGESIZE
 

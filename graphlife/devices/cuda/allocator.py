@@ -97,7 +97,7 @@ class Usage(NamedTuple):
 
 @functools.cache
 def is_readable() -> bool:
-    """Other backends, such as ``cudaMallocAsync``, keep no list of blocks."""
+    """Return whether the allocator lists its blocks, which ``cudaMallocAsync`` does not."""
     return torch.cuda.get_allocator_backend() == "native"
 
 
@@ -106,7 +106,7 @@ def private_pools() -> set[Pool]:
 
 
 def usage(index: int) -> Usage:
-    """With a backend that is not `is_readable`, this would invalidate a running capture."""
+    """Return the totals. Unless `is_readable`, this would invalidate a running capture."""
     stats = torch.cuda.memory_stats_as_nested_dict(index)
     reserved = stats["reserved_bytes"]["all"]
     in_use = stats["allocation"]["all"]["current"], stats["requested_bytes"]["all"]["current"]

@@ -15,7 +15,7 @@ from graphlife.core.errors import GraphlifeError, summarize
 from graphlife.core.files import replace_file
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
-_PATIENCE = 60.0  # seconds for another process that compiles the same
+_LOCK_TIMEOUT = 60.0  # seconds for another process that compiles the same
 
 
 def compile_cubin(
@@ -34,7 +34,7 @@ def compile_cubin(
     with contextlib.ExitStack() as stack:
         try:  # one rank compiles, and all go on together
             folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(path.with_suffix(".lock"), _PATIENCE))
+            stack.enter_context(filelock.FileLock(path.with_suffix(".lock"), _LOCK_TIMEOUT))
         except (OSError, NotImplementedError) as error:
             events.info("kernel.unlocked", name=name, error=summarize(error))
         if (cubin := _read(path)) is None:

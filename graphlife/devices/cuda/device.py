@@ -72,7 +72,7 @@ class CudaDevice:
             raise repair.lost(self._index, status.name)
 
     def collect_garbage(self) -> None:
-        """A full pass costs as much as several captures, so only a graph's memory is worth one."""
+        """Run a full collection only if it may free a graph's pool: it costs several captures."""
         gc.collect(2 if external.may_hold_memory() else 1)
 
     def allocate(self, nbytes: int) -> torch.UntypedStorage:
@@ -114,7 +114,7 @@ class CudaDevice:
         return MappedFlags(self._index)
 
     def _poll(self, deadline: Deadline) -> cu.CUresult:
-        """Needs no thread, whose start and wake-up would be most of a session's cost per graph."""
+        """Wait by polling an event. A thread's start would be most of our cost for a graph."""
         with outside_capture(self._index):
             status, event = cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
             if status != cu.CUresult.CUDA_SUCCESS:

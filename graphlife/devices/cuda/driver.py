@@ -53,6 +53,6 @@ def outside_capture(index: int) -> Iterator[None]:
 
 
 def new_stream(index: int) -> int:
-    """A stream that nobody else is handed. torch deals out the same 32 again and again."""
+    """Create a stream that nobody else gets. torch hands out the same 32 again and again."""
     with outside_capture(index):
         return int(call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING))

@@ -30,7 +30,7 @@ _Graph = torch.cuda.CUDAGraph
 
 
 class _ExternalCudaGraph(CudaGraph):
-    """Holds its graph strongly during the capture, and weakly after it.
+    """A graph that other code captures. It is held strongly during the capture, then weakly.
 
     Attributes:
         torch_end: ``capture_end``, or ``capture_end_pre`` if the graph's maker calls that.
@@ -76,7 +76,7 @@ class _ExternalCudaGraph(CudaGraph):
         """End the entry if the graph's maker drops or resets it, and check the maker's replays."""
 
         def end() -> None:
-            self.reset()  # first, since NCCL's groups and the pins may go with the entry
+            self.reset()  # first, since NCCL's groups and retained storages may go with the entry
             entry.retire()
             entry.close()
 
@@ -98,7 +98,7 @@ _pools_without_graphs: set[allocator.Pool] = set()
 
 
 def may_hold_memory() -> bool:
-    """Whether a graph of other code's, in use or garbage, could be keeping a pool alive."""
+    """Return whether an external graph, in use or garbage, could be keeping a pool alive."""
     allocator.empty_caches()
     pools = allocator.private_pools()
     if allocator.is_readable() and pools <= _pools_without_graphs:
@@ -116,22 +116,22 @@ def _cuda_scope() -> Scope | None:
     return scope if scope is not None and scope.device.name.type == "cuda" else None
 
 
-_adopters: list[Callable[[], Scope]] = []
+_watch_scopes: list[Callable[[], Scope]] = []
 
 
 @contextlib.contextmanager
-def adopting(adopter: Callable[[], Scope]) -> Iterator[None]:
-    """While entered, a graph that no session owns goes to the owner that ``adopter`` gives."""
-    _adopters.append(adopter)
+def adopting(get_scope: Callable[[], Scope]) -> Iterator[None]:
+    """While entered, a graph that no session owns goes to the scope that ``get_scope`` gives."""
+    _watch_scopes.append(get_scope)
     try:
         with intercepting():
             yield
     finally:
-        _adopters.remove(adopter)
+        _watch_scopes.remove(get_scope)
 
 
-def _adopter() -> Scope | None:
-    scope = _adopters[-1]() if _adopters else None
+def _watch_scope() -> Scope | None:
+    scope = _watch_scopes[-1]() if _watch_scopes else None
     if scope is not None and scope.capture is not None:
         message = (
             f"a graph is not watched, since the capture of {scope.capture.label!r} is running."
@@ -150,7 +150,7 @@ def _take_running(graph: _Graph) -> _Capture | None:
 def _capture_begin(
     original: Method, graph: _Graph, pool: object = None, *args: Any, **kwargs: Any
 ) -> None:
-    if isinstance(graph, OwnTorchGraph) or (scope := _cuda_scope() or _adopter()) is None:
+    if isinstance(graph, OwnTorchGraph) or (scope := _cuda_scope() or _watch_scope()) is None:
         original(graph, pool, *args, **kwargs)
         return
     if (index := torch.cuda.current_device()) != scope.device.name.index:
@@ -200,19 +200,19 @@ def _block_enter(original: Method, block: torch.cuda.graph) -> Any:
 
 @shielded
 def _block_exit(original: Method, block: torch.cuda.graph, *raised: Any) -> Any:
-    """torch would keep half a graph after an error, or hide that error and stay on its stream."""
+    """Discard the graph after an error. torch would keep half of it, or hide that error."""
     if (running := _captures.get(block.cuda_graph)) is None:
         return original(block, *raised)
     error = running.backend.error = raised[1] if raised else None
     try:
         return original(block, *raised)  # its capture_end discards the graph after an error
-    except BaseException as trouble:
+    except BaseException as failure:
         if _take_running(block.cuda_graph) is not None:
-            capture.discard(running.scope, running.record, error or trouble)
+            capture.discard(running.scope, running.record, error or failure)
         block.stream_ctx.__exit__(None, None, None)
-        if error is None or not isinstance(trouble, Exception):
+        if error is None or not isinstance(failure, Exception):
             raise
-        error.add_note(f"The end of its torch.cuda.graph block failed too: {trouble}")
+        error.add_note(f"The end of its torch.cuda.graph block failed too: {failure}")
         return None
 
 

@@ -21,7 +21,7 @@ _MOST_FOR_A_NODE = 32 << 10
 
 
 class OwnTorchGraph(torch.cuda.CUDAGraph):
-    """Tells the watch on foreign graphs that this one is already in the ledger."""
+    """A graph of graphlife's own, which the patches for external graphs let through."""
 
 
 def as_pool(pool: object) -> Pool | None:
@@ -36,10 +36,10 @@ def as_pool(pool: object) -> Pool | None:
 
 
 class CudaGraph:
-    """What own and foreign captures share. Each is a `graphlife.core.device.GraphBackend`.
+    """What own and external captures share. Each is a `graphlife.core.device.GraphBackend`.
 
     Attributes:
-        pool: Of a graph that has a pool to itself, known only once the capture has ended.
+        pool: Where it allocates. A pool of its own is known only once the capture has ended.
         nodes: Read as the capture ends, for the audit and for the tracking of NCCL.
         other_pools: Those that it entered with ``use_mem_pool``, and that torch keeps for it.
         usage: The allocator's totals as the capture began; once it has ended, as it ended.

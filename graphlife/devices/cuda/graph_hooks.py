@@ -1,4 +1,4 @@
-"""Hears of the replays and the end of a ``torch.cuda.CUDAGraph`` that other code owns."""
+"""Hooks into the replays and the end of a ``torch.cuda.CUDAGraph`` that other code owns."""
 
 import functools
 import weakref
@@ -39,7 +39,7 @@ def _by_class(
     base: Any = type(graph)
     references = [weakref.ref(graph, lambda _: on_end())]
     vars(graph).update(_graphlife_checks=checks, _graphlife_on_end=on_end)
-    graph.__class__ = _followed(base, _torch_compat.launcher(graph))
+    graph.__class__ = _checked_subclass(base, _torch_compat.launcher(graph))
 
     def stop() -> None:
         if references and (graph := references.pop()()) is not None:
@@ -50,8 +50,8 @@ def _by_class(
 
 
 @functools.cache
-def _followed(base: type[_Graph], launch: Callable[[_Graph], None]) -> type[_Graph]:
-    """A subclass, not instance attributes, so that a kept bound method keeps its graph alive."""
+def _checked_subclass(base: type[_Graph], launch: Callable[[_Graph], None]) -> type[_Graph]:
+    """Override in a subclass, not on the instance, so that a bound method keeps its graph alive."""
 
     def replay(graph: Any) -> None:
         # A method that was bound before the graph left the ledger finds no checks.

@@ -10,7 +10,7 @@ from graphlife.devices.cuda.driver import call, cu, outside_capture
 from graphlife.devices.status_flags import HostFlags
 
 OURS: set[int] = set()
-"""Where each open region and mailbox starts. The ledger keeps them, so the audit need not."""
+"""The addresses of channels' buffers and flags. The ledger keeps them, so the audit need not."""
 
 _RANGE_ATTRIBUTES = (ctypes.c_int * 3)(
     *(
@@ -40,7 +40,7 @@ def allocations(addresses: Iterable[int]) -> dict[int, Allocation]:
     return found
 
 
-def pin(index: int, host_address: int, nbytes: int) -> int:
+def register_host(index: int, host_address: int, nbytes: int) -> int:
     """Let kernels reach host memory, at the address that is returned."""
     with outside_capture(index):
         call(cu.cuMemHostRegister, host_address, nbytes, cu.CU_MEMHOSTREGISTER_DEVICEMAP)
@@ -49,7 +49,7 @@ def pin(index: int, host_address: int, nbytes: int) -> int:
     return address
 
 
-def unpin(index: int, host_address: int, address: int) -> None:
+def unregister_host(index: int, host_address: int, address: int) -> None:
     with outside_capture(index):
         call(cu.cuMemHostUnregister, host_address)
     OURS.discard(address)
@@ -59,7 +59,7 @@ class MappedFlags(HostFlags):
     def __init__(self, index: int) -> None:
         super().__init__()
         self._index = index
-        self.address = pin(index, ctypes.addressof(self.error), mmap.PAGESIZE)
+        self.address = register_host(index, ctypes.addressof(self.error), mmap.PAGESIZE)
 
     def close(self) -> None:
-        unpin(self._index, ctypes.addressof(self.error), self.address)
+        unregister_host(self._index, ctypes.addressof(self.error), self.address)

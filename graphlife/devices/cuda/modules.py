@@ -21,7 +21,7 @@ class Module:
         self._functions: dict[str, Any] = {}
         with outside_capture(index):
             module = call(cu.cuModuleLoadData, cubin)
-            # All now: to load one later, the driver may wait for a kernel that waits for a peer.
+            # Load all kernels now. A later load may wait for a kernel that waits for a peer.
             for name in set(_KERNEL_SECTION.findall(cubin)):
                 self._functions[name.decode()] = call(cu.cuModuleGetFunction, module, name)
 
@@ -35,7 +35,7 @@ class Module:
         *,
         early: bool,
     ) -> None:
-        """``arguments`` are ctypes objects.
+        """Launch a kernel with ``arguments``, which are ctypes objects.
 
         An ``early`` kernel may start before the one ahead of it has ended, so it must begin with
         ``griddepcontrol.wait``.

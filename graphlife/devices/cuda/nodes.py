@@ -31,7 +31,7 @@ _NO_WORDS = np.zeros(0, np.int64)
 
 
 class PointerSource(NamedTuple):
-    """What points at a buffer. It is certain if the word cannot be padding or a number."""
+    """The kernel that points at a buffer, and whether the word cannot be padding or a number."""
 
     kernel: str
     is_certain: bool
@@ -75,14 +75,14 @@ class Kernel:
         buffer = MEMORY[start : start + length // 8 * 8]
         return [bytes(buffer[at : at + size]).ljust(size, b"\0") for _, at, size in self._wide]
 
-    def witness(self, word: int) -> PointerSource:
+    def source_of(self, word: int) -> PointerSource:
         parameter = self._wide[bisect.bisect(self._ends, word)][0]
         is_pointer = symbols.is_pointer(self.symbol, self._sizes, parameter)
         return PointerSource(symbols.readable(self.symbol), is_pointer)
 
 
 _kernels: weakref.WeakValueDictionary[tuple[int, bytes], Kernel] = weakref.WeakValueDictionary()
-"""Known while a graph launches them. Once a module is unloaded, others may get its handles."""
+"""The kernels that some graph launches. Once a module is unloaded, others may get its handles."""
 
 
 class GraphNodes:
@@ -102,7 +102,7 @@ class GraphNodes:
         self._positions = _NO_WORDS  # of these, among the words of all launches
 
     def addresses(self) -> set[int]:
-        """Most that lie in no allocation are the host's, left in a parameter's padding."""
+        """Return every word that could be an address. Many are leftovers in padding."""
         return {*self._words.tolist(), *self.operands}
 
     def nccl_arguments(self) -> set[int]:
@@ -112,17 +112,17 @@ class GraphNodes:
         lengths = [kernel.length for kernel in self._launched]
         return set(self._words[np.repeat(is_nccl, lengths)[self._positions]].tolist())
 
-    def witness(self, start: int, nbytes: int) -> PointerSource:
+    def source_of(self, start: int, nbytes: int) -> PointerSource:
         """Return the best evidence that the graph points into this range. It is slow."""
-        return max(self._witnesses(start, start + nbytes), key=lambda found: found.is_certain)
+        return max(self._sources(start, start + nbytes), key=lambda found: found.is_certain)
 
-    def _witnesses(self, start: int, end: int) -> Iterator[PointerSource]:
+    def _sources(self, start: int, end: int) -> Iterator[PointerSource]:
         firsts = [0, *itertools.accumulate(kernel.length for kernel in self._launched)]
         places: dict[tuple[Kernel, int], None] = {}
         for position in self._positions[(self._words >= start) & (self._words < end)].tolist():
             launch = bisect.bisect(firsts, position) - 1
             places[self._launched[launch], position - firsts[launch]] = None
-        yield from (kernel.witness(word) for kernel, word in places)
+        yield from (kernel.source_of(word) for kernel, word in places)
         yield from (
             PointerSource(kind, True) for at, kind in self.operands.items() if start <= at < end
         )
@@ -130,19 +130,19 @@ class GraphNodes:
 
 def read_graph(find_graph: Callable[[], int]) -> GraphNodes:
     """Read the ``CUgraph`` that ``find_graph`` gives. What the driver refuses becomes a gap."""
-    reading = GraphNodes()
+    nodes = GraphNodes()
     parts: list[bytes | memoryview] = []
     try:
-        _read_nodes(find_graph(), reading, parts)
+        _read_nodes(find_graph(), nodes, parts)
     except DriverError as error:
-        reading.gaps.add(error.args[0])
+        nodes.gaps.add(error.args[0])
     except Exception as error:  # noqa: BLE001 - the driver's internals must not fail a capture
-        reading.gaps.add(f"reading the nodes failed with {summarize(error)}")
-        reading._launched, parts = [], []
+        nodes.gaps.add(f"reading the nodes failed with {summarize(error)}")
+        nodes._launched, parts = [], []
     words = np.frombuffer(b"".join(parts), np.int64)
-    (reading._positions,) = ((words >= _LOWEST_ADDRESS) & (words < HIGHEST_ADDRESS)).nonzero()
-    reading._words = words[reading._positions]
-    return reading
+    (nodes._positions,) = ((words >= _LOWEST_ADDRESS) & (words < HIGHEST_ADDRESS)).nonzero()
+    nodes._words = words[nodes._positions]
+    return nodes
 
 
 def capturing_graph(stream: int) -> int:
@@ -155,23 +155,23 @@ def capturing_graph(stream: int) -> int:
     return int(graph)
 
 
-def _read_nodes(graph: int, reading: GraphNodes, parts: list[bytes | memoryview]) -> None:
+def _read_nodes(graph: int, nodes: GraphNodes, parts: list[bytes | memoryview]) -> None:
     launch, kernels = ctypes.create_string_buffer(_LAUNCH.size), dict[int, Kernel]()
     ask, into = native.function("cuGraphKernelNodeGetParams_v2", 2), ctypes.addressof(launch)
     for node in _nodes_of(graph):
-        reading.count += 1
+        nodes.count += 1
         try:
             # Nearly all are kernels, so asking each for its type first would double the calls.
             function, table, extra = (0, 0, 0) if ask(node, into) else _LAUNCH.unpack(launch)
             if not function:
-                _read_other(node, reading, parts)
+                _read_other(node, nodes, parts)
                 continue
             kernel = kernels.get(function) or kernels.setdefault(function, _kernel(function))
             if kernel.length:
                 parts += kernel.listed(table) if table else kernel.packed(extra)
-                reading._launched.append(kernel)
+                nodes._launched.append(kernel)
         except DriverError as error:
-            reading.gaps.add(error.args[0])
+            nodes.gaps.add(error.args[0])
 
 
 def _nodes_of(graph: int) -> list[int]:
@@ -183,7 +183,7 @@ def _nodes_of(graph: int) -> list[int]:
     return memoryview(nodes.raw).cast("Q").tolist()
 
 
-def _read_other(node: int, reading: GraphNodes, parts: list[bytes | memoryview]) -> None:
+def _read_other(node: int, nodes: GraphNodes, parts: list[bytes | memoryview]) -> None:
     found = ctypes.c_int()
     native.call("cuGraphNodeGetType", node, ctypes.byref(found))
     kind = found.value
@@ -191,15 +191,15 @@ def _read_other(node: int, reading: GraphNodes, parts: list[bytes | memoryview])
         copy, host = call(cu.cuGraphMemcpyNodeGetParams, node), cu.CUmemorytype.CU_MEMORYTYPE_HOST
         source = copy.srcHost if copy.srcMemoryType == host else copy.srcDevice
         target = copy.dstHost if copy.dstMemoryType == host else copy.dstDevice
-        reading.operands[int(source) + copy.srcXInBytes] = "memcpy"
-        reading.operands[int(target) + copy.dstXInBytes] = "memcpy"
+        nodes.operands[int(source) + copy.srcXInBytes] = "memcpy"
+        nodes.operands[int(target) + copy.dstXInBytes] = "memcpy"
     elif kind == _TYPE.CU_GRAPH_NODE_TYPE_MEMSET:
-        reading.operands[int(call(cu.cuGraphMemsetNodeGetParams, node).dst)] = "memset"
+        nodes.operands[int(call(cu.cuGraphMemsetNodeGetParams, node).dst)] = "memset"
     elif kind == _TYPE.CU_GRAPH_NODE_TYPE_GRAPH:
-        _read_nodes(int(call(cu.cuGraphChildGraphNodeGetGraph, node)), reading, parts)
+        _read_nodes(int(call(cu.cuGraphChildGraphNodeGetGraph, node)), nodes, parts)
     elif kind not in _POINTERLESS:
         names = {int(known): known.name for known in _TYPE}
-        reading.gaps.add(f"nodes of type {names.get(kind, kind)} cannot be read")
+        nodes.gaps.add(f"nodes of type {names.get(kind, kind)} cannot be read")
 
 
 def _kernel(function: int) -> Kernel:

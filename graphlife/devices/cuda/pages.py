@@ -20,7 +20,7 @@ class Kind(enum.Enum):
 
 
 class Contents(NamedTuple):
-    """Enough to tell that a block has changed."""
+    """A summary of a block's words, which tells whether it has changed."""
 
     total: int
     least: int
@@ -45,14 +45,14 @@ def kind_of(address: int) -> Kind:
 
 
 def words_of(block: Block) -> torch.Tensor:
-    """The block's memory, which the result does not keep alive."""
+    """Return the block's memory, which the result does not keep alive."""
     device, count = torch.device("cuda", block.device), -(-block.requested // 8)
     storage = _torch_compat.storage_at(block.address, device, 8 * count)
     return torch.empty(0, dtype=torch.int64, device=device).set_(storage)
 
 
 def contents_of(blocks: list[Block]) -> dict[Block, Contents]:
-    """The devices must be idle."""
+    """Summarise each block. The devices must be idle."""
     found: dict[Block, Contents] = {}
     for device in {block.device for block in blocks}:
         here = [block for block in blocks if block.device == device]

@@ -12,7 +12,7 @@ from graphlife.core.errors import DeviceLost, summarize
 from graphlife.devices.cuda.allocator import Pool
 from graphlife.devices.cuda.driver import DriverError, call, context, cu
 
-_successors: dict[Pool, Any] = {}
+_replacements: dict[Pool, Any] = {}
 
 
 def begin_capture(begin: Callable[[Any], None], pool: Pool | None) -> Pool | None:
@@ -23,24 +23,24 @@ def begin_capture(begin: Callable[[Any], None], pool: Pool | None) -> Pool | Non
     Returns the one that is used.
     """
     if pool is not None:
-        # Else the pool's dead twin for pinned memory refuses it too.
+        # Free the pinned-host pool with the same id; otherwise capture_begin rejects the id.
         _torch_compat.empty_host_cache()
     elif _torch_compat.FAILED_END_LEAKS_POOL:
         pool = torch.cuda.graph_pool_handle()  # torch would not tell which one to release
     try:
         try:
-            begin(_successors.get(pool, pool) if pool else None)
+            begin(_replacements.get(pool, pool) if pool else None)
         except RuntimeError as error:
             if pool is None or "use_count > 0" not in str(error):
                 raise
-            _successors[pool] = torch.cuda.graph_pool_handle()
-            events.info("pool.replaced", pool=pool, successor=_successors[pool])
-            begin(_successors[pool])
+            _replacements[pool] = torch.cuda.graph_pool_handle()
+            events.info("pool.replaced", pool=pool, successor=_replacements[pool])
+            begin(_replacements[pool])
     except RuntimeError:
         if _torch_compat.HAS_GLOBAL_GENERATOR_MODE and not torch.cuda.is_current_stream_capturing():
             _release_generator()
         raise
-    return _successors.get(pool, pool) if pool else None
+    return _replacements.get(pool, pool) if pool else None
 
 
 def abandon_capture(
@@ -93,7 +93,7 @@ def _drop_capture(stream: int) -> None:
 
 
 def has_ended(graph: torch.cuda.CUDAGraph) -> bool:
-    """Whether ``graph`` holds a finished capture, even one that failed to instantiate."""
+    """Return whether ``graph`` holds a finished capture, even one that failed to instantiate."""
     try:
         graph.pool()
     except RuntimeError:
@@ -102,7 +102,7 @@ def has_ended(graph: torch.cuda.CUDAGraph) -> bool:
 
 
 def _release_generator() -> None:
-    """A failed ``capture_begin`` leaves the generator in capture mode until some capture ends."""
+    """Capture nothing, to end the generator's capture mode after a failed ``capture_begin``."""
     with torch.cuda.stream(torch.cuda.Stream()):
         graph = _torch_compat.unpatched_graph()
         graph.capture_begin(pool=None, capture_error_mode="relaxed")

@@ -1,4 +1,4 @@
-"""Capture streams, lent to one pool or owner at a time.
+"""Capture streams, lent to one pool or scope at a time.
 
 torch keys two things by stream. One is cuBLAS's scratch, which graphs that may run at once must
 not share. The other is a pool's free blocks, which graphs in one pool are meant to share. Streams
@@ -23,20 +23,20 @@ def as_stream(index: int, handle: int) -> torch.cuda.Stream:
     return torch.cuda.ExternalStream(handle, device=index)
 
 
-_met: dict[tuple[int, int], torch.cuda.Stream] = {}
+_known: dict[tuple[int, int], torch.cuda.Stream] = {}
 
 
 def current_stream(index: int) -> torch.cuda.Stream:
-    """As ``torch.cuda.current_stream``, which is too slow to call for each of many graphs."""
+    """Return ``torch.cuda.current_stream()`` from a cache, as it is slow for so many graphs."""
     key = index, _torch_compat.current_raw_stream(index)
-    if key not in _met:
-        _met[key] = torch.cuda.current_stream(index)
-    return _met[key]
+    if key not in _known:
+        _known[key] = torch.cuda.current_stream(index)
+    return _known[key]
 
 
 @functools.cache
 def service_stream(index: int) -> torch.cuda.Stream:
-    """For set-up that must stay out of a running capture."""
+    """Return the stream for set-up that must stay out of a running capture."""
     return as_stream(index, new_stream(index))
 
 
@@ -44,7 +44,7 @@ def await_service(index: int, deadline: Deadline, what: str) -> None:
     """Wait for the service stream. The caller is `outside_capture`."""
     stream = service_stream(index).cuda_stream
     if not deadline.poll(lambda: cu.cuStreamQuery(stream)[0] != cu.CUresult.CUDA_ERROR_NOT_READY):
-        raise DeadlineExceeded(f"waited {deadline.seconds:g} s in vain for {what} on cuda:{index}")
+        raise DeadlineExceeded(f"{what} on cuda:{index} timed out after {deadline.seconds:g} s")
     call(cu.cuStreamQuery, stream)
 
 

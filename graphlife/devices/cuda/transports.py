@@ -14,14 +14,14 @@ from graphlife.core.deadline import Deadline
 from graphlife.core.errors import HandleGone
 from graphlife.devices.cpu.memory import SharedBuffer
 from graphlife.devices.cuda.driver import DriverError, call, cu, outside_capture
-from graphlife.devices.cuda.memory import OURS, pin, unpin
+from graphlife.devices.cuda.memory import OURS, register_host, unregister_host
 from graphlife.devices.cuda.streams import await_service, service_stream
 
 _ALL_BITS = 0xFFFFFFFF
 
 
 class PeerBuffer:
-    """``local`` is device memory for what only this rank's kernels read: here, the region."""
+    """GPU memory that is shared by CUDA IPC. ``local`` is for what only this rank reads."""
 
     def __init__(self, index: int, address: int, handle: str, *, is_ours: bool) -> None:
         self.address = self.local = address
@@ -40,7 +40,7 @@ class PeerBuffer:
 @attrs.define
 class PeerMemory:
     index: int
-    # A smaller allocation shares its block with others, and a peer would map and pin them all.
+    # A smaller allocation shares its block with others, and a peer would map and keep them all.
     granularity: int = 2 << 20
 
     def export(self, nbytes: int, deadline: Deadline) -> PeerBuffer:
@@ -65,11 +65,11 @@ class PeerMemory:
         return PeerBuffer(self.index, address, handle, is_ours=False)
 
 
-class PinnedRegion:
-    """``local`` is a page of device memory beside our own region, so that its reads stay there."""
+class HostBuffer:
+    """Page-locked shared memory. ``local`` is a GPU page for what only this rank reads."""
 
     def __init__(self, index: int, shared: SharedBuffer, local: int = 0) -> None:
-        self.address = pin(index, shared.address, len(shared.memory))
+        self.address = register_host(index, shared.address, len(shared.memory))
         self.local = local
         self.handle = shared.handle
         self.store = shared.store
@@ -78,7 +78,7 @@ class PinnedRegion:
 
     def close(self) -> None:
         if self.address:
-            unpin(self._index, self._shared.address, self.address)
+            unregister_host(self._index, self._shared.address, self.address)
             self.address = 0
         if self.local:
             _free(self._index, self.local)
@@ -91,20 +91,20 @@ class HostMemory:
     index: int
     granularity: int = mmap.PAGESIZE
 
-    def export(self, nbytes: int, deadline: Deadline) -> PinnedRegion:
+    def export(self, nbytes: int, deadline: Deadline) -> HostBuffer:
         with contextlib.ExitStack() as undo:
             shared = undo.enter_context(contextlib.closing(SharedBuffer.create(nbytes)))
             local = _allocate(self.index, mmap.PAGESIZE, deadline, undo)
-            region = PinnedRegion(self.index, shared, local)
+            buffer = HostBuffer(self.index, shared, local)
             undo.pop_all()
-        return region
+        return buffer
 
-    def attach(self, handle: str) -> PinnedRegion:
+    def attach(self, handle: str) -> HostBuffer:
         with contextlib.ExitStack() as undo:
             shared = undo.enter_context(contextlib.closing(SharedBuffer.open(handle)))
-            region = PinnedRegion(self.index, shared)
+            buffer = HostBuffer(self.index, shared)
             undo.pop_all()
-        return region
+        return buffer
 
 
 def _allocate(index: int, nbytes: int, deadline: Deadline, undo: contextlib.ExitStack) -> int:
