@@ -127,13 +127,14 @@ def test_a_capture_sees_the_groups_that_it_uses_and_no_others(run):
 
 
 @pytest.mark.cuda
-def test_nccl_that_torch_does_not_list_is_found_by_its_kernels(run):
+@pytest.mark.parametrize("audit", ["on", "off"])
+def test_nccl_that_torch_does_not_list_is_found_by_its_kernels(run, audit):
     @run(2)
     def _(me):
         store = dist.PrefixStore("unlisted", me.group.get_group_store())
         unlisted, x = dist.ProcessGroupNCCL(store, me.rank, 2), part(me)
         unlisted.allreduce([x]).wait()
-        with session(me) as boot, boot.capture("sum"):
+        with session(me, audit=audit) as boot, boot.capture("sum"):
             unlisted.allreduce([x]).wait()
         assert of_kind("group", boot) == ["NCCL outside torch.distributed, graph registration on"]
         boot.close()

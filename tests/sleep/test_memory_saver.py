@@ -139,12 +139,8 @@ def test_a_pause_that_would_leave_a_stale_registration_is_an_error(run_pausable,
             else:
                 with boot.capture("sum") as graph:
                     result = summed(buffer.fill_(1))
-        if (pausable, audit) == ("buffer", "off"):  # the limit that the manual states
+        with refused("holds NCCL on pausable memory.*configure_graph_registration"):
             boot.suspend()
-            boot.resume()
-        else:
-            with refused("holds NCCL on pausable memory.*configure_graph_registration"):
-                boot.suspend()
         assert boot.state == "committed"
         graph.replay()
         assert result.eq(2).all()

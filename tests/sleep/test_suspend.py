@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from graphlife import CaptureAborted, CaptureSession, StaleGraph
+from graphlife.sleep.suspension import Suspension
 from graphlife.testing import InjectedFault, inject
 from tests.support.helpers import (
     SHORT,
@@ -242,8 +243,8 @@ def test_an_error_after_the_last_vote_leaves_all_ranks_resumed(run):
             owner.suspend()
         with contextlib.ExitStack() as failing:
             if me.rank == 1:
-                slumber = type(nested[0]._scope.suspension.slumber)
-                failing.enter_context(mock.patch.object(slumber, "end", side_effect=MemoryError))
+                memory = mock.Mock(restore=list, end=mock.Mock(side_effect=MemoryError))
+                nested[0]._scope.attached[Suspension].memory.append(memory)
                 failing.enter_context(pytest.raises(MemoryError))
             boot.resume()
         for check in checks:
