@@ -11,7 +11,7 @@ SERVERS ?= vllm-0.36.0 sglang-0.5.23
 SERVER_JOBS ?= 4
 BIN := .venv/bin
 
-.PHONY: demo example test test-gpu test-cuda test-adapters test-vllm test-sglang test-b12x
+.PHONY: demo example test test-quick test-gpu test-cuda test-adapters test-vllm test-sglang test-b12x
 .PHONY: snapshots campaign lint bench
 
 demo: .venv/.installed
@@ -23,6 +23,13 @@ example: .venv/.installed-dev
 test: .venv/.installed-dev
 	$(BIN)/pytest -n auto --maxprocesses 6 -m "not alone"
 	$(BIN)/pytest -m alone
+
+# The core, the communicators, the audit and the engine layer, on the CPU: a minute on two cores.
+QUICK := tests/test_session.py tests/test_workspace.py tests/engine tests/audit/test_audit.py \
+	tests/core/test_capture.py tests/core/test_events.py tests/core/test_release.py \
+	tests/comm/test_all_reduce.py tests/comm/test_dcp.py
+test-quick: .venv/.installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -rfE -n auto --maxprocesses 6 -m "not cuda" $(QUICK) $(ARGS)
 
 test-gpu: test-cuda $(SERVERS:%=test-server-%)
 
