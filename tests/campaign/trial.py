@@ -185,7 +185,7 @@ def _shared_files():
 
 def _log_resets(me):
     device = type(resolve(me.device, "the campaign"))
-    make = device.recording
+    make = device.new_graph
 
     def logged(*args):
         recording, name = make(*args), uuid.uuid4().hex
@@ -193,7 +193,7 @@ def _log_resets(me):
         recording.reset = lambda: (events.info("graph.reset", name=name), reset())
         return recording
 
-    device.recording = logged
+    device.new_graph = logged
 
 
 def _log_regions(me):

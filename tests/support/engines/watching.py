@@ -9,7 +9,7 @@ from graphlife.comm.channel import PROTOCOL_OFFSET
 def epochs(engine):
     """By channel, the count that its kernels keep of their calls."""
     channels = (c for each in engine._communicators for c in each._channels._open.values())
-    return {f"{c.name} of {c.owner.name}": _epoch(engine.device, c.mesh) for c in channels}
+    return {f"{c.name} of {c.scope.name}": _epoch(engine.device, c.mesh) for c in channels}
 
 
 def _epoch(device, mesh):
