@@ -1,4 +1,4 @@
-"""NCCL's registration policy, which graphs use which group, and the teardown of groups."""
+"""Tracks the NCCL groups and registrations that graphs use, and releases the graphs first."""
 
 from graphlife.nccl.policy import configure_graph_registration
 

@@ -1,7 +1,6 @@
-"""Tells on which NCCL groups a capture issued collectives, sends or receives."""
+"""Detects on which NCCL groups a capture issued collectives, sends or receives."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,15 +14,19 @@ _Backends = dict[ProcessGroup, Any]
 
 
 class _Listener:
-    """Notes each group that is used, by its pre-hook or, before torch 2.14, by its counter."""
+    """Collects the groups in use, until ``lifetime`` is closed.
 
-    def __init__(self, until: contextlib.ExitStack) -> None:
+    Before torch 2.14 there are no pre-hooks, so it compares each group's count of collectives. That
+    count misses ``send`` and ``recv``, which are patched instead.
+    """
+
+    def __init__(self, lifetime: contextlib.ExitStack) -> None:
         self.used: set[ProcessGroup] = set()
-        self._until = until
+        self._lifetime = lifetime
         self._hooked: set[ProcessGroup] = set()
         self._counts: dict[ProcessGroup, int] = {}
         if not _torch_compat.HAS_PRE_HOOKS:
-            until.enter_context(_patches.applied())
+            lifetime.enter_context(_patches.applied())
 
     def start(self, backends: _Backends) -> None:
         self.used.clear()
@@ -32,8 +35,8 @@ class _Listener:
             return
         group: Any
         for group in backends.keys() - self._hooked:
-            group.register_pre_hook(id(self), functools.partial(self._note, group))
-            self._until.callback(group.unregister_pre_hook, id(self))
+            group.register_pre_hook(id(self), lambda _, group=group: self.used.add(group))
+            self._lifetime.callback(group.unregister_pre_hook, id(self))
             self._hooked.add(group)
 
     def stop(self, backends: _Backends) -> list[ProcessGroup]:
@@ -42,35 +45,32 @@ class _Listener:
                 self.used.add(group)
         return [group for group in backends if group in self.used]
 
-    def _note(self, group: ProcessGroup, _: object) -> None:
-        self.used.add(group)
-
 
 _listeners: dict[Scope, _Listener] = {}
 
 
 @contextlib.contextmanager
-def noting(scope: Scope, backends: _Backends) -> Iterator[list[ProcessGroup]]:
-    """Yield a list that gets the groups used within the block, once that has ended well.
+def tracking(scope: Scope, backends: _Backends) -> Iterator[list[ProcessGroup]]:
+    """Yield a list, and fill it with the groups that the block has used, unless the block raises.
 
-    torch does not lock a group's hooks against other threads' collectives, so they are set once for
-    an open session. They do not stay for a watch, where each eager collective would pay for them.
+    An open session sets its hooks only once, since torch does not lock them against other threads'
+    collectives. A watch removes them after each capture, or every eager collective would pay.
     """
     root, used = scope.root, list[ProcessGroup]()
     with contextlib.ExitStack() as block:
         if (listener := _listeners.get(root)) is None:
-            until = root.while_open if root.state is State.OPEN and not root.is_watch else block
-            listener = _listeners[root] = _Listener(until)
-            until.callback(_listeners.pop, root)
+            lifetime = root.while_open if root.state is State.OPEN and not root.is_watch else block
+            listener = _listeners[root] = _Listener(lifetime)
+            lifetime.callback(_listeners.pop, root)
         listener.start(backends)
         yield used
         used += listener.stop(backends)
 
 
-def _message(original: Method, group: ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+def _send_or_recv(original: Method, group: ProcessGroup, *args: Any, **kwargs: Any) -> Any:
     for listener in list(_listeners.values()):
         listener.used.add(group)
     return original(group, *args, **kwargs)
 
 
-_patches = Patches({(ProcessGroup, "send"): _message, (ProcessGroup, "recv"): _message})
+_patches = Patches({(ProcessGroup, "send"): _send_or_recv, (ProcessGroup, "recv"): _send_or_recv})

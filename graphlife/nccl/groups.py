@@ -1,4 +1,4 @@
-"""Which graphs hold which process groups. NCCL will not end a group while such a graph lives."""
+"""Finds torch's NCCL process groups, and records in the ledger which graphs use them."""
 
 import weakref
 from typing import Any
@@ -12,11 +12,9 @@ from graphlife.core.graph import GraphRecord, live_graphs
 from graphlife.core.ledger import ResourceInfo
 from graphlife.core.scope import Scope
 from graphlife.nccl import variables
-from graphlife.nccl.variables import GRAPH_REGISTER
 
-GROUP = "group"
 OFF_FOR_UNKNOWN_BACKENDS = (
-    "graphs are not released before such a group ends, a hung one is not aborted, "
+    "graphs are not released before such a group is destroyed, a hung one is not aborted, "
     "and suspend() does not know what it registers"
 )
 _UNNAMED = "NCCL outside torch.distributed"
@@ -29,7 +27,7 @@ class GroupUse:
 
     Attributes:
         groups: Empty if the graph has NCCL's kernels from a communicator that is not torch's.
-        registered_by: The variables of NCCL's, on at the capture, that register its buffers.
+        registered_by: NCCL's registration variables that were on at the capture.
         arguments: The addresses that its NCCL kernels were passed.
     """
 
@@ -65,10 +63,7 @@ def nccl_backends() -> dict[ProcessGroup, Any]:
 
 
 def unknown_backends() -> list[str]:
-    """Return the names of this process's back ends for CUDA tensors that graphlife does not know.
-
-    `OFF_FOR_UNKNOWN_BACKENDS` says what their groups go without.
-    """
+    """Return the names of the CUDA back ends in use that graphlife does not support."""
     known = nccl_backends()
     others = (group for group in _torch_compat.process_groups() if group not in known)
     names = {_torch_compat.configured_backend(group, "cuda") for group in others}
@@ -76,7 +71,7 @@ def unknown_backends() -> list[str]:
 
 
 def is_nccl2(backend: object) -> bool:
-    """Such a back end registers torch's memory pools with NCCL, graph pools included."""
+    """Return whether it is ``nccl2``, which registers all of torch's pools, even graphs' pools."""
     return isinstance(backend, _torch_compat.NCCL2_BACKENDS)
 
 
@@ -84,11 +79,11 @@ def record_use(
     scope: Scope,
     record: GraphRecord,
     used: list[ProcessGroup],
-    switches: list[str],
+    variable_names: list[str],
     arguments: set[int],
 ) -> GroupUse:
-    """Put a graph's groups in the ledger, and NCCL's ``switches`` in the vote on its commit."""
-    settings = {name: variables.in_force(name) for name in switches}
+    """Put a graph's groups in the ledger, and have the commit compare these variables' values."""
+    settings = {name: variables.effective(name) for name in variable_names}
     registered_by = tuple(name for name, setting in settings.items() if setting.is_on)
     use = record.attached[GroupUse] = GroupUse(weakref.WeakSet(used), registered_by, arguments)
     for outer in scope.lineage():
@@ -97,19 +92,19 @@ def record_use(
     with keepalive.lock:
         for name in [*map(describe, used)] or [_UNNAMED]:
             if (kept := keepalive.find((scope, name))) is None:
-                text = f"{name}, graph registration {settings[GRAPH_REGISTER]}"
-                info = ResourceInfo(GROUP, text, 0, scope.name)
+                text = f"{name}, graph registration {settings[variables.GRAPH_REGISTER]}"
+                info = ResourceInfo("group", text, 0, scope.name)
                 kept = keepalive.KeepAlive((scope, name), info, scope, lambda: None)
                 new.append(name)
             kept.retain_for(record)
-    if new:  # a later graph's capture.finished lists the same entry
+    if new:  # later graphs only list the entry, in their capture.finished
         fields = {"session": scope.name, "graph": record.label}
         events.info("group.held", groups=new, registration=bool(registered_by), **fields)
     return use
 
 
 def _find_nccl_backend(group: ProcessGroup) -> Any | None:
-    """Warn, once for each name, if the group has a back end that is unknown instead."""
+    """Return the group's NCCL back end, if any. Warn once of each unknown CUDA back end."""
     if isinstance(backend := _torch_compat.backend_of(group, "cuda"), _torch_compat.NCCL_BACKENDS):
         return backend
     name = _torch_compat.configured_backend(group, "cuda")

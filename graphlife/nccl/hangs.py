@@ -1,4 +1,4 @@
-"""Tells whether a device is stuck, and frees it from graphlife's own kernels."""
+"""Detects a hung device, and cancels graphlife's own kernels in case they are the cause."""
 
 from graphlife import _torch_compat
 from graphlife.core import events, ledger
@@ -13,10 +13,10 @@ def gpus_in_use() -> set[Device]:
 
 
 def device_is_hung(devices: set[Device], timeout: float) -> bool:
-    """Whether work is still running after ``timeout``, even once our own kernels have given up."""
+    """Wait for ``timeout``, cancel our kernels if need be, and return whether work still runs."""
     if not device_is_busy(devices, timeout):
         return False
-    stop_our_kernels(timeout)
+    _cancel_our_kernels(timeout)
     return device_is_busy(devices, GRACE)
 
 
@@ -27,17 +27,17 @@ def device_is_busy(devices: set[Device], timeout: float) -> bool:
             synchronize_on_thread(device, deadline)
         except DeadlineExceeded:
             return True
-        except GraphlifeError as error:  # the release that follows meets it again, and raises it
+        except GraphlifeError as error:  # the release that follows raises the same error
             events.info("device.unready", device=str(device.name), error=summarize(error))
     return False
 
 
-def stop_our_kernels(waited: float) -> None:
+def _cancel_our_kernels(waited: float) -> None:
     entries = ledger.live_entries()
     if serials := [entry.serial for entry in entries if entry.info.kind == "channel"]:
         message = (
             f"breaking every channel, because the device is still busy after {waited:g} s. "
-            "To go on, close their owners on all ranks and make new ones."
+            "To go on, close their sessions and communicators on all ranks, and make new ones."
         )
         events.warning("device.stuck", message, serials=serials)
     for entry in entries:

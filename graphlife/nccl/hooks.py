@@ -1,4 +1,4 @@
-"""NCCL's part in a session: which groups each graph uses, and which pools are registered."""
+"""The session hooks that track which groups each graph uses, and which pools are registered."""
 
 import contextlib
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ class RegistrationHook(Hook[Scope]):
 
 
 class NcclGroupsHook(Hook[Scope]):
-    """Ties each graph to the groups and registrations that it uses, so that it ends before them."""
+    """Records the groups and registrations that each graph uses, so that it is released first."""
 
     @contextlib.contextmanager
     def around_capture(self, scope: Scope, record: GraphRecord) -> Iterator[None]:
@@ -29,20 +29,20 @@ class NcclGroupsHook(Hook[Scope]):
             used = list(dict.fromkeys(record.backend.groups))
         else:
             backends = groups.nccl_backends()
-            with collectives.noting(scope, backends) as used:
+            with collectives.tracking(scope, backends) as used:
                 yield
-            used = [group for group in used if group.size() > 1]  # else NCCL only copies
+            used = [group for group in used if group.size() > 1]  # one rank's NCCL only copies
         arguments = record.backend.nccl_arguments()
         if not used and not arguments:
             return
-        switches = [GRAPH_REGISTER]
+        variable_names = [GRAPH_REGISTER]
         if any(groups.is_nccl2(backends.get(group)) for group in used):
-            switches.append(LOCAL_REGISTER)
+            variable_names.append(LOCAL_REGISTER)
         if backends or arguments:
-            for name in switches:
-                variables.freeze(name)
-        if record.entry is not None:
-            use = groups.record_use(scope, record, used, switches, arguments)
+            for name in variable_names:
+                variables.mark_cached(name)
+        if record.entry is not None:  # else the capture failed
+            use = groups.record_use(scope, record, used, variable_names, arguments)
             teardown.release_before_destroy(record.entry, used)
             for registration in registrations.live():
-                registration.note(record, use)
+                registration.track_use(record, use)

@@ -1,4 +1,4 @@
-"""When NCCL's graph registration is turned off."""
+"""Turns NCCL's graph registration off where it would make a graph hang."""
 
 import os
 
@@ -13,7 +13,7 @@ from graphlife.nccl.variables import GRAPH_REGISTER, LOCAL_REGISTER, Setting
 
 _PAUSABLE = "the graph pool is pausable, and a registration would describe pages that are gone"
 _MULTI_RANK = "several ranks capture, and registration is known to hang some collectives"
-_EARLY = "Call configure_graph_registration() before the first process group is made"
+_CALL_EARLIER = "Call configure_graph_registration() before the first process group is made"
 
 
 @attrs.frozen
@@ -43,8 +43,8 @@ def configure_graph_registration(
             raise UsageError(f"{name} of the NCCL policy is {flag!r}. Pass True or False.")
     if world_size is not None and (type(world_size) is not int or world_size < 1):
         raise UsageError(f"world_size of the NCCL policy is {world_size!r}. Pass 1 or more.")
-    is_wide = off_if_multi_rank and not _is_alone(world_size)
-    decision, remedy = _apply(_PAUSABLE if pausable_pool else _MULTI_RANK if is_wide else None)
+    multi_rank = off_if_multi_rank and not _is_single_rank(world_size)
+    decision, remedy = _apply(_PAUSABLE if pausable_pool else _MULTI_RANK if multi_rank else None)
     fields = attrs.asdict(decision)
     if remedy is None:
         events.info("nccl.configured", **fields)
@@ -55,7 +55,7 @@ def configure_graph_registration(
 
 
 def preview(*, pausable_pool: bool) -> tuple[Decision, str | None]:
-    """What a new process would decide and warn of. This one's environment stays as it is."""
+    """Return the decision and remedy that a new process would get. Change no variable here."""
     before = {name: os.environ.get(name) for name in (GRAPH_REGISTER, LOCAL_REGISTER)}
     try:
         return _apply(_PAUSABLE if pausable_pool else None)
@@ -66,18 +66,18 @@ def preview(*, pausable_pool: bool) -> tuple[Decision, str | None]:
 
 
 def _apply(hazard: str | None) -> tuple[Decision, str | None]:
-    """Return the decision, and a remedy if it deserves a warning."""
+    """Turn registration off if there is a ``hazard``. Return the decision, and a remedy if any."""
     backends = groups.nccl_backends().values()
     is_connected = any(map(_torch_compat.may_be_connected, backends))
-    if is_connected and not variables.in_force(LOCAL_REGISTER).is_on:
-        variables.freeze(GRAPH_REGISTER)  # NCCL then reads it as it connects
+    if is_connected and not variables.effective(LOCAL_REGISTER).is_on:
+        variables.mark_cached(GRAPH_REGISTER)  # NCCL then reads it as it connects
     if has_nccl2 := any(map(groups.is_nccl2, backends)):
-        variables.freeze(LOCAL_REGISTER)
+        variables.mark_cached(LOCAL_REGISTER)
     decision, remedy = _turn_off(GRAPH_REGISTER, hazard, is_connected)
     if hazard and not decision.enabled and (has_nccl2 or _torch_compat.is_nccl2_the_default()):
-        pools, its_remedy = _turn_off(LOCAL_REGISTER, hazard, is_connected)
-        if pools.enabled:
-            return Decision(True, f"nccl2 registers graph pools, and {pools.reason}"), its_remedy
+        local, advice = _turn_off(LOCAL_REGISTER, hazard, is_connected)
+        if local.enabled:
+            return Decision(True, f"nccl2 registers graph pools, and {local.reason}"), advice
     return decision, remedy
 
 
@@ -87,9 +87,9 @@ def _turn_off(name: str, hazard: str | None, is_connected: bool) -> tuple[Decisi
     if hazard is not None and chosen.source is None:
         os.environ[name] = "0"  # even if it is too late here, processes started later inherit it
 
-    if variables.in_force(name).is_on and not variables.read(name).is_on:
+    if variables.effective(name).is_on and not variables.read(name).is_on:
         reason = f"it is too late to change it, since NCCL may have read {name} in this process"
-        return Decision(True, reason), _EARLY
+        return Decision(True, reason), _CALL_EARLIER
     if chosen.source is not None:
         reason = f"it follows {chosen.source}"
         if hazard is not None and chosen.is_on:
@@ -99,11 +99,11 @@ def _turn_off(name: str, hazard: str | None, is_connected: bool) -> tuple[Decisi
         return Decision(True, "it is NCCL's default, and the graph pool is not pausable"), None
     if is_connected:
         late = "NCCL is running, so this is too late if any graph has captured a collective"
-        return Decision(False, f"{hazard}; but {late}"), _EARLY
+        return Decision(False, f"{hazard}; but {late}"), _CALL_EARLIER
     return Decision(False, hazard), None
 
 
-def _is_alone(world_size: int | None) -> bool:
+def _is_single_rank(world_size: int | None) -> bool:
     if world_size is None and dist.is_initialized():
         world_size = dist.get_world_size()
     return os.environ.get("WORLD_SIZE") == "1" if world_size is None else world_size == 1

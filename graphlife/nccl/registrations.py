@@ -18,18 +18,16 @@ from graphlife.core.scope import Scope, current_scope
 from graphlife.nccl import groups, teardown
 from graphlife.nccl.groups import GroupUse
 
-REGISTRATION = "registration"
-
 _BACKENDS = [each for each in _torch_compat.NCCL_BACKENDS if hasattr(each, "register_mem_pool")]
 _live: dict[tuple[int, object], "Registration"] = {}
-"""By the ``id`` of the back end, which each keeps alive, and the pool's."""
+"""Keyed by ``id(backend)`` and the pool's id. A registration keeps its back end alive."""
 
 
 class Registration:
-    """One pool on one group.
+    """One ``MemPool`` that is registered with one group's NCCL communicator.
 
     Attributes:
-        users: Graphs that have captured NCCL on it. They keep handles that nothing can renew.
+        users: The graphs that captured NCCL on it. Registering again does not renew their handles.
     """
 
     def __init__(
@@ -46,7 +44,7 @@ class Registration:
         name = f"pool {pool.id} on {groups.describe(group)}"
         nbytes = sum(block.size for block in self._blocks().all)
         self.entry = Entry(
-            ResourceInfo(REGISTRATION, name, nbytes, scope.name),
+            ResourceInfo("registration", name, nbytes, scope.name),
             [Step(Phase.REGISTRATIONS, self._release)],
             subject=pool,
         )
@@ -56,19 +54,19 @@ class Registration:
         scope.add(self.entry)
         teardown.release_before_destroy(self.entry, [group])
 
-    def drop(self) -> None:
+    def deregister(self) -> None:
         if self.is_active and self._has_communicator():
-            self._torchs("deregister_mem_pool")(self._backend, self.pool)
+            self._unpatched("deregister_mem_pool")(self._backend, self.pool)
             self.is_active = False
             events.info("registration.dropped", **self.entry.fields())
 
-    def redo(self) -> None:
+    def reregister(self) -> None:
         if not self.is_active and self._has_communicator():
-            self._torchs("register_mem_pool")(self._backend, self.pool, self.is_symmetric)
+            self._unpatched("register_mem_pool")(self._backend, self.pool, self.is_symmetric)
             self.is_active = True
             events.info("registration.redone", **self.entry.fields())
 
-    def note(self, record: GraphRecord, use: GroupUse) -> None:
+    def track_use(self, record: GraphRecord, use: GroupUse) -> None:
         """Count a graph as a user if its collectives on this group may touch the pool."""
         if self.group in use.groups and (
             record.backend.pool == self.pool.id or any(map(self._blocks().at, use.arguments))
@@ -80,12 +78,13 @@ class Registration:
     def __str__(self) -> str:
         return f"the registration of {self.entry.info.name} in {self.scope.name!r}"
 
-    def _torchs(self, method: str) -> Method:
+    def _unpatched(self, method: str) -> Method:
         host = next(each for each in _BACKENDS if isinstance(self._backend, each))
         return _patches.original(host, method)
 
     def _has_communicator(self) -> bool:
-        """Without one, torch crashes on any call about a pool. Its watchdog aborts on errors."""
+        """Return False after a destroy, abort or NCCL error, when a pool call would crash torch."""
+        # torch's watchdog aborts the communicator once NCCL reports an error.
         return not teardown.is_ending(self.group) and not int(self._backend.get_error())
 
     def _blocks(self) -> Any:
@@ -96,7 +95,7 @@ class Registration:
     def _release(self, deadline: Deadline) -> None:
         if users := sorted(map(str, self.users.copy())):
             raise GraphlifeError(f"{users[0]} still uses it. Close that graph's session first.")
-        self.drop()
+        self.deregister()
 
 
 def live() -> list[Registration]:
@@ -110,7 +109,7 @@ def _ranks_of(group: ProcessGroup, scope: Scope) -> Ranks:
 @shielded
 def _register(original: Method, backend: Any, pool: Any, symm: bool = False) -> None:
     scope = current_scope()
-    group = next((g for g, its in groups.nccl_backends().items() if its is backend), None)
+    group = next((g for g, each in groups.nccl_backends().items() if each is backend), None)
     if known := _live.get((id(backend), getattr(pool, "id", None))):
         original(backend, pool, symm)
         known.is_active = True
@@ -120,7 +119,7 @@ def _register(original: Method, backend: Any, pool: Any, symm: bool = False) -> 
         scope.require_no_capture("register a pool")
         ranks = _ranks_of(group, scope)
         text = f"a {'symmetric ' if symm else ''}registration on {groups.describe(group)}"
-        if symm:  # it is collective, and nothing can call a rank back out of it
+        if symm:  # vote first, since this call is collective and cannot be cancelled
             scope.agree(text, ranks=ranks, compare=False)
         original(backend, pool, symm)
         Registration(scope, group, backend, pool, symm)
@@ -134,7 +133,7 @@ def _deregister(original: Method, backend: Any, pool: Any) -> None:
     elif users := sorted(map(str, known.users.copy())):
         raise UsageError(f"cannot end {known}: {users[0]} uses it. Close or drop that graph first.")
     else:
-        known.drop()
+        known.deregister()
         known.entry.close()
 
 

@@ -1,7 +1,8 @@
-"""Destroys and aborts process groups under a deadline, after the graphs that hold them.
+"""Destroys or aborts process groups with a timeout, and releases the graphs that use them first.
 
-One fault gets a recovery: if the device hangs, groups are aborted. If a destroy or abort then
-does not finish, nobody knows NCCL's state, so that call and all later ones raise `failure`.
+NCCL blocks a destroy or abort while a graph that captured the group is alive. If the device hangs,
+groups are aborted. If a destroy or abort then does not finish, NCCL's state is unknown, so that
+call and all later ones raise `failure`.
 """
 
 import functools
@@ -26,25 +27,25 @@ from graphlife.core.scope import roots, scopes_of
 from graphlife.nccl import groups, hangs
 
 failure: str | None = None
-"""Why this process can end no more groups, if so."""
+"""Why this process can no longer destroy or abort a group, if so."""
 
-_first: dict[Entry, weakref.WeakSet[ProcessGroup]] = {}
-_ends: weakref.WeakKeyDictionary[ProcessGroup, Future[object]] = weakref.WeakKeyDictionary()
+_groups_of: dict[Entry, weakref.WeakSet[ProcessGroup]] = {}
+_started: weakref.WeakKeyDictionary[ProcessGroup, Future[object]] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
-def release_before_destroy(entry: Entry, held: Iterable[ProcessGroup]) -> None:
-    """Release ``entry`` before any of ``held`` ends; if it is empty, before the default group."""
+def release_before_destroy(entry: Entry, used: Iterable[ProcessGroup]) -> None:
+    """Have a destroy or abort of ``used`` (by default the world group) release ``entry`` first."""
     unpatch = _patches.apply()
-    _first[entry] = weakref.WeakSet(held)
-    entry.on_close += (lambda: _first.pop(entry), unpatch)
+    _groups_of[entry] = weakref.WeakSet(used)
+    entry.on_close += (lambda: _groups_of.pop(entry), unpatch)
 
 
 def holders(group: ProcessGroup | None = None) -> list[Entry]:
-    """Return what must be released before ``group``, or before any."""
+    """Return the entries that must be released before ``group``, or before any group."""
     is_default = group is not None and group is dist.group.WORLD
-    pairs = _first.copy().items()
-    return [e for e, held in pairs if group is None or group in held or (is_default and not held)]
+    pairs = _groups_of.copy().items()
+    return [e for e, used in pairs if group is None or group in used or (is_default and not used)]
 
 
 def devices_of(entries: Iterable[Entry]) -> set[Device]:
@@ -53,12 +54,12 @@ def devices_of(entries: Iterable[Entry]) -> set[Device]:
 
 def is_ending(group: ProcessGroup) -> bool:
     """Return whether graphlife has begun, or finished, to destroy or abort ``group``."""
-    return group in _ends
+    return group in _started
 
 
 def abort_all(why: str) -> dict[ProcessGroup, Future[object]]:
-    """Stop the kernels of all NCCL groups now. A future ends once its group's graphs are gone."""
-    return {} if failure else {group: _abort(group, why) for group in groups.nccl_backends()}
+    """Start to abort all NCCL groups. Their kernels stop now; the futures wait for their graphs."""
+    return {} if failure else {g: _abort_hung(g, why) for g in groups.nccl_backends()}
 
 
 def destroy_all(timeout: float) -> None:
@@ -75,16 +76,16 @@ def destroy_all(timeout: float) -> None:
 
 
 def give_up(why: str) -> GraphlifeError:
-    """Refuse to end any group from now on, and return the error that says so."""
+    """Refuse every destroy and abort from now on, and return the error that says so."""
     global failure
     if failure is None:
-        failure = f"{why}. No process group can be ended safely any more: restart the process."
+        failure = f"{why}. No group can be destroyed or aborted safely now: restart the process."
         _keep_patches()
         events.error("group.unended", failure)
     return GraphlifeError(failure)
 
 
-def _abort(group: ProcessGroup, why: str) -> Future[object]:
+def _abort_hung(group: ProcessGroup, why: str) -> Future[object]:
     _keep_patches()
     if not is_ending(group):
         name = groups.describe(group)
@@ -93,11 +94,11 @@ def _abort(group: ProcessGroup, why: str) -> Future[object]:
 
 
 def _start_abort(group: ProcessGroup) -> Future[object]:
-    """Stop the group's kernels now, and let no wait of this abort hold up another group's.
+    """Start to abort ``group``, in a way that does not block the aborts of other groups.
 
-    ``nccl2`` aborts under a lock that a group shares with all that were split from it. Within an
-    NCCL group, an abort only raises a flag. The rest, which blocks the driver until every kernel
-    has stopped, is put off until they have.
+    ``nccl2`` aborts under a lock that a group shares with all that were split from it. So it gets
+    two steps: after ``ncclGroupStart`` an abort only sets a flag, and ``ncclGroupEnd``, which
+    blocks the driver until every kernel has stopped, is called once they have.
     """
     abort = _patches.original(ProcessGroup, "abort")
     if not groups.is_nccl2(groups.nccl_backends().get(group)):
@@ -113,83 +114,83 @@ def _start_abort(group: ProcessGroup) -> Future[object]:
 
 
 def _is_capturing() -> bool:
-    """A wait for the device would spoil a running capture."""
+    """Return whether any session is capturing. A wait for the device would invalidate that."""
     return any(inner.capture for root in list(roots) for inner in root.tree())
 
 
 @functools.cache
 def _keep_patches() -> None:
-    """Keep the wrappers for good, since torch still lists groups that `_start` has ended."""
+    """Keep the patches for good: torch still lists the groups that `_start` has freed."""
     _patches.apply()
 
 
-def _start(end: Method, group: ProcessGroup) -> Future[object]:
+def _start(destroy_or_abort: Method, group: ProcessGroup) -> Future[object]:
     """Destroy or abort ``group``, unless that has begun: NCCL would get a freed communicator."""
     with _lock:
-        if group not in _ends:
-            _ends[group] = _in_background(lambda: end(group))
-        return _ends[group]
+        if group not in _started:
+            _started[group] = _in_background(lambda: destroy_or_abort(group))
+        return _started[group]
 
 
-def _in_background(end: Callable[[], object]) -> Future[object]:
-    """NCCL takes no timeout. A new thread starts on GPU 0, where NCCL would make a context."""
+def _in_background(call: Callable[[], object]) -> Future[object]:
+    """Run ``call`` on a thread, since NCCL takes no timeout."""
     gpus = _torch_compat.gpus_in_use()
 
     def run() -> object:
-        if gpus:
+        if gpus:  # a new thread starts on GPU 0, where NCCL would make a context
             torch.cuda.set_device(gpus[0])
-        return end()
+        return call()
 
     return in_background(run)
 
 
-def _wait(ends: Iterable[Future[object]], name: str, timeout: float) -> None:
+def _wait(futures: Iterable[Future[object]], name: str, timeout: float) -> None:
     deadline = Deadline(timeout)
-    for end in ends:
-        if not deadline.wait(end):
+    for future in futures:
+        if not deadline.wait(future):
             raise give_up(
-                f"{name} did not end within the timeout of {timeout:g} s. NCCL waits for every "
-                "graph that captured a group, also one made outside any CaptureSession, and a back "
-                "end may wait for a peer that is still using it"
+                f"the destroy or abort of {name} hit its timeout of {timeout:g} s. NCCL waits for "
+                "every graph that captured a group, also one made outside any CaptureSession, and "
+                "a back end may wait for a peer that is still using it"
             )
-        if (error := end.exception()) is not None:
-            raise give_up(f"the end of {name} failed with {summarize(error)}") from error
+        if (error := future.exception()) is not None:
+            raise give_up(f"the teardown of {name} failed with {summarize(error)}") from error
 
 
 def _release(entries: list[Entry], name: str, timeout: float) -> None:
     first = f"{entries[0].info.kind} {entries[0].info.name!r} of {entries[0].info.owner!r}"
     more = f" and {len(entries) - 1} more" if len(entries) > 1 else ""
-    message = f"releasing {first}{more}, since {name} is ending. Call graphlife.shutdown() first."
+    message = f"releasing {first}{more} to tear down {name}. Call graphlife.shutdown() first."
     events.warning("group.ending", message, group=name, serials=[e.serial for e in entries])
     problems = transaction.release_early(entries, timeout)
     if any(entry.is_live and entry.info.kind == "graph" for entry in entries):
         cause = str(problems[0]).rstrip(".") if problems else "another call is releasing them"
-        raise give_up(f"the graphs that hold {name} could not be released, because of {cause}")
-    for entry in entries:  # a registration ends with its communicator
+        raise give_up(f"the graphs that use {name} could not be released, because of {cause}")
+    for entry in entries:  # a registration that is left is freed with its communicator
         entry.close()
 
 
 @shielded
-def _end_in_order(original: Method, group: ProcessGroup, is_abort: bool) -> None:
-    """Abort what hangs the device, release the graphs of all that ends, then wait for the end."""
-    name, held = groups.describe(group), holders(group) or holders()
-    timeout = max((scope.timeout for scope in scopes_of(held)), default=DEFAULT_TIMEOUT)
-    devices = set() if _is_capturing() else devices_of(held)
+def _tear_down(original: Method, group: ProcessGroup, is_abort: bool) -> None:
+    """Abort groups if the device is hung, release their graphs, then destroy or finish aborting."""
+    name, users = groups.describe(group), holders(group) or holders()
+    timeout = max((scope.timeout for scope in scopes_of(users)), default=DEFAULT_TIMEOUT)
+    devices = set() if _is_capturing() else devices_of(users)
     why = f"the device is still busy after {timeout:g} s"
-    ends = {}
+    futures = {}
     if is_abort:
-        ends[group] = _start_abort(group)
+        futures[group] = _start_abort(group)
     elif hangs.device_is_busy(devices, timeout):
-        ends[group] = _abort(group, why)
+        futures[group] = _abort_hung(group, why)
     # As NCCL frees a group's memory, it waits for the kernels of all other groups too.
-    if ends and hangs.device_is_hung(devices, timeout):
-        ends |= abort_all(why)
-    if entries := list(dict.fromkeys(e for each in (group, *ends) for e in holders(each))):
+    if futures and hangs.device_is_hung(devices, timeout):
+        futures |= abort_all(why)
+    if entries := list(dict.fromkeys(e for each in (group, *futures) for e in holders(each))):
         _release(entries, name, timeout)
-    _wait(ends.values() or [_start(original, group)], name, timeout)
+    _wait(futures.values() or [_start(original, group)], name, timeout)
 
 
-def _end(original: Method, group: ProcessGroup, *, is_abort: bool) -> None:
+def _destroy_or_abort(original: Method, group: ProcessGroup, *, is_abort: bool) -> None:
     if failure is not None:
         raise GraphlifeError(failure)
     entries = holders(group)
@@ -197,17 +198,17 @@ def _end(original: Method, group: ProcessGroup, *, is_abort: bool) -> None:
         original(group)
         return
     for scope in scopes_of(entries):
-        scope.require_no_capture(f"end {groups.describe(group)}")
+        scope.require_no_capture(f"destroy or abort {groups.describe(group)}")
     try:
-        _end_in_order(original, group, is_abort)
-    except BaseException:  # also a Ctrl-C that was held back until the group had ended
+        _tear_down(original, group, is_abort)
+    except BaseException:  # also a Ctrl-C that was deferred until the group was freed
         _keep_patches()
         raise
 
 
 _patches = Patches(
     {
-        (ProcessGroup, "shutdown"): functools.partial(_end, is_abort=False),
-        (ProcessGroup, "abort"): functools.partial(_end, is_abort=True),
+        (ProcessGroup, "shutdown"): functools.partial(_destroy_or_abort, is_abort=False),
+        (ProcessGroup, "abort"): functools.partial(_destroy_or_abort, is_abort=True),
     }
 )

@@ -1,4 +1,4 @@
-"""NCCL's two registration switches as it reads them: once, from the environment or its files."""
+"""Reads NCCL's two registration variables as NCCL does: from the environment, then its files."""
 
 import ctypes
 import errno
@@ -21,7 +21,7 @@ _libc.strtoll.restype = ctypes.c_longlong
 
 
 class Setting(NamedTuple):
-    """``source`` quotes the value and says where it stands. Without one, it is NCCL's default."""
+    """A variable's value. ``source`` says how and where it is set, unless it is NCCL's default."""
 
     is_on: bool
     source: str | None = None
@@ -30,21 +30,21 @@ class Setting(NamedTuple):
         return "on" if self.is_on else "off"
 
 
-frozen: dict[str, Setting] = {}
-"""What each was when NCCL first had cause to read it. Small collectives put the reading off."""
+cached: dict[str, Setting] = {}
+"""The values that NCCL may have cached. It reads each once, but a small collective may not ask."""
 
 
-def in_force(name: str) -> Setting:
-    """On, if NCCL has read that or yet may."""
-    return frozen[name] if name in frozen and frozen[name].is_on else read(name)
+def effective(name: str) -> Setting:
+    """Return "on" if NCCL may have cached that, and else the value that it would read now."""
+    return cached[name] if name in cached and cached[name].is_on else read(name)
 
 
-def freeze(name: str) -> None:
-    frozen[name] = in_force(name)
+def mark_cached(name: str) -> None:
+    cached[name] = effective(name)
 
 
 def read(name: str) -> Setting:
-    """A switch that is on by default. An empty value hides the files', and means the default."""
+    """Parse a variable that is on by default. An empty value hides the files, and means "on"."""
     text, place = _find(name.encode())
     if not text:
         return Setting(True)
@@ -74,7 +74,7 @@ def _files() -> list[Path]:
 
 
 def _home() -> str | None:
-    """NCCL asks the password database before 2.30.3, and ``$HOME`` alone from then on."""
+    """Return NCCL's home directory: the password database's before 2.30.3, then ``$HOME``."""
     version = _torch_compat.nccl_version()
     if version is None or version >= (2, 30, 3):
         return os.environ.get("HOME")

@@ -23,7 +23,7 @@ def files(monkeypatch, tmp_path):
         monkeypatch.setenv(name, "")  # so that what the policy sets is undone
         monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr(variables, "frozen", {})
+    monkeypatch.setattr(variables, "cached", {})
     monkeypatch.setattr(pwd, "getpwuid", lambda uid: types.SimpleNamespace(pw_dir=str(tmp_path)))
     monkeypatch.setattr(variables, "SYSTEM_FILE", tmp_path / "system.conf")
     names = {"home": ".nccl.conf", "system": "system.conf", "chosen": "chosen.conf"}
