@@ -1,1 +1,1 @@
-"""Keeps graphs from replaying while their memory is paused, and right once it is back."""
+"""Refuses replays while a memory saver has paused a graph's memory, and restores it afterwards."""

@@ -1,4 +1,4 @@
-"""What graphs' memory held before a pause: put back if it is in their pools, else reported."""
+"""Restores the contents of graphs' pools after a pause, and reports other buffers' losses."""
 
 from typing import NamedTuple
 
@@ -16,98 +16,97 @@ from graphlife.sleep.pausable import PageMap, PausableMemory
 
 class _Loss(NamedTuple):
     finding: Finding
-    left: Contents
+    contents: Contents  # as the pause left them
 
 
 @attrs.define
 class _Losses:
     unwritten: dict[Block, _Loss] = attrs.Factory(dict)
-    told: set[Block] = attrs.Factory(set)
+    warned: set[Block] = attrs.Factory(set)
 
 
 class PoolBackup:
-    """Weights and caches are too large to copy, and a program often means to replace them."""
+    """Copies the used blocks of graphs' pools to the host, and takes checksums of other buffers.
 
-    def __init__(self, needs: list[PausableMemory], then: PageMap) -> None:
-        self._then = then
+    Weights and caches are too large to copy, and a program often means to replace them.
+    """
+
+    def __init__(self, graphs: list[PausableMemory], before: PageMap) -> None:
+        self._before = before
         self._users: dict[Block, list[tuple[PausableMemory, int]]] = {}
         self._lost: dict[Block, Contents] = {}
-        pools = {each.record.backend.pool for each in needs}
-        for each in needs:
-            for address in each.buffers:
-                block = then.blocks.at(address)
-                if block and block.is_active and (each.scope.reports_losses or block.pool in pools):
-                    self._users.setdefault(block, []).append((each, address))
-        mapped = [block for block in self._users if then.allocation(block.address)]
-        self._before = contents_of(mapped)
+        pools = {memory.record.backend.pool for memory in graphs}
+        for user in graphs:
+            for address in user.buffers:
+                block = before.blocks.at(address)
+                if block and block.is_active and (user.scope.reports_losses or block.pool in pools):
+                    self._users.setdefault(block, []).append((user, address))
+        mapped = [block for block in self._users if before.allocation(block.address)]
+        self._checksums = contents_of(mapped)
         self._copies = {block: words_of(block).cpu() for block in mapped if block.pool in pools}
 
     def restore(self, now: PageMap) -> None:
-        """New pages are blank. What holds anything else, the program has written since.
+        """Restore the pools' blocks that came back as zeros, and note other zeroed blocks as lost.
 
-        In a graph's pool that would be so unusual that it is reported.
+        New pages are zeroed, so the program wrote anything else. In a pool, that too is reported.
         """
-        moved = [
-            block
-            for block in self._users
-            if _is_there(block, now) and self._then.has_moved(block.address, now)
-        ]
+        remaining = (block for block in self._users if _still_exists(block, now))
+        moved = [block for block in remaining if self._before.has_moved(block.address, now)]
         self._lost = {}
         for block, found in contents_of(moved).items():
             if found.is_blank and block in self._copies:
                 words_of(block).copy_(self._copies[block])
-            elif found != self._before.get(block) and (found.is_blank or block in self._copies):
+            elif found != self._checksums.get(block) and (found.is_blank or block in self._copies):
                 self._lost[block] = found
         for device in {block.device for block in moved}:
             torch.cuda.current_stream(device).synchronize()  # graphs may replay on any stream
 
     def report(self) -> None:
         by_scope: dict[Scope, dict[Block, _Loss]] = {}
-        for block, left in self._lost.items():
-            for each, address in reversed(self._users[block]):
-                if each.record.is_live and each.scope.reports_losses:
-                    by_scope.setdefault(each.scope, {})[block] = _loss(each, address, block, left)
+        for block, found in self._lost.items():
+            for user, address in reversed(self._users[block]):
+                if user.record.is_live and user.scope.reports_losses:
+                    by_scope.setdefault(user.scope, {})[block] = _loss(user, address, block, found)
         for scope, lost in by_scope.items():
             _log(scope, lost)
 
 
 def losses(scope: Scope) -> list[Finding]:
-    """The losses that nothing has been written over."""
+    """Return a finding for each lost buffer that the program has not written since."""
     if scope.state is State.SUSPENDED or not (known := scope.attached.find(_Losses)):
         return []
     if known.unwritten and not scope.device.is_capturing():
         scope.device.synchronize(Deadline(scope.timeout))
         now = PageMap()
-        there = [b for b in known.unwritten if _is_there(b, now) and now.allocation(b.address)]
-        kept = {b for b, found in contents_of(there).items() if found == known.unwritten[b].left}
-        known.unwritten = {b: loss for b, loss in known.unwritten.items() if b in kept}
+        mapped = [b for b in known.unwritten if _still_exists(b, now) and now.allocation(b.address)]
+        found = contents_of(mapped)
+        known.unwritten = {b: v for b, v in known.unwritten.items() if found.get(b) == v.contents}
     live = {record.label for record in scope.live_graphs()}
     return [loss.finding for loss in known.unwritten.values() if loss.finding.graph in live]
 
 
-def _is_there(block: Block, now: PageMap) -> bool:
+def _still_exists(block: Block, now: PageMap) -> bool:
     return now.blocks.at(block.address) == block
 
 
-def _loss(needs: PausableMemory, address: int, block: Block, left: Contents) -> _Loss:
-    buffer = needs.describe(address)
-    fate = "lost its contents in a pause" if left.is_blank else "changed while it was suspended"
+def _loss(user: PausableMemory, address: int, block: Block, found: Contents) -> _Loss:
+    record, buffer, nbytes = user.record, user.describe(address), block.requested
+    is_blank = found.is_blank
+    what = "lost its contents in a pause" if is_blank else "changed while it was suspended"
     message = (
-        f"{needs.record} points at {buffer}, which {fate}. Write it before the next replay, "
+        f"{record} points at {buffer}, which {what}. Write it before the next replay, "
         "or have the memory saver back it up."
     )
-    names = needs.scope.name, needs.record.label
-    return _Loss(
-        Finding("lost", *names, None, buffer, block.requested, left.is_blank, message), left
-    )
+    finding = Finding("lost", record.owner, record.label, None, buffer, nbytes, is_blank, message)
+    return _Loss(finding, found)
 
 
 def _log(scope: Scope, lost: dict[Block, _Loss]) -> None:
-    """A cache is dropped in every sleep, so a buffer is worth only one warning."""
+    """Log the losses. Warn only once of each buffer, since every sleep drops a KV cache."""
     known = scope.attached.setdefault(_Losses, _Losses())
     known.unwritten |= lost
-    new = [loss.finding for block, loss in lost.items() if block not in known.told]
-    known.told.update(lost)
+    new = [loss.finding for block, loss in lost.items() if block not in known.warned]
+    known.warned.update(lost)
     nbytes = sum(block.requested for block in lost)
     fields = {"session": scope.name, "buffers": len(lost), "nbytes": nbytes}
     if new:

@@ -1,4 +1,4 @@
-"""Sleep's part in a session. `graphlife.sleep.suspension` has ``suspend()`` and ``resume()``."""
+"""The session hook for sleep. `graphlife.sleep.suspension` has ``suspend()`` and ``resume()``."""
 
 import contextlib
 import sys
@@ -11,9 +11,9 @@ from graphlife.core.scope import Scope
 
 
 class SleepHook(Hook[Scope]):
-    """Guards graphs against a pause without ``suspend()``, and reports contents lost in one.
+    """Guards graphs against a pause without ``suspend()``, and reports lost buffer contents.
 
-    Its imports wait for a GPU, since the CPU needs none of NVIDIA's packages.
+    It imports late, since the CPU needs none of NVIDIA's packages.
     """
 
     @contextlib.contextmanager

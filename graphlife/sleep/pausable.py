@@ -1,4 +1,4 @@
-"""Which of a graph's memory a pause can take away, and whether that is back."""
+"""Finds the memory of a graph that a memory saver can unmap, and checks whether it is mapped."""
 
 import collections
 from collections.abc import Iterable
@@ -20,23 +20,23 @@ from graphlife.nccl.groups import GroupUse
 
 
 class PageMap:
-    """What is mapped where, at one moment."""
+    """A snapshot of torch's blocks, and a cache of what the driver has mapped at each address."""
 
     def __init__(self) -> None:
         self.blocks = Blocks()
-        self.pools: dict[object, list[Block]] = collections.defaultdict(list)
+        self._pools: dict[object, list[Block]] = collections.defaultdict(list)
         for block in self.blocks.all:
-            self.pools[block.pool].append(block)
-        self._found: dict[int, Allocation | None] = {}
+            self._pools[block.pool].append(block)
+        self._allocations: dict[int, Allocation | None] = {}
         self._kinds: dict[int, Kind] = {}
 
     def allocation(self, address: int) -> Allocation | None:
-        if address not in self._found:
-            self._found[address] = allocations([address]).get(address)
-        return self._found[address]
+        if address not in self._allocations:
+            self._allocations[address] = allocations([address]).get(address)
+        return self._allocations[address]
 
     def kind(self, address: int) -> Kind:
-        """What torch holds and the driver does not know is paused already."""
+        """Classify an address. One that torch holds and the driver does not know is paused now."""
         if address not in self._kinds:
             block = self.blocks.at(address)
             if block is not None and block.is_expandable:
@@ -48,15 +48,15 @@ class PageMap:
         return self._kinds[address]
 
     def movable(self, addresses: Iterable[int]) -> list[int]:
-        """It also fixes where each is mapped, for later questions."""
+        """Return the addresses that can get new pages, and cache their mappings for `has_moved`."""
         found = [address for address in addresses if self.kind(address) is not Kind.FIXED]
         for address in found:
             self.allocation(address)
         return found
 
-    def of_pool(self, pool: object) -> list[int]:
-        """vLLM unmaps a pool's unused segments for good, and torch goes on listing them."""
-        blocks = self.pools.get(pool, ())
+    def movable_in(self, pool: object) -> list[int]:
+        blocks = self._pools.get(pool, ())
+        # Skip the unused segments that vLLM has unmapped for good. torch still lists them.
         return self.movable(b.address for b in blocks if b.is_active or self.allocation(b.address))
 
     def has_moved(self, address: int, now: "PageMap") -> bool:
@@ -65,43 +65,43 @@ class PageMap:
 
 @attrs.frozen(eq=False)
 class PausableMemory:
-    """The movable memory of one graph.
+    """The memory of one graph that can be unmapped, or mapped to new pages.
 
     Attributes:
-        then: The memory as it was before the pause.
-        buffers: By address. ``None`` stands for a part of a graph's pool.
-        registered: The addresses whose pages NCCL relies on, each with the cause and its remedy.
+        before: The mappings before the pause.
+        buffers: What the graph points at, by address. ``None`` is a block of a graph's pool.
+        registered: The addresses that NCCL has registered, each with the cause and its remedy.
     """
 
     scope: Scope
     record: GraphRecord
-    then: PageMap
+    before: PageMap
     buffers: dict[int, BufferRef | None]
     registered: dict[int, str]
 
     @classmethod
-    def of(cls, scope: Scope, record: GraphRecord, then: PageMap) -> Self:
-        pool = then.of_pool(record.backend.pool)
+    def of(cls, scope: Scope, record: GraphRecord, before: PageMap) -> Self:
+        pool = before.movable_in(record.backend.pool)
         buffers: dict[int, BufferRef | None] = dict.fromkeys(pool)
         for audited in references.of([record]):
-            targets = {target.address: target for target in audited.uses if target.nbytes}
-            buffers |= {address: targets[address] for address in then.movable(sorted(targets))}
-            buffers |= {a: None for other in audited.borrowed for a in then.of_pool(other)}
+            used = {buffer.address: buffer for buffer in audited.uses if buffer.nbytes}
+            buffers |= {address: used[address] for address in before.movable(sorted(used))}
+            buffers |= {a: None for other in audited.borrowed for a in before.movable_in(other)}
 
         registered: dict[int, str] = {}
         if (use := record.attached.find(GroupUse)) and use.registered_by:
-            passed = filter(None, map(then.blocks.at, sorted(use.arguments)))
-            addresses = [*then.movable(block.address for block in passed), *pool]
+            passed = filter(None, map(before.blocks.at, sorted(use.arguments)))
+            addresses = [*before.movable(block.address for block in passed), *pool]
             registered = dict.fromkeys(addresses, _registered_at_capture(use.registered_by))
         for registration in registrations.live():
             if record in registration.users:
                 cause = f"It captured {registration}. Allocate that pool outside the memory saver"
-                registered |= dict.fromkeys(then.of_pool(registration.pool.id), cause)
-        return cls(scope, record, then, buffers, registered)
+                registered |= dict.fromkeys(before.movable_in(registration.pool.id), cause)
+        return cls(scope, record, before, buffers, registered)
 
     def describe(self, address: int) -> str:
-        if (target := self.buffers.get(address)) is not None:
-            return target.describe(CheckCache(is_brief=True))
+        if (buffer := self.buffers.get(address)) is not None:
+            return buffer.describe(CheckCache(is_brief=True))
         return f"{'its pool' if address in self.buffers else 'a buffer'}, at {address:#x}"
 
     def check_replay(self) -> None:
@@ -113,9 +113,8 @@ class PausableMemory:
             raise StaleGraph(f"cannot replay: {reason}")
 
     def why_unsafe_to_pause(self) -> str | None:
-        """Why a pause would ruin the graph."""
         for address, cause in self.registered.items():
-            if self.then.kind(address) is Kind.PAUSABLE:
+            if self.before.kind(address) is Kind.PAUSABLE:
                 return (
                     f"{self.record} holds NCCL on pausable memory ({self.describe(address)}), "
                     f"and would hang on the new pages. {cause}."
@@ -123,16 +122,16 @@ class PausableMemory:
         return None
 
     def still_paused(self, now: PageMap) -> str | None:
-        """What is still paused. What torch has freed meanwhile is for the audit to report."""
+        """Describe a buffer that is unmapped, if any. The audit reports those that were freed."""
         for address in self.buffers:
-            is_freed = self.then.blocks.at(address) and not now.blocks.at(address)
+            is_freed = self.before.blocks.at(address) and not now.blocks.at(address)
             if now.allocation(address) is None and not is_freed:
                 return f"{self.record} points at paused memory ({self.describe(address)})"
         return None
 
     def stale_registration(self, now: PageMap) -> str | None:
         for address, cause in self.registered.items():
-            if self.then.has_moved(address, now):
+            if self.before.has_moved(address, now):
                 return (
                     f"{self.record} holds NCCL on memory that has new pages "
                     f"({self.describe(address)}), and would hang. {cause}."

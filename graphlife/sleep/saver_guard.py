@@ -16,18 +16,14 @@ def patches_of(saver: type) -> Patches:
 
 
 def _pause(original: Method, *args: Any, **kwargs: Any) -> Any:
-    awake = [
-        (scope, record)
-        for root in list(roots)
-        for scope in root.tree()
-        if scope.is_cuda and not scope.is_watch and scope.state is not State.SUSPENDED
-        for record in scope.live_graphs()
-        if PausableMemory not in record.attached
-    ]
-    if not awake:
+    """Pause, then add a replay check to each graph that has lost memory and has no guard yet."""
+    scopes = (s for root in list(roots) for s in root.tree() if s.is_cuda and not s.is_watch)
+    awake = (scope for scope in scopes if scope.state is not State.SUSPENDED)
+    unguarded = [(s, r) for s in awake for r in s.live_graphs() if PausableMemory not in r.attached]
+    if not unguarded:
         return original(*args, **kwargs)
     before = PageMap()
-    graphs = [PausableMemory.of(scope, record, before) for scope, record in awake]
+    graphs = [PausableMemory.of(scope, record, before) for scope, record in unguarded]
     try:
         return original(*args, **kwargs)
     finally:
@@ -44,12 +40,12 @@ def _resume(original: Method, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
     if paused := [*filter(None, (r.attached.find(PausableMemory) for r in live_graphs()))]:
         now = PageMap()
-        awake = [memory for memory in paused if not memory.still_paused(now)]
-        for memory in awake:
+        resumed = [memory for memory in paused if not memory.still_paused(now)]
+        for memory in resumed:
             for audited in references.of([memory.record]):
                 audited.pauses.discard(memory)
-            if not memory.stale_registration(now):
+            if not memory.stale_registration(now):  # else its replays stay refused
                 memory.record.attached.pop(PausableMemory, None)
                 memory.record.checks.remove(memory.check_replay)
-        references.examine(references.of(memory.record for memory in awake))
+        references.examine(references.of(memory.record for memory in resumed))
     return result

@@ -1,4 +1,4 @@
-"""CUDA graphs from ``suspend()`` to ``resume()``."""
+"""Keeps track of CUDA graphs' memory and NCCL registrations from ``suspend()`` to ``resume()``."""
 
 from collections.abc import Sequence
 
@@ -15,71 +15,67 @@ from graphlife.sleep.pausable import PageMap, PausableMemory
 class SleepState:
     """The memory and registrations of suspended graphs. Each method can be repeated.
 
-    Making one raises `UsageError` if the graphs would not survive a pause.
+    The constructor raises `UsageError` if the graphs would not survive a pause.
     """
 
     def __init__(self, scopes: Sequence[Scope]) -> None:
         self._name = scopes[0].name
-        then = self._then = PageMap()
-        self._graphs = [PausableMemory.of(s, r, then) for s in scopes for r in s.live_graphs()]
-        self._pools = {
-            r: then.of_pool(r.pool.id) for r in registrations.live() if r.scope in scopes
-        }
-        self._moving = {
-            registration
-            for registration, addresses in self._pools.items()
-            if any(then.kind(address) is Kind.PAUSABLE for address in addresses)
-        }
-        hazards = [each.why_unsafe_to_pause() for each in self._graphs]
-        hazards += (
+        before = self._before = PageMap()
+        self._graphs = [PausableMemory.of(s, r, before) for s in scopes for r in s.live_graphs()]
+        ours = (r for r in registrations.live() if r.scope in scopes)
+        pools = self._pools = {r: before.movable_in(r.pool.id) for r in ours}
+        self._moving = {r for r in pools if Kind.PAUSABLE in map(before.kind, pools[r])}
+        reasons = [each.why_unsafe_to_pause() for each in self._graphs]
+        reasons += (
             f"{user} has captured {registration}, whose pool is pausable. Close that graph's "
             "session first, or allocate the pool outside the memory saver."
             for registration in self._moving
             for user in registration.users
         )
-        if hazard := next(filter(None, hazards), None):
-            raise UsageError(f"cannot suspend {self._name!r}: {hazard}")
-        self._backup = PoolBackup(self._graphs, then)
+        if reason := next(filter(None, reasons), None):
+            raise UsageError(f"cannot suspend {self._name!r}: {reason}")
+        self._backup = PoolBackup(self._graphs, before)
 
     def begin(self) -> None:
-        """Let go of what a pause would spoil, once the ranks have agreed to suspend."""
+        """Pause the audit and deregister pausable pools, once the ranks have agreed to suspend."""
         for audited in references.of(each.record for each in self._graphs):
             audited.pauses.add(self)
-        for registration in self._to_redo():
-            registration.drop()
+        for registration in self._to_reregister():
+            registration.deregister()
 
     def restore(self) -> list[Item]:
-        """Put contents back, or raise. Returns the collective calls that `register` will make."""
-        now, lead = PageMap(), f"cannot resume {self._name!r}"
+        """Restore contents, or raise. Return the collective calls that `register` will make."""
+        now, prefix = PageMap(), f"cannot resume {self._name!r}"
         live = [each for each in self._graphs if each.record.is_live]
-        absences = [each.still_paused(now) for each in live]
+        paused = [each.still_paused(now) for each in live]
         for registration, addresses in self._pools.items():
-            held = [a for a in addresses if registration.entry.is_live and now.blocks.at(a)]
-            if not all(map(now.allocation, held)):
-                absences.append(f"the memory of {registration} is paused")
-            elif any(self._then.has_moved(address, now) for address in held):
+            blocks = [a for a in addresses if registration.entry.is_live and now.blocks.at(a)]
+            if not all(map(now.allocation, blocks)):
+                paused.append(f"the memory of {registration} is paused")
+            elif any(self._before.has_moved(address, now) for address in blocks):
                 self._moving.add(registration)
-        if absence := next(filter(None, absences), None):
-            raise UsageError(f"{lead}: {absence}. Resume every tag of the memory saver first.")
-        if staleness := next(filter(None, (each.stale_registration(now) for each in live)), None):
-            raise StaleGraph(f"{lead}: {staleness}")
+        if reason := next(filter(None, paused), None):
+            raise UsageError(f"{prefix}: {reason}. Resume every tag of the memory saver first.")
+        if reason := next(filter(None, (each.stale_registration(now) for each in live)), None):
+            raise StaleGraph(f"{prefix}: {reason}")
         self._backup.restore(now)
-        symmetric = (registration for registration in self._to_redo() if registration.is_symmetric)
+        symmetric = (r for r in self._to_reregister() if r.is_symmetric)
         return [Item(f"a symmetric registration in {r.scope.name!r}", r.ranks) for r in symmetric]
 
     def register(self) -> None:
-        """Take again what `begin` let go of. It may be collective."""
-        for registration in self._to_redo():
-            registration.drop()  # if its pages moved against our expectation
-            registration.redo()
+        """Register the pausable pools again. That is collective for a symmetric one."""
+        for registration in self._to_reregister():
+            registration.deregister()  # `begin` did not, if the pool seemed not to be pausable
+            registration.reregister()
 
     def end(self) -> None:
-        traced = references.of(each.record for each in self._graphs)
-        for each in traced:
+        """Report losses and audit the graphs again, once the ranks have agreed to resume."""
+        audited = references.of(each.record for each in self._graphs)
+        for each in audited:
             each.pauses.discard(self)
         self._backup.report()
-        references.examine(traced)
+        references.examine(audited)
 
-    def _to_redo(self) -> list[registrations.Registration]:
-        """In the order in which they were made, which is the same on every rank."""
+    def _to_reregister(self) -> list[registrations.Registration]:
+        """Return the registrations whose pools move, oldest first, as on every other rank."""
         return [r for r in self._pools if r in self._moving and r.entry.is_live]

@@ -1,4 +1,4 @@
-"""How a committed owner goes to sleep and wakes: on all ranks, or on none."""
+"""Suspends and resumes committed sessions by a vote: on all ranks, or on none."""
 
 import contextlib
 import functools
@@ -19,16 +19,16 @@ if TYPE_CHECKING:
     from graphlife.sleep.state import SleepState
 
 
-class _Change(NamedTuple):
+class _Vote(NamedTuple):
     verb: str
     purpose: str
-    otherwise: str
-    starts_call: bool = True
+    if_refused: str
+    is_first: bool = True  # of the votes in its call
 
 
-_SUSPEND = _Change("suspend", "the suspension", "is not suspended")
-_RESUME = _Change("resume", "the resumption", "stays suspended")
-_REGISTER = _RESUME._replace(purpose="the end of the resumption", starts_call=False)
+_SUSPEND = _Vote("suspend", "the suspension", "is not suspended")
+_RESUME = _Vote("resume", "the resumption", "stays suspended")
+_REGISTER = _RESUME._replace(purpose="the end of the resumption", is_first=False)
 
 
 @attrs.frozen
@@ -37,31 +37,31 @@ class Suspension:
 
     Attributes:
         memory: One state for all GPUs, or none, since the CPU's memory cannot be paused.
-        barred: Closing it lets the graphs replay again.
+        refusals: Closing it lets the graphs replay again.
     """
 
     scopes: list[Scope]
     memory: list["SleepState"]
-    barred: contextlib.ExitStack
+    refusals: contextlib.ExitStack
 
 
 def suspend(*scopes: Scope) -> None:
-    """All or none of them, by one vote. They must have the same ranks."""
+    """Suspend all of ``scopes`` or none, by one vote. They must have the same ranks."""
     for scope in scopes:
         _require_committed(scope, _SUSPEND)
     with contextlib.ExitStack() as undo:
-        with _deciding(scopes, _SUSPEND):
+        with _voting(scopes, _SUSPEND):
             prepared = [_prepare(scope, undo) for scope in scopes]
         undo.pop_all()
     for new in filter(None, prepared):
         new.scopes[0].attached[Suspension] = new
-        _move(new.scopes, State.COMMITTED, State.SUSPENDED, "session.suspended")
+        _set_state(new.scopes, State.COMMITTED, State.SUSPENDED, "session.suspended")
     for memory in _memory_of(_suspensions(scopes)):
         memory.begin()
 
 
 def resume(*scopes: Scope) -> None:
-    """All or none of them, as for `suspend`."""
+    """Resume all of ``scopes`` or none. They must have the same ranks."""
     for scope in scopes:
         _require_committed(scope, _RESUME)
         if scope.parent is not None and scope.parent.state is State.SUSPENDED:
@@ -70,61 +70,62 @@ def resume(*scopes: Scope) -> None:
                 "suspended. Resume that."
             )
     suspensions = _suspensions(scopes)  # with none, this rank still votes: a subgroup may have some
-    with _deciding(scopes, _RESUME) as manifest:
+    with _voting(scopes, _RESUME) as manifest:
         for scope in scopes:
             faults.reach("resume")
             _wait_for_devices(scope)
         for memory in _memory_of(suspensions):
             manifest += memory.restore()
     with contextlib.ExitStack() as undo:
-        # Registering can be collective, so no rank starts before all are awake, and after a
-        # failure all start from nothing.
-        with _deciding(scopes, _REGISTER):
+        # Registering can be collective, so it waits for the vote above. If it fails on any rank,
+        # all deregister, so that a retry makes the same calls on each.
+        with _voting(scopes, _REGISTER):
             faults.reach("resume.register")
             for memory in _memory_of(suspensions):
                 undo.callback(memory.begin)
                 memory.register()
         undo.pop_all()
     for suspension in suspensions:
-        suspension.barred.close()
+        suspension.refusals.close()
         suspension.scopes[0].attached.pop(Suspension, None)
-        _move(suspension.scopes, State.SUSPENDED, State.COMMITTED, "session.resumed")
+        _set_state(suspension.scopes, State.SUSPENDED, State.COMMITTED, "session.resumed")
     with contextlib.ExitStack() as ends:  # each runs, even if another raises
         for memory in reversed(_memory_of(suspensions)):
             ends.callback(memory.end)
 
 
 def _prepare(scope: Scope, undo: contextlib.ExitStack) -> Suspension | None:
+    """Refuse replays and back up memory. Return None if all in ``scope`` is suspended already."""
     faults.reach("suspend")
     awake = [inner for inner in scope.tree() if inner.state is State.COMMITTED]
-    barred = undo.enter_context(contextlib.ExitStack())
+    refusals = undo.enter_context(contextlib.ExitStack())
     for inner in awake:
         for record in inner.live_graphs():
             refuse = functools.partial(_refuse_replay, str(record), scope.name)
             record.checks.add(refuse, first=True)
-            barred.callback(record.checks.remove, refuse)
+            refusals.callback(record.checks.remove, refuse)
     _wait_for_devices(scope)
     if not (on_gpus := [inner for inner in awake if inner.is_cuda]):
-        return Suspension(awake, [], barred) if awake else None
+        return Suspension(awake, [], refusals) if awake else None
     from graphlife.sleep.state import SleepState  # the CPU needs none of NVIDIA's packages
 
-    return Suspension(awake, [SleepState(on_gpus)], barred)
+    return Suspension(awake, [SleepState(on_gpus)], refusals)
 
 
-def _require_committed(scope: Scope, change: _Change) -> None:
-    action = f"cannot {change.verb} {scope.name!r}"
+def _require_committed(scope: Scope, vote: _Vote) -> None:
+    action = f"cannot {vote.verb} {scope.name!r}"
     if scope.root.state is State.OPEN:
         raise UsageError(f"{action} while {scope.root.name!r} is open. Leave its with block first.")
     if scope.state not in (State.COMMITTED, State.SUSPENDED):
         raise UsageError(f"{action}: it is {scope.state}. Use a committed CaptureSession.")
-    scope.require_no_capture(f"{change.verb}()")
+    scope.require_no_capture(f"{vote.verb}()")
 
 
 @contextlib.contextmanager
-def _deciding(scopes: Sequence[Scope], change: _Change) -> Iterator[list[Item]]:
-    """Vote on whether the block went well. Unlike a commit's, a failure here ends nothing."""
+def _voting(scopes: Sequence[Scope], vote: _Vote) -> Iterator[list[Item]]:
+    """Run the block, then vote on whether it succeeded. A failed vote rolls back no session."""
     scope = scopes[0]
-    lead = f"{scope.name!r} {change.otherwise}"
+    prefix = f"{scope.name!r} {vote.if_refused}"
     manifest = [Item(f"CaptureSession {each.name!r}", scope.ranks) for each in scopes]
     try:
         try:
@@ -132,26 +133,26 @@ def _deciding(scopes: Sequence[Scope], change: _Change) -> Iterator[list[Item]]:
             if (interrupt := interrupts.take()) is not None:
                 raise interrupt
         except BaseException as error:
-            fields = {"session": scope.name, "purpose": change.purpose, "error": summarize(error)}
-            events.error("sleep.failed", f"{lead}: {summarize(error)}", **fields)
-            _refuse(scope, change, error)
+            fields = {"session": scope.name, "purpose": vote.purpose, "error": summarize(error)}
+            events.error("sleep.failed", f"{prefix}: {summarize(error)}", **fields)
+            _vote_no(scope, vote, error)
             raise
-        if (abort := _assent(scope, change, manifest)) is not None:
-            raise CaptureAborted(f"{lead}: {abort.reason}", abort.rank)
+        if (abort := _vote_yes(scope, vote, manifest)) is not None:
+            raise CaptureAborted(f"{prefix}: {abort.reason}", abort.rank)
     finally:
         wait_for_readers(scope, Deadline(peer_timeout(scope)))
 
 
-def _assent(scope: Scope, change: _Change, manifest: list[Item]) -> Abort | None:
-    """A round that was given up without this rank may be that of a call it never made.
+def _vote_yes(scope: Scope, vote: _Vote, manifest: list[Item]) -> Abort | None:
+    """Vote yes, and return the abort if there is one. Skip votes that timed out without this rank.
 
-    To answer with it would leave this rank one call behind its peers for good, so it goes on to the
-    next. If nobody comes there, it cannot tell whether they have died or it was late.
+    Such a vote may belong to a call that this rank never made, and would leave it one call behind
+    for good. If nobody comes to the next vote, the peers may be dead, or this rank was just late.
     """
     rank, deadline, has_missed = scope.store_group.rank, Deadline(scope.timeout), False
-    vote = (scope.path, change.purpose, None, manifest, deadline)
-    while isinstance(outcome := scope.sequence.agree(*vote), Abort):
-        can_wait = change.starts_call and deadline.remaining and interrupts.held_since() is None
+    arguments = (scope.path, vote.purpose, None, manifest, deadline)
+    while isinstance(outcome := scope.sequence.agree(*arguments), Abort):
+        can_wait = vote.is_first and deadline.remaining and interrupts.held_since() is None
         if rank in outcome.absent and can_wait:
             has_missed = True
         elif has_missed and outcome.absent:
@@ -162,17 +163,21 @@ def _assent(scope: Scope, change: _Change, manifest: list[Item]) -> Abort | None
     return None
 
 
-def _refuse(scope: Scope, change: _Change, error: BaseException) -> None:
-    """It too passes over such rounds, but leaves no veto behind for a call that is yet to come."""
+def _vote_no(scope: Scope, vote: _Vote, error: BaseException) -> None:
+    """Post this rank's failure, skipping votes that timed out without this rank.
+
+    It posts to the next vote only once a peer is there, or the abort would fail a later call.
+    """
     sequence, rank = scope.sequence, scope.store_group.rank
-    refusal = Abort(scope.path, rank, f"rank {rank} failed with {summarize(error)}")
+    abort = Abort(scope.path, rank, f"rank {rank} failed with {summarize(error)}")
     deadline = Deadline(scope.timeout if isinstance(error, Exception) else GRACE)
-    while rank in (late := sequence.post_abort(refusal).absent) and change.starts_call:
+    while rank in (late := sequence.post_abort(abort).absent) and vote.is_first:
         if not sequence.await_any({*sequence.ranks} - {*late}, deadline):
             return
 
 
 def _wait_for_devices(scope: Scope) -> None:
+    """Wait once for each device, through the outermost scope that uses it."""
     for outermost in {inner.device: inner for inner in reversed(list(scope.tree()))}.values():
         outermost.wait_for_device()
 
@@ -186,7 +191,7 @@ def _memory_of(suspensions: list[Suspension]) -> list["SleepState"]:
     return [memory for suspension in suspensions for memory in suspension.memory]
 
 
-def _move(scopes: list[Scope], old: State, new: State, event: str) -> None:
+def _set_state(scopes: list[Scope], old: State, new: State, event: str) -> None:
     for scope in scopes:
         if scope.state is old:  # a nested one may have been closed meanwhile
             scope.state = new
