@@ -24,6 +24,7 @@ from graphlife.core.patches import Method, Patches
 from graphlife.core.scope import Scope, current_scope
 from graphlife.devices.cuda import allocator, graph_hooks, repair
 from graphlife.devices.cuda.graph import CudaGraph, OwnTorchGraph
+from graphlife.devices.cuda.nodes import GraphNodes
 from graphlife.devices.cuda.streams import current_stream
 
 _Graph = torch.cuda.CUDAGraph
@@ -69,6 +70,7 @@ class _ExternalCudaGraph(CudaGraph):
 
     def reset(self) -> None:
         self._detach()
+        self.nodes = GraphNodes()  # its scope keeps the record of a dropped graph
         if (graph := self._graph()) is not None:
             graph.reset()
 

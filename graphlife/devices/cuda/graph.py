@@ -128,6 +128,7 @@ class OwnCudaGraph(CudaGraph):
 
     def reset(self) -> None:
         self._graph.reset()
+        self.nodes = GraphNodes()
         self._forget()
 
     def _forget(self) -> None:
