@@ -1,4 +1,7 @@
-"""``CaptureSession``: the public face of an owner."""
+"""``CaptureSession``, the public face of a `Scope`, and the list of hooks that it hands the core.
+
+Read ``core/capture.py`` next for a capture, and ``core/transaction.py`` for commit and rollback.
+"""
 
 import atexit
 import os
@@ -6,7 +9,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from types import MappingProxyType, TracebackType
+from types import MappingProxyType
 from typing import Self, TypeVar
 
 import torch.distributed as dist
@@ -94,21 +97,21 @@ class CaptureSession:
 
     @property
     def state(self) -> State:
-        """``closed`` before the ``with`` block, when it also holds nothing and takes nothing."""
+        """Its state. Before the ``with`` block it is ``closed``, and owns and accepts nothing."""
         return self._entered.state if self._entered else State.CLOSED
 
     @property
     def graphs(self) -> Mapping[str, Graph]:
         """Its own live graphs by label.
 
-        Those of other code are ``foreign/<position>``, unless an engine's adapter names them.
+        Graphs that other code captured are ``foreign/<position>``, unless an adapter names them.
         """
         records = self._entered.live_graphs() if self._entered else ()
         return MappingProxyType({record.label: record.graph for record in records})
 
     @property
     def resources(self) -> list[ResourceInfo]:
-        """What it has not yet released, nested sessions included, oldest first."""
+        """The resources that it has not yet released, nested sessions included, oldest first."""
         return [entry.info for entry in self._entered.live_entries()] if self._entered else []
 
     @shielded_enter
@@ -130,15 +133,10 @@ class CaptureSession:
         return self
 
     @shielded
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         scope = self._scope
         try:
-            if scope.state is State.OPEN:  # else an outer session ended first, and took it along
+            if scope.state is State.OPEN:  # else an outer session ended first, and rolled it back
                 transaction.finish(scope, error)
         finally:
             innermost.set(current_scope())
@@ -184,7 +182,7 @@ class CaptureSession:
 
     @shielded
     def checkpoint(self) -> Checkpoint:
-        """A savepoint for `rollback`."""
+        """Return a savepoint for `rollback`."""
         scope = self._scope
         scope.require_idle("make a checkpoint")
         serial = ledger.next_serial()
@@ -197,7 +195,7 @@ class CaptureSession:
     def rollback(self, checkpoint: Checkpoint) -> None:
         """Release all that was taken since ``checkpoint``, and stay open.
 
-        It is collective if a channel was opened since. ``checkpoint`` stays good; later ones end.
+        It is collective if a channel was opened since. ``checkpoint`` stays valid; later ones end.
         """
         scope = self._scope
         scope.require_idle("roll back to a checkpoint")
@@ -210,33 +208,33 @@ class CaptureSession:
         transaction.roll_back_to(scope, checkpoint)
 
     def verify(self) -> list[Finding]:
-        """What is wrong with the memory of its graphs, nested sessions included. It is local.
+        """Return what is wrong with the memory of its graphs, nested sessions included. Local.
 
-        After a rollback, that is the tensors which have outlived their graphs. After `resume`, it
-        includes the buffers that lost their contents and have not been written since.
+        After a rollback, it reports the tensors that have outlived their graphs. After `resume`, it
+        also reports the buffers that lost their contents and have not been written since.
         """
         scope = self._entered
         return [finding for hook in scope.hooks for finding in hook.verify(scope)] if scope else []
 
     @shielded
     def suspend(self) -> None:
-        """Call it before the graphs' memory is paused. Until `resume`, they refuse to replay.
+        """Make the graphs refuse to replay until `resume`. Call it before their memory is paused.
 
         Collective and repeatable. It covers nested sessions, and all ranks suspend or none does.
 
         Raises:
             UsageError: It is not committed, or a pause would leave NCCL a stale registration.
-            CaptureAborted: Another rank refused, or did not come.
+            CaptureAborted: Another rank refused, or timed out.
         """
         suspension.suspend(self._scope)
 
     @shielded
     def resume(self) -> None:
-        """Call it once all of the graphs' memory is back. Collective and repeatable.
+        """Let the graphs replay again, once all their memory is back. Collective and repeatable.
 
         Raises:
             UsageError: Some memory is still paused. All ranks stay suspended.
-            CaptureAborted: Another rank refused, or did not come.
+            CaptureAborted: Another rank refused, or timed out.
         """
         suspension.resume(self._scope)
 
@@ -256,8 +254,8 @@ class CaptureSession:
                 f"cannot close {scope.name!r} while it is open. Leave its with block first; "
                 "to keep nothing, raise there or pass disposable=True."
             )
-        if problems := transaction.close(scope):
-            raise as_error(scope.name, problems)
+        if failures := transaction.close(scope):
+            raise as_error(scope.name, failures)
 
     def __repr__(self) -> str:
         return f"<CaptureSession {self._name!r} {self.state}, {len(self.resources)} resources>"
@@ -278,9 +276,8 @@ class CaptureSession:
                     "Open it around that capture."
                 )
             timeout = self._timeout or DEFAULT_TIMEOUT
-            scope = Scope.outermost(
-                name, self._store_group or single_rank(), device, timeout, HOOKS
-            )
+            store_group = self._store_group or single_rank()
+            scope = Scope.outermost(name, store_group, device, timeout, HOOKS)
             weakref.finalize(self, _warn_if_unclosed, scope)
             return scope
 
@@ -308,8 +305,8 @@ class CaptureSession:
             timeout=scope.timeout,
         )
         faults.reach("open")
-        scope.restore = [scope.device.save_stream(), scope.device.save_random_state()]
-        scope.while_open.enter_context(interrupts.relaying())
+        scope.on_rollback = [scope.device.save_stream(), scope.device.save_random_state()]
+        scope.while_open.enter_context(interrupts.wrapping_handlers())
         for hook in scope.hooks:
             scope.while_open.enter_context(hook.while_open(scope))
         _open_sessions[scope] = self
@@ -322,12 +319,12 @@ class CaptureSession:
         scope = self._scope
         scope.require_open(f"record {kind} {name!r}")
         info = ResourceInfo(str(kind), str(name), nbytes, scope.name)
-        step = Step(Phase.LOCAL, lambda deadline: interrupts.run_users(undo))
+        step = Step(Phase.LOCAL, lambda deadline: interrupts.run_user_code(undo))
         scope.add(Entry(info, [step], subject=subject))
 
 
 def current_session() -> CaptureSession | None:
-    """The innermost open ``CaptureSession`` of this thread or task."""
+    """Return the innermost open ``CaptureSession`` of this thread or task."""
     scope = current_scope()
     return _open_sessions.get(scope) if scope else None
 

@@ -1,4 +1,4 @@
-"""The end of everything in the process: by `shutdown`, or as the interpreter exits."""
+"""Releases everything in the process: in `shutdown`, or as the interpreter exits."""
 
 import os
 
@@ -10,17 +10,17 @@ from graphlife.core.deadline import DEFAULT_TIMEOUT, GRACE, Deadline, checked_ti
 from graphlife.core.errors import GraphlifeError, UsageError, summarize
 from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import Phase
-from graphlife.core.release import Problem, as_error
+from graphlife.core.release import ReleaseFailure, as_error
 from graphlife.core.scope import ENDED, Scope, State, roots, scopes_of
 from graphlife.nccl import groups, hangs, teardown
 
-_AT_EXIT = 5.0
+_EXIT_TIMEOUT = 5.0
 """Seconds that running work gets, once the interpreter exits or the groups are aborted."""
 
 
 @shielded
 def shutdown(*, destroy_groups: bool = True, timeout: float = DEFAULT_TIMEOUT) -> None:
-    """Release all graphs, then registrations, channels and the rest; then end the process groups.
+    """Release all graphs, then registrations, channels and the rest; then destroy the groups.
 
     Collective and repeatable. Communicators and workspaces are closed too.
 
@@ -30,48 +30,46 @@ def shutdown(*, destroy_groups: bool = True, timeout: float = DEFAULT_TIMEOUT) -
 
     Raises:
         GraphlifeError: Something is kept, as it must be if a peer has died; all else is released.
-            Or the groups did not end, and the process must be restarted.
+            Or the groups could not be destroyed, and the process must be restarted.
     """
     timeout = checked_timeout(timeout, "shutdown()")
     if not isinstance(destroy_groups, bool):
         raise UsageError(f"destroy_groups of shutdown() is {destroy_groups!r}. Pass True or False.")
     if destroy_groups and teardown.failure is not None:
         raise GraphlifeError(teardown.failure)
-    scopes = _closable()
+    scopes = _unreleased_roots()
     devices = {inner.device for root in scopes for inner in root.tree()}
     if destroy_groups and groups.nccl_backends():  # an eager collective may hang too
         devices |= hangs.gpus_in_use()
-    if (is_stuck := hangs.device_is_hung(devices, timeout)) and destroy_groups:
+    if (is_hung := hangs.device_is_hung(devices, timeout)) and destroy_groups:
         teardown.abort_all(f"the device is still busy after {timeout:g} s")
-    problems = _release(scopes, min(timeout, _AT_EXIT) if is_stuck else timeout)
+    failures = _release(scopes, min(timeout, _EXIT_TIMEOUT) if is_hung else timeout)
 
     try:
         if dist.is_initialized() and dist.group.WORLD is not None:
             store_group = store_group_of(dist.group.WORLD, "shutdown()")
-            if not store_group.exit_barrier(
-                Deadline(GRACE if problems or is_stuck or store_group.timed_out_ranks else timeout)
-            ):
+            has_failed = failures or is_hung or store_group.timed_out_ranks
+            if not store_group.exit_barrier(Deadline(GRACE if has_failed else timeout)):
                 events.info("store.unread")
             if destroy_groups:
-                _destroy_groups(problems, timeout)
+                _destroy_groups(failures, timeout)
     finally:
         events.info("shutdown.finished", kept=len(ledger.live_entries()))
-    if problems:
-        raise as_error("the process", problems)
+    if failures:
+        raise as_error("the process", failures)
 
 
 def at_exit(pid: int) -> None:
-    """Reset the graphs that hold NCCL, whose destructor would wait for them. No peer is asked."""
-    if os.getpid() != pid:
+    """Reset the graphs that use NCCL, whose destructor would wait for them. It needs no peer."""
+    if os.getpid() != pid:  # a forked child inherits the handler
         return
     held = [entry for entry in ledger.live_entries() if entry.ranks] + teardown.holders()
     on_gpus = [entry for entry in held if any(s.is_cuda for s in scopes_of([entry]))]
     devices, aborts = teardown.devices_of(on_gpus), {}
-    if hangs.device_is_hung(
-        devices, _AT_EXIT
-    ):  # from 2.14, torch waits for the device as it unloads
-        aborts = teardown.abort_all(f"the device is still busy {_AT_EXIT:g} s into the exit")
-        hangs.device_is_busy(devices, _AT_EXIT)
+    # From 2.14, torch waits for the device as it unloads, so a hung device would block the exit.
+    if hangs.device_is_hung(devices, _EXIT_TIMEOUT):
+        aborts = teardown.abort_all(f"the device is still busy {_EXIT_TIMEOUT:g} s into the exit")
+        hangs.device_is_busy(devices, _EXIT_TIMEOUT)
     for entry in on_gpus:
         if entry.steps and entry.steps[0].phase is Phase.GRAPHS:
             entry.retire()
@@ -82,13 +80,13 @@ def at_exit(pid: int) -> None:
                 events.warning("resource.kept", message, **entry.fields())
             else:
                 entry.close()
-    deadline = Deadline(_AT_EXIT)
+    deadline = Deadline(_EXIT_TIMEOUT)
     for abort in aborts.values():  # its thread must be out of torch before Python ends
         deadline.wait(abort)
 
 
-def _closable() -> list[Scope]:
-    scopes = sorted((o for o in list(roots) if o.state not in ENDED), key=lambda o: o.serial)
+def _unreleased_roots() -> list[Scope]:
+    scopes = sorted((s for s in list(roots) if s.state not in ENDED), key=lambda s: s.serial)
     for scope in scopes:
         if scope.state is State.OPEN and not scope.is_watch:
             raise UsageError(f"cannot shut down while {scope.name!r} is open. Leave it first.")
@@ -96,29 +94,29 @@ def _closable() -> list[Scope]:
     return scopes
 
 
-def _release(scopes: list[Scope], timeout: float) -> list[Problem]:
-    problems = []
+def _release(scopes: list[Scope], timeout: float) -> list[ReleaseFailure]:
+    failures = []
     if watched := [entry for scope in scopes if scope.is_watch for entry in scope.live_entries()]:
-        problems += transaction.release_early(watched, timeout)
+        failures += transaction.release_early(watched, timeout)
     if sessions := [scope for scope in scopes if not scope.is_watch]:
-        problems += transaction.close(*sessions, timeout=timeout)
+        failures += transaction.close(*sessions, timeout=timeout)
     for closable, close in list(ledger.closers.items()):
         close(closable)
     if not any(entry.info.kind == "graph" for entry in ledger.live_entries()):
         dropped = [entry for entry in ledger.live_entries() if entry.scope is None]
-        problems += transaction.release_early(dropped, timeout)
-    return problems
+        failures += transaction.release_early(dropped, timeout)
+    return failures
 
 
-def _destroy_groups(problems: list[Problem], timeout: float) -> None:
-    """A graph that survives keeps the groups for the next call, unless they have been aborted."""
+def _destroy_groups(failures: list[ReleaseFailure], timeout: float) -> None:
+    """Destroy the groups. If a graph still uses one, keep them, or raise if they were aborted."""
     if not (survivors := groups.graphs_with_collectives()):
         for entry in teardown.holders():  # a registration ends with its communicator
             entry.close()
         teardown.destroy_all(timeout)
     elif any(map(teardown.is_ending, groups.nccl_backends())):
         why = f"{survivors[0]} could not be released, although the NCCL groups were aborted"
-        raise teardown.give_up(why) from as_error("the process", problems) if problems else None
+        raise teardown.give_up(why) from as_error("the process", failures) if failures else None
     else:
         still_held = GraphlifeError(f"{survivors[0]} still holds one")
-        problems.append(Problem("the process groups", still_held))
+        failures.append(ReleaseFailure("the process groups", still_held))

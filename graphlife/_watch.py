@@ -26,11 +26,11 @@ from graphlife.devices.selection import resolve
 FAULT_STATUS = 3
 
 
-class _Tally:
-    """Tells a fault from a graph that went stale and was duly replaced.
+class _Summary:
+    """Collects the findings, and tells a fault from a stale graph that was then captured again.
 
     Replays are not checked, except each graph's first after any capture. So a graph that ends
-    with a dangling pointer counts as a fault if it has been in use since the latest capture,
+    with a dangling pointer counts as a fault if it has replayed since the latest capture,
     unless another capture follows.
     """
 
@@ -38,7 +38,7 @@ class _Tally:
         self.graphs = 0
         self.nodes = 0
         self.unattributed: set[str] = set()
-        self.findings: dict[Finding, bool] = {}
+        self.findings: dict[Finding, bool] = {}  # whether each is a fault
         self.unreplaced: set[Finding] = set()
 
     def captured(self, new: GraphReferences) -> None:
@@ -61,7 +61,7 @@ class _Tally:
                 if is_fatal(finding) and not old.is_armed:
                     self.unreplaced.add(finding)
 
-    def conclude(self) -> int:
+    def print_report(self) -> int:
         """Print the summary, and return the number of faults."""
         for finding in [*self.unreplaced, *filter(is_fatal, examine(references.live()))]:
             self.found(finding, is_fault=True)
@@ -90,10 +90,10 @@ class Watch:
     def __init__(self, mode: Mode, *, reports: bool = True) -> None:
         self._mode = mode
         self._scopes: dict[Device, Scope] = {}
-        self._tally = _Tally()
+        self._summary = _Summary()
         self._open = contextlib.ExitStack()
-        references.observers.append(self._tally)
-        self._open.callback(references.observers.remove, self._tally)
+        references.observers.append(self._summary)
+        self._open.callback(references.observers.remove, self._summary)
         if torch.backends.cuda.is_built():
             from graphlife.devices.cuda import external
 
@@ -103,11 +103,11 @@ class Watch:
             self._open.callback(atexit.unregister, self._at_exit)
 
     def verify(self) -> list[Finding]:
-        """The findings on every live, audited graph in the process."""
+        """Return the findings on every live, audited graph in the process."""
         return examine(references.live())
 
     def close(self) -> None:
-        """Take in no more graphs, and leave the exit alone. Those taken in keep their pins."""
+        """Stop watching, and skip the summary at exit. Watched graphs still retain their memory."""
         self._open.close()
 
     def __enter__(self) -> Self:
@@ -122,19 +122,18 @@ class Watch:
     def _scope(self) -> Scope:
         device = resolve("cuda", "watch()")
         if device not in self._scopes:
-            scope = self._scopes[device] = Scope.outermost(
-                "watch", single_rank(), device, DEFAULT_TIMEOUT, HOOKS
-            )
+            scope = Scope.outermost("watch", single_rank(), device, DEFAULT_TIMEOUT, HOOKS)
             scope.audit, scope.is_watch = self._mode, True
+            self._scopes[device] = scope
         scope = self._scopes[device]
-        if len(scope.graphs) % 64 == 0:  # it never ends, which is when other owners do this
+        if len(scope.graphs) % 64 == 0:  # other scopes do this as they end, but this one never does
             scope.forget_released()
         return scope
 
     def _at_exit(self) -> None:
-        if self._tally.conclude():
-            # Python has no way to change the status from here but to skip the rest of its
-            # shutdown. C's exit handlers run after that is complete.
+        if self._summary.print_report():
+            # Set the status from a C exit handler, which runs after Python's shutdown.
+            # Python itself could only set it here by skipping the rest of that shutdown.
             libc = ctypes.CDLL(None)
             libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(FAULT_STATUS), None)
 

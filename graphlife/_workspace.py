@@ -1,4 +1,4 @@
-"""``Workspace``: scratch memory that can grow without pulling the floor from under a graph."""
+"""``Workspace``: scratch memory that can grow while graphs still point at its old buffers."""
 
 import functools
 import math
@@ -21,16 +21,16 @@ from graphlife.devices.selection import DeviceLike, resolve
 
 
 class _Lane:
-    """The generations of one owner or stream. The newest serves calls; graphs keep older ones."""
+    """The buffers of one session or stream. Calls get the newest; graphs retain older ones."""
 
     def __init__(self, path: str) -> None:
         self.path = path
         self.generations: list[RetainedStorage] = []
-        self.grown = 0
+        self.growths = 0
 
 
 class Workspace:
-    """Scratch memory with a lane for each ``CaptureSession``, and for each stream outside one.
+    """Scratch memory with a separate buffer (lane) for each session, and each stream outside one.
 
     Args:
         name: What the ledger and errors call it.
@@ -46,11 +46,11 @@ class Workspace:
         weakref.finalize(self, _warn_if_unclosed, name, self._lanes)
 
     def get(self, shape: int | Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        """A contiguous tensor at the start of the current lane, with whatever the lane held.
+        """Return an uninitialised, contiguous tensor at the start of the current lane.
 
         Every call in a lane returns the same memory, until one asks for more than it has.
         """
-        sizes, nbytes = self._checked(shape, dtype)
+        sizes, nbytes = self._validate(shape, dtype)
         scope, capture = locate(self._device, f"workspace {self._name!r}", "its memory")
         tensor = torch.empty(0, dtype=dtype, device=self._device.name)
         if not nbytes:
@@ -69,7 +69,7 @@ class Workspace:
 
     @shielded
     def close(self) -> None:
-        """Free every lane. What a graph points at goes when that graph does. Repeatable."""
+        """Free every lane. Memory that a graph points at is freed with that graph. Repeatable."""
         with keepalive.lock:
             self._is_closed = True
             for lane in list(self._lanes.values()):
@@ -79,19 +79,19 @@ class Workspace:
     def __repr__(self) -> str:
         return f"<Workspace {self._name!r} on {self._device.name}, {len(self._lanes)} lanes>"
 
-    def _checked(self, shape: int | Sequence[int], dtype: torch.dtype) -> tuple[list[int], int]:
+    def _validate(self, shape: int | Sequence[int], dtype: torch.dtype) -> tuple[list[int], int]:
         what = f"workspace {self._name!r}"
         if self._is_closed:
             raise UsageError(f"{what} is closed. Make a new Workspace.")
         if not isinstance(dtype, torch.dtype):
             raise UsageError(f"the dtype asked of {what} is {dtype!r}. Pass a torch.dtype.")
-        problem = f"the shape asked of {what} is {shape!r}. Pass ints that are 0 or more."
+        bad_shape = f"the shape asked of {what} is {shape!r}. Pass ints that are 0 or more."
         try:
             sizes = [*map(operator.index, shape if isinstance(shape, Sequence) else [shape])]
         except TypeError:
-            raise UsageError(problem) from None
+            raise UsageError(bad_shape) from None
         if any(size < 0 for size in sizes):
-            raise UsageError(problem)
+            raise UsageError(bad_shape)
         nbytes = math.prod(sizes) * dtype.itemsize
         if max([nbytes, *sizes]) > self._device.capacity:
             raise UsageError(
@@ -114,12 +114,12 @@ class Workspace:
         outgrown = self._current(key)
         path = f"{self._name}/eager" if scope is None else scope.name
         lane = self._lanes.setdefault(key, _Lane(path))
-        info = ResourceInfo(keepalive.WORKSPACE, f"{self._name}#{lane.grown}", nbytes, lane.path)
+        info = ResourceInfo(keepalive.WORKSPACE, f"{self._name}#{lane.growths}", nbytes, lane.path)
         generation = RetainedStorage(StorageRef.of(storage), info, scope)
         generation.entry.on_close.append(functools.partial(_forget, self._lanes, key, generation))
         generation.acquire(lane)
         lane.generations.append(generation)
-        lane.grown += 1
+        lane.growths += 1
         if outgrown is not None:
             outgrown.release(lane)
         return generation

@@ -1,1 +1,1 @@
-"""Transactions, the ledger and agreement between ranks. Private, and free of CUDA."""
+"""The transaction behind ``CaptureSession``: capture, vote, commit and release. No CUDA."""

@@ -1,4 +1,8 @@
-"""One capture from its beginning to its end, whether graphlife or other code drives it."""
+"""One capture: `prepare`, `begin`, the graph's work, and then `finish` or `discard`.
+
+`CaptureBlock` makes these calls for `CaptureSession.capture`. For an external graph, which other
+code captures, the device's patches make them.
+"""
 
 import collections
 import contextlib
@@ -7,7 +11,6 @@ import functools
 import itertools
 import time
 from collections.abc import Iterator
-from types import TracebackType
 from typing import NamedTuple
 
 from graphlife.core import collector, events, faults
@@ -30,15 +33,43 @@ class _Running(NamedTuple):
     channel_bytes: int
 
 
+class CaptureBlock:
+    def __init__(self, scope: Scope, label: str, pool: object) -> None:
+        self._scope = scope
+        self._label = label
+        self._pool = pool
+        self._record: GraphRecord
+
+    @shielded_enter
+    def __enter__(self) -> Graph:
+        scope, label = self._scope, self._label
+        if label in scope.graphs:
+            raise UsageError(f"{scope.name!r} already has a graph {label!r}. Use another label.")
+        backend = scope.device.new_graph(self._pool, scope.serial, scope.timeout)
+        prepare(scope, f"graph {label!r}")
+        scope.wait_for_device()
+        self._record = begin(scope, label, backend)
+        return self._record.graph
+
+    @shielded
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._scope.capture is not self._record:  # its session ended first, and discarded it
+            return
+        if error is None:
+            finish(self._scope, self._record)
+        else:
+            discard(self._scope, self._record, error)
+
+
 def prepare(scope: Scope, what: str) -> None:
-    """Refuse a capture that cannot start, and get the process ready for one that can."""
+    """Raise if a capture cannot start now. Otherwise collect garbage ahead of it."""
     scope.require_idle(f"start {what}")
     scope.raise_if_failed()
-    scope.collect_once()
+    scope.collect_garbage_once()
 
 
 def begin(scope: Scope, label: str, backend: GraphBackend) -> GraphRecord:
-    """Start to capture. If this raises, nothing is left to undo."""
+    """Enter the hooks and start to capture. If this raises, nothing is left to undo."""
     record = GraphRecord(label, scope.name, backend)
     events.info("capture.started", session=scope.name, graph=label)
     start = time.monotonic(), scope.channel_bytes()
@@ -57,7 +88,7 @@ def begin(scope: Scope, label: str, backend: GraphBackend) -> GraphRecord:
 
 
 def finish(scope: Scope, record: GraphRecord) -> Entry:
-    """End the capture, and put the graph in the ledger and the manifest; or discard it."""
+    """End the capture and add the graph to the ledger and the manifest. Discard it on error."""
     backend = record.backend
     try:
         faults.reach("capture.end")
@@ -69,7 +100,7 @@ def finish(scope: Scope, record: GraphRecord) -> Entry:
     with running.hooks:
         for hook in scope.hooks:
             hook.capture_ended(scope, record)
-        # A channel that the capture opened has an entry of its own.
+        # Do not count channels that the capture opened: they have entries of their own.
         opened = scope.channel_bytes() - running.channel_bytes
         driver_nbytes = max(0, backend.driver_nbytes - opened)
         entry = record.entry = Entry(
@@ -114,42 +145,7 @@ def discard(scope: Scope, record: GraphRecord, error: BaseException) -> None:
     run_once(record.on_end)
 
 
-class CaptureBlock:
-    """The context manager behind `CaptureSession.capture`."""
-
-    def __init__(self, scope: Scope, label: str, pool: object) -> None:
-        self._scope = scope
-        self._label = label
-        self._pool = pool
-        self._record: GraphRecord
-
-    @shielded_enter
-    def __enter__(self) -> Graph:
-        scope, label = self._scope, self._label
-        if label in scope.graphs:
-            raise UsageError(f"{scope.name!r} already has a graph {label!r}. Use another label.")
-        backend = scope.device.new_graph(self._pool, scope.serial, scope.timeout)
-        prepare(scope, f"graph {label!r}")
-        scope.wait_for_device()
-        self._record = begin(scope, label, backend)
-        return self._record.graph
-
-    @shielded
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if self._scope.capture is not self._record:  # its session ended first, and discarded it
-            return
-        if error is None:
-            finish(self._scope, self._record)
-        else:
-            discard(self._scope, self._record, error)
-
-
-def locate(device: Device, what: str, needs: str) -> tuple[Scope | None, GraphRecord | None]:
+def locate(device: Device, what: str, resource: str) -> tuple[Scope | None, GraphRecord | None]:
     """Return the scope in which ``what`` is called now, and the graph that captures the call."""
     scope = current_scope()
     if not device.is_capturing():
@@ -157,7 +153,7 @@ def locate(device: Device, what: str, needs: str) -> tuple[Scope | None, GraphRe
     if scope is None or scope.capture is None:
         raise UsageError(
             f"{what} is being captured outside any CaptureSession of this thread, so nothing "
-            f"would keep {needs} alive. Open one around the capture."
+            f"would keep {resource} alive. Open one around the capture."
         )
     return scope, scope.capture
 
@@ -175,7 +171,7 @@ def external_label(scope: Scope) -> str:
 
 @contextlib.contextmanager
 def naming(name: str) -> Iterator[None]:
-    """Label the external graphs that are captured inside ``name``, ``name#2``, and so on."""
+    """Label the external graphs captured in this block ``name``, ``name#2``, and so on."""
     token = _external_name.set(name)
     try:
         yield

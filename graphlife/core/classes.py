@@ -1,4 +1,4 @@
-"""Finding instances by their exact class."""
+"""Lists subclasses, for code that searches the heap for instances by their exact class."""
 
 
 def with_subclasses(*roots: type) -> list[type]:

@@ -17,7 +17,7 @@ def is_enabled() -> bool:
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """The collector is one for all threads, so the last pause to end restores it."""
+    """Disable the collector. All threads share it, so the last pause to end restores it."""
     global _pauses, _was_enabled
     with _lock:
         if not _pauses:

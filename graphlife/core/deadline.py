@@ -1,4 +1,4 @@
-"""Waits that end, also around calls that take no timeout of their own."""
+"""Timeouts, also for calls that take none of their own."""
 
 import concurrent.futures
 import ctypes
@@ -15,10 +15,10 @@ _T = TypeVar("_T")
 
 DEFAULT_TIMEOUT = 120.0
 GRACE = 1.0
-"""Seconds that a wait still gets after Ctrl-C, or for a rank that has already missed a deadline."""
+"""The timeout, in seconds, after Ctrl-C or for a rank that has already timed out once."""
 
 LONGEST_TIMEOUT = 7 * 24 * 3600
-_SLICE = 0.1
+_POLL_INTERVAL = 0.1
 _SHORTEST_SLEEP = 5e-5  # Linux wakes a thread up to this much late
 
 
@@ -32,7 +32,7 @@ def checked_timeout(timeout: float, whose: str) -> float:
 
 
 def in_background(job: Callable[[], _T]) -> Future[_T]:
-    """Run ``job`` on a daemon thread. An executor would join a stuck one at interpreter exit."""
+    """Run ``job`` on a daemon thread. An executor would join a hung one at interpreter exit."""
     future: Future[_T] = Future()
 
     def run() -> None:
@@ -50,7 +50,7 @@ def in_background(job: Callable[[], _T]) -> Future[_T]:
 
 
 def _start_at_exit(run: Callable[[], None]) -> bool:
-    """Python 3.12 starts no thread for an ``atexit`` handler, which is where programs close."""
+    """Start a thread through libc, since Python 3.12 starts none in an ``atexit`` handler."""
     start = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: run())
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(start))  # the thread may outlive every module
     return not ctypes.CDLL(None).pthread_create(ctypes.byref(ctypes.c_ulong()), None, start, None)
@@ -71,18 +71,18 @@ class Deadline:
         return max(0.0, end - time.monotonic())
 
     def poll(self, is_ready: Callable[[], bool]) -> bool:
-        """Whether ``is_ready`` came true in time. It is asked less often as the wait grows."""
+        """Return whether ``is_ready`` came true in time. Polling slows down as the wait grows."""
         began = time.monotonic()
         while not is_ready():
             if not (remaining := self.remaining):
                 return False
             if (pause := (time.monotonic() - began) / 8) > _SHORTEST_SLEEP:
-                time.sleep(min(pause, _SLICE / 4, remaining))
+                time.sleep(min(pause, _POLL_INTERVAL / 4, remaining))
         return True
 
     def wait(self, future: Future[Any], give_up: Callable[[], bool] = lambda: False) -> bool:
-        """Whether ``future`` finished in time. ``give_up`` is asked ten times a second."""
-        while not concurrent.futures.wait([future], min(_SLICE, self.remaining)).done:
+        """Return whether ``future`` finished in time. ``give_up`` is polled ten times a second."""
+        while not concurrent.futures.wait([future], min(_POLL_INTERVAL, self.remaining)).done:
             if not self.remaining or give_up():
                 return False
         return True

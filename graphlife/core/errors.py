@@ -47,19 +47,19 @@ class ChannelBroken(GraphlifeError):
     def __init__(self, message: str, rank: int | None = None) -> None:
         super().__init__(message)
         self.rank = rank
-        self._is_overdue = False  # that rank has missed a deadline, as opposed to having left
+        self._is_overdue = False  # that rank timed out, as opposed to having left
 
 
 class DeadlineExceeded(GraphlifeError):
-    """A bounded wait ran out."""
+    """A wait timed out."""
 
 
 class DeviceLost(GraphlifeError):
-    """The device runs nothing more for this process."""
+    """The device has had a fatal error, and runs nothing more for this process."""
 
 
 class HandleGone(GraphlifeError):
-    """A transport found nothing behind a peer's handle."""
+    """A transport could not map a peer's handle, because its memory no longer exists."""
 
 
 def checked_name(name: str, what: str) -> str:
@@ -69,6 +69,6 @@ def checked_name(name: str, what: str) -> str:
 
 
 def summarize(error: BaseException) -> str:
-    """The error's type and text, short enough to send to every rank."""
+    """Return the error's type and text, short enough to send to every rank."""
     text = str(error.args[0] if isinstance(error, GraphlifeError) else error).strip()
     return f"{type(error).__name__}: {text[:_SUMMARY_LIMIT]}" if text else type(error).__name__

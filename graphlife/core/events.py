@@ -47,11 +47,11 @@ class _Sink:
                     os.write(descriptor, line.encode() + b"\n")
                 finally:
                     os.close(descriptor)
-        except (OSError, ValueError) as error:  # the latter from a stream that is closed
+        except (OSError, ValueError) as error:  # a closed stream raises ValueError
             if directory not in self._unwritable:
                 self._unwritable.add(directory)
                 message = f"events are being lost ({error}). Choose a writable log folder."
-                _say(logging.WARNING, "log.unwritable", message)
+                _log_to_console(logging.WARNING, "log.unwritable", message)
 
 
 def _open(directory: str, name: str) -> int:
@@ -88,16 +88,16 @@ def info(event: str, **fields: object) -> None:
 
 def warning(event: str, message: str, **fields: object) -> None:
     _write("warning", event, {"message": message, **fields})
-    _say(logging.WARNING, event, message)
+    _log_to_console(logging.WARNING, event, message)
 
 
 def error(event: str, message: str, **fields: object) -> None:
     _write("error", event, {"message": message, **fields})
-    _say(logging.ERROR, event, message)
+    _log_to_console(logging.ERROR, event, message)
 
 
-def _say(level: int, event: str, message: str) -> None:
-    """``graphlife report`` knows these lines, so that a server's plain log is of use to it."""
+def _log_to_console(level: int, event: str, message: str) -> None:
+    """Log in a format that ``graphlife report`` parses, so it can use a server's plain log."""
     name = logging.getLevelName(level).lower()
     _console.log(level, "graphlife %s %s: [rank %d] %s", name, event, global_rank(), message)
 

@@ -1,4 +1,4 @@
-"""The named steps at which ``graphlife.testing.inject`` can strike."""
+"""The named steps at which ``graphlife.testing.inject`` can inject a fault."""
 
 from collections.abc import Callable
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """By rename, so that a reader sees the old content or the new, and a failure loses neither."""
+    """Write by rename, so a reader sees the old content or the new, and a failure keeps the old."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)

@@ -10,11 +10,12 @@ from graphlife.core.consensus.manifest import Item
 from graphlife.core.device import GraphBackend
 from graphlife.core.errors import StaleGraph
 
+_Check = Callable[[], None]
 _ALWAYS = ctypes.c_uint32(1)
 
 
 class ReplayChecks:
-    """What runs before each replay of one graph, whoever launches it. A check refuses by raising.
+    """The checks before each replay of a graph, whoever launches it. A check refuses by raising.
 
     Each check has a flag, and runs only while that is set. A kernel can set a flag in host memory,
     so a healthy replay reads one word for each check and makes no CUDA call.
@@ -23,8 +24,8 @@ class ReplayChecks:
     __slots__ = ("_flags", "_pairs")
 
     def __init__(self) -> None:
-        self._flags: dict[Callable[[], None], ctypes.c_uint32] = {}
-        self._pairs: tuple[tuple[Callable[[], None], ctypes.c_uint32], ...] = ()
+        self._flags: dict[_Check, ctypes.c_uint32] = {}
+        self._pairs: tuple[tuple[_Check, ctypes.c_uint32], ...] = ()
 
     def run(self, *_: object) -> None:
         """Run the checks that are due. Arguments are ignored, so this can be a hook of torch's."""
@@ -32,35 +33,33 @@ class ReplayChecks:
             if flag.value:
                 check()
 
-    def add(
-        self, check: Callable[[], None], flag: ctypes.c_uint32 = _ALWAYS, *, first: bool = False
-    ) -> None:
+    def add(self, check: _Check, flag: ctypes.c_uint32 = _ALWAYS, *, first: bool = False) -> None:
         """Add ``check``, unless it is there already."""
         self._set({check: flag} | self._flags if first else self._flags | {check: flag})
 
-    def remove(self, check: Callable[[], None]) -> None:
+    def remove(self, check: _Check) -> None:
         self._set({other: flag for other, flag in self._flags.items() if other != check})
 
-    def clear(self) -> None:
-        self._set({})
+    def replace_all(self, check: _Check) -> None:
+        self._set({check: _ALWAYS})
 
-    def _set(self, flags: dict[Callable[[], None], ctypes.c_uint32]) -> None:
+    def _set(self, flags: dict[_Check, ctypes.c_uint32]) -> None:
         self._flags, self._pairs = flags, tuple(flags.items())
 
 
 class Graph:
-    """A graph that replays for as long as all that it points at is alive.
+    """A captured graph, which replays for as long as everything that it points at is alive.
 
     It comes from `CaptureSession.capture` or `CaptureSession.graphs`.
     """
 
-    __slots__ = ("__weakref__", "_checks", "_label", "_launch", "_owner")
+    __slots__ = ("__weakref__", "_checks", "_label", "_launch", "_session")
 
-    def __init__(self, label: str, owner: str) -> None:
+    def __init__(self, label: str, session: str) -> None:
         self._label = label
-        self._owner = owner
+        self._session = session
         self._checks = ReplayChecks()
-        self._launch: Callable[[], None] = _refusal(label, owner, "its capture has not finished")
+        self._launch: Callable[[], None] = _refusal(label, session, "its capture has not finished")
 
     @property
     def label(self) -> str:
@@ -77,25 +76,25 @@ class Graph:
         self._launch()
 
     def __repr__(self) -> str:
-        return f"<Graph {self._label!r} of {self._owner!r}>"
+        return f"<Graph {self._label!r} of {self._session!r}>"
 
 
 class GraphRecord:
     """All that graphlife knows of one graph, own or external, from its capture to its release.
 
     Attributes:
-        entry: Its line in the ledger. It is live once the capture has ended well.
+        entry: Its line in the ledger. It is None until the capture has succeeded.
         on_end: Run when the capture fails, or else when the graph leaves the ledger.
         held: The serials of the ledger entries that it points at, for the log.
-        collectives: The calls of our communicators in it, until they join the scope's manifest.
+        collectives: Its calls of graphlife's communicators, until they join the scope's manifest.
         attached: The hooks' own data about this graph. It is dropped after ``on_end`` has run.
     """
 
-    def __init__(self, label: str, owner: str, backend: GraphBackend) -> None:
+    def __init__(self, label: str, session: str, backend: GraphBackend) -> None:
         self.label = label
-        self.owner = owner
+        self.owner = session
         self.backend = backend
-        self.graph = Graph(label, owner)
+        self.graph = Graph(label, session)
         self.checks = self.graph._checks
         self.entry: ledger.Entry | None = None
         self.on_end: list[Callable[[], object]] = []
@@ -116,8 +115,7 @@ class GraphRecord:
     def refuse_replays(self, why: str) -> None:
         """Make every replay from now on raise `StaleGraph`."""
         refuse = self.graph._launch = _refusal(self.label, self.owner, why)
-        self.checks.clear()
-        self.checks.add(refuse)
+        self.checks.replace_all(refuse)
 
 
 def live_graphs() -> list[GraphRecord]:
@@ -126,10 +124,10 @@ def live_graphs() -> list[GraphRecord]:
     return [subject for subject in subjects if isinstance(subject, GraphRecord)]
 
 
-def _refusal(label: str, owner: str, why: str) -> Callable[[], NoReturn]:
+def _refusal(label: str, session: str, why: str) -> Callable[[], NoReturn]:
     def refuse() -> NoReturn:
         raise StaleGraph(
-            f"graph {label!r} of {owner!r} cannot replay: {why}. "
+            f"graph {label!r} of {session!r} cannot replay: {why}. "
             "Capture it in an open CaptureSession, and replay that."
         )
 

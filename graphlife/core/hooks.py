@@ -21,21 +21,21 @@ class Hook(Generic[_Scope]):
     """One concern, such as the audit. A subclass overrides the points that it needs."""
 
     def while_open(self, scope: _Scope) -> AbstractContextManager[object]:
-        """Return what stays entered until ``scope`` commits or rolls back."""
+        """Return a context that stays entered until ``scope`` commits or rolls back."""
         return _NOTHING
 
     def around_capture(self, scope: _Scope, record: GraphRecord) -> AbstractContextManager[object]:
-        """Return what surrounds a capture. It is left once the graph is live, or discarded."""
+        """Return a context around a capture. It is left once the graph is live, or discarded."""
         return _NOTHING
 
     def capture_started(self, scope: _Scope, record: GraphRecord) -> None:
         """Run once the device is capturing, before any of the graph's work. It must not raise."""
 
     def capture_ended(self, scope: _Scope, record: GraphRecord) -> None:
-        """Run after a capture that ended well, before the graph is live. It must not raise."""
+        """Run after a successful capture, before the graph is live. It must not raise."""
 
     def around_discard(self, scope: _Scope, record: GraphRecord) -> AbstractContextManager[object]:
-        """Return what surrounds the clean-up of a capture that failed."""
+        """Return a context around the clean-up of a failed capture."""
         return _NOTHING
 
     def before_commit(self, scope: _Scope) -> None:
@@ -48,8 +48,8 @@ class Hook(Generic[_Scope]):
     def around_release(
         self, scopes: Sequence[_Scope], entries: list[Entry], undone_since: int | None
     ) -> AbstractContextManager[Callable[[], None] | None]:
-        """Return what surrounds a release. It may yield a function to run once graphs are reset.
+        """Return a context around a release. It may yield a function to run once graphs are reset.
 
-        In a rollback, the scopes' work after the serial ``undone_since`` is taken back.
+        A rollback undoes the scopes' work after the serial ``undone_since``; a close passes None.
         """
         return _NOTHING

@@ -6,12 +6,12 @@ import secrets
 
 import torch.distributed as dist
 
-_last_seen: int | None = None
+_last_rank: int | None = None
 
 
 @functools.cache
 def process_id() -> str:
-    """Unlike a host name and a pid, it differs from one start of a container to the next."""
+    """Return a random id. A host name and a pid can repeat when a container restarts."""
     return secrets.token_hex(6)
 
 
@@ -19,11 +19,11 @@ os.register_at_fork(after_in_child=process_id.cache_clear)
 
 
 def global_rank() -> int:
-    """This process's rank in the default group, also before it is made and after it is gone."""
-    global _last_seen
+    """Return the rank in the default group, also before its creation and after its destruction."""
+    global _last_rank
     if dist.is_initialized():
-        _last_seen = dist.get_rank()
-    if _last_seen is not None:
-        return _last_seen
-    announced = os.environ.get("RANK", "")
-    return int(announced) if announced.isdecimal() else 0
+        _last_rank = dist.get_rank()
+    if _last_rank is not None:
+        return _last_rank
+    from_launcher = os.environ.get("RANK", "")
+    return int(from_launcher) if from_launcher.isdecimal() else 0

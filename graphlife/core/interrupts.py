@@ -1,8 +1,8 @@
-"""Keeps Ctrl-C from landing between taking a resource and writing it down.
+"""Defers Ctrl-C, so that it cannot land between taking a resource and recording it in the ledger.
 
-The host's signal handlers still run at once. Only an exception that they raise inside a shielded
-call is held, until that call ends; meanwhile `Deadline` cuts every wait short. A second one gets
-through only in the user's own code, since a vote that is dropped halfway splits the decision.
+The program's signal handlers still run at once. Only an exception that they raise inside a shielded
+call is deferred, until that call ends; meanwhile `Deadline` cuts every wait short. A second one is
+raised at once only in the user's own code, since ranks could disagree after half a vote.
 
 Whether a call is shielded is read from the stack, not from a flag: setting a flag takes a few
 instructions, and an interrupt there would skip a whole ``__exit__``.
@@ -22,36 +22,36 @@ from typing import Any, ParamSpec, TypeVar, cast
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-# SIGINT is relayed first and restored last, so it cannot split the bookkeeping here.
+# SIGINT is wrapped first and restored last, so it cannot interrupt the bookkeeping here.
 _SIGNALS = tuple(
     signal.Signals[name]
     for name in ("SIGINT", "SIGTERM", "SIGALRM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 )
 
-_getsignal = importlib.import_module("_signal").getsignal  # without an enum lookup, of 3 µs each
+_getsignal = importlib.import_module("_signal").getsignal  # skips an enum lookup of 3 µs
 
 _shield_code: set[CodeType] = set()
 _users = 0
-_held: tuple[BaseException, float] | None = None
+_pending: tuple[BaseException, float] | None = None
 
 
-class _Relay:
+class _HandlerWrapper:
     def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        global _held
+        global _pending
         try:
             self.handler(number, frame)
         except BaseException as interrupt:
-            if not _is_shielded(frame, None if _held is None else run_users.__code__):
-                _held = None
+            if not _is_shielded(frame, None if _pending is None else run_user_code.__code__):
+                _pending = None
                 raise
-            _held = _held or (interrupt, time.monotonic())
+            _pending = _pending or (interrupt, time.monotonic())
 
 
-def run_users(function: Callable[[], object]) -> None:
-    """Call code that has no deadline, so a second interrupt must be able to end it."""
+def run_user_code(function: Callable[[], object]) -> None:
+    """Call code that has no timeout. This frame lets a second interrupt through, to end it."""
     function()
 
 
@@ -68,16 +68,16 @@ def _on_main_thread() -> bool:
 
 
 @contextlib.contextmanager
-def relaying() -> Iterator[None]:
-    """Keep the relay in front of the host's handlers, which only the main thread runs."""
+def wrapping_handlers() -> Iterator[None]:
+    """Wrap the program's signal handlers. Only the main thread runs them, so others skip this."""
     global _users
     if not _on_main_thread():
         yield
         return
     for number in _SIGNALS:
         handler = _getsignal(number)
-        if callable(handler) and not isinstance(handler, _Relay):
-            signal.signal(number, _Relay(handler))
+        if callable(handler) and not isinstance(handler, _HandlerWrapper):
+            signal.signal(number, _HandlerWrapper(handler))
     _users += 1
     try:
         yield
@@ -85,27 +85,27 @@ def relaying() -> Iterator[None]:
         _users -= 1
         if not _users and _on_main_thread():
             for number in reversed(_SIGNALS):
-                if isinstance(relay := signal.getsignal(number), _Relay):
-                    signal.signal(number, relay.handler)
+                if isinstance(wrapper := signal.getsignal(number), _HandlerWrapper):
+                    signal.signal(number, wrapper.handler)
 
 
 def held_since() -> float | None:
-    """When the interrupt that waits for this thread arrived, on the monotonic clock."""
-    held = _held
-    return held[1] if held is not None and _on_main_thread() else None
+    """Return when this thread's deferred interrupt arrived, on the monotonic clock, or None."""
+    pending = _pending
+    return pending[1] if pending is not None and _on_main_thread() else None
 
 
 def take() -> BaseException | None:
-    """The interrupt that waits for this thread. The caller must raise it."""
-    global _held
-    if _held is None or not _on_main_thread():
+    """Remove and return this thread's deferred interrupt, if any. The caller must raise it."""
+    global _pending
+    if _pending is None or not _on_main_thread():
         return None
-    (interrupt, _), _held = _held, None
+    (interrupt, _), _pending = _pending, None
     return interrupt
 
 
 def _take_if_outermost() -> BaseException | None:
-    return None if _held is None or _is_shielded(sys._getframe(1).f_back) else take()
+    return None if _pending is None or _is_shielded(sys._getframe(1).f_back) else take()
 
 
 def shielded(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -114,7 +114,7 @@ def shielded(function: Callable[_P, _R]) -> Callable[_P, _R]:
     @functools.wraps(function)
     def shield(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         try:
-            with relaying():
+            with wrapping_handlers():
                 return function(*args, **kwargs)
         finally:
             if (interrupt := _take_if_outermost()) is not None:
@@ -129,7 +129,7 @@ def shielded_enter(enter: Callable[[Any], _R]) -> Callable[[Any], _R]:
 
     @functools.wraps(enter)
     def shield(manager: Any) -> _R:
-        with relaying():
+        with wrapping_handlers():
             try:
                 entered = enter(manager)
             except BaseException as error:

@@ -16,21 +16,21 @@ WORKSPACE = "workspace"
 
 _NO_WORK = Step(Phase.LOCAL, lambda deadline: None)
 
-_holds: dict[Hashable, "KeepAlive"] = {}
+_by_key: dict[Hashable, "KeepAlive"] = {}
 lock = threading.RLock()
-"""Held from finding a hold to joining it. Graphs can be dropped, and so leave, on any thread."""
+"""Lock it from `find` to `acquire`: any thread can drop a graph, which then calls `release`."""
 
 
 class KeepAlive:
-    """Ends with its last user, or when its owner releases it."""
+    """A ledger entry that closes when its last user releases it, or when its scope ends."""
 
     def __init__(
-        self, key: Hashable, info: ResourceInfo, scope: Scope | None, let_go: Callable[[], object]
+        self, key: Hashable, info: ResourceInfo, scope: Scope | None, on_close: Callable[[], object]
     ) -> None:
         self.entry = Entry(info, [_NO_WORK])
-        self.entry.on_close += (functools.partial(_holds.pop, key), let_go)
+        self.entry.on_close += (functools.partial(_by_key.pop, key), on_close)
         self._users: set[object] = set()
-        _holds[key] = self
+        _by_key[key] = self
         if scope is None:
             self.entry.open()
         else:
@@ -46,7 +46,7 @@ class KeepAlive:
                 self.entry.close()
 
     def retain_for(self, record: GraphRecord) -> None:
-        """Last at least as long as that graph."""
+        """Make the graph a user, until its capture fails or it is released."""
         if record not in self._users:
             self.acquire(record)
             record.held.add(self.entry.serial)
@@ -59,14 +59,14 @@ class RetainedStorage(KeepAlive):
     def __init__(self, seen: StorageRef, info: ResourceInfo, scope: Scope | None) -> None:
         self.seen = seen
         self.storage: torch.UntypedStorage | None = seen.reference()
-        super().__init__(_key(scope, seen), info, scope, self._let_go)
+        super().__init__(_key(scope, seen), info, scope, self._drop_storage)
 
-    def _let_go(self) -> None:
+    def _drop_storage(self) -> None:
         self.storage = None
 
 
 def retain(scope: Scope, record: GraphRecord, refs: Iterable[StorageRef]) -> list[RetainedStorage]:
-    """Keep live storages for the life of a graph. A scope lists each storage once."""
+    """Keep storages alive as long as the graph. A scope has one entry for each storage."""
     retained: list[RetainedStorage] = []
 
     def release_all() -> None:  # one callback, since a graph may have a thousand of them
@@ -75,11 +75,11 @@ def retain(scope: Scope, record: GraphRecord, refs: Iterable[StorageRef]) -> lis
 
     record.on_end.append(release_all)
     with lock:
-        for seen in refs:
-            kept = _holds.get(_key(scope, seen))
+        for ref in refs:
+            kept = _by_key.get(_key(scope, ref))
             if not isinstance(kept, RetainedStorage):
-                info = ResourceInfo(RETAINED, str(seen), seen.nbytes, scope.name)
-                kept = RetainedStorage(seen, info, scope)
+                info = ResourceInfo(RETAINED, str(ref), ref.nbytes, scope.name)
+                kept = RetainedStorage(ref, info, scope)
             kept.acquire(record)
             record.held.add(kept.entry.serial)
             retained.append(kept)
@@ -87,12 +87,12 @@ def retain(scope: Scope, record: GraphRecord, refs: Iterable[StorageRef]) -> lis
 
 
 def find(key: Hashable) -> KeepAlive | None:
-    return _holds.get(key)
+    return _by_key.get(key)
 
 
 def retained_storages() -> list[RetainedStorage]:
-    return [hold for hold in _holds.copy().values() if isinstance(hold, RetainedStorage)]
+    return [kept for kept in _by_key.copy().values() if isinstance(kept, RetainedStorage)]
 
 
-def _key(scope: Scope | None, seen: StorageRef) -> Hashable:
-    return scope, id(seen.reference()), seen.address, seen.nbytes
+def _key(scope: Scope | None, ref: StorageRef) -> Hashable:
+    return scope, id(ref.reference()), ref.address, ref.nbytes

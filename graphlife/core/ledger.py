@@ -1,4 +1,4 @@
-"""Everything that this process has taken and not yet given back."""
+"""The ledger: every resource that this process has taken and not yet released."""
 
 import enum
 import itertools
@@ -61,32 +61,30 @@ def _nothing() -> None:
     pass
 
 
-_serials = itertools.count()
+next_serial = itertools.count().__next__
+"""Numbers entries, scopes and checkpoints in the order of their creation."""
+
 _live: dict[int, "Entry"] = {}
 
 closers: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
-"""Objects that make entries on demand, and what makes each stop at shutdown without waiting."""
-
-
-def next_serial() -> int:
-    return next(_serials)
+"""Communicators and workspaces, each with the function that shutdown calls to stop it at once."""
 
 
 @attrs.define(eq=False)
 class Entry:
-    """A resource, and how far its release has got.
+    """A resource in the ledger, and the steps that are left to release it.
 
     Attributes:
-        steps: In phase order. Each needs those before it, and once done is never run again.
+        steps: In phase order. Each needs those before it, and is removed once it has run.
         ranks: The ranks that release it together; empty for a local resource.
         subject: The recorded object, or the graph's record.
         retire: Stops new use. Called when release begins, whether or not any step can run.
-        cancel: Makes work that is waiting on the device give up.
+        cancel: Makes its kernels stop waiting for peers.
         check: Raises if the resource has failed or was cancelled.
-        outlasts_checkpoints: It was taken for an older graph, and ends with that instead.
-        on_close: Run once it has left the ledger. Like `close`, they must suit a finaliser.
-        scope: Set by `Scope.add`, and read by ``scope_of``.
-        releasing: Held while a step runs, against a second ``close()`` from within it or beside it.
+        outlasts_checkpoints: A rollback to a checkpoint skips it, since an older graph needs it.
+        on_close: Run once it has left the ledger. Like `close`, they must be safe in a finaliser.
+        scope: Set by `Scope.add`, and read by ``scopes_of``.
+        releasing: Held while a step runs, so a nested or concurrent ``close()`` skips the entry.
     """
 
     info: ResourceInfo
@@ -111,7 +109,7 @@ class Entry:
         events.info("resource.recorded", **self.fields())
 
     def close(self) -> None:
-        """Safe in a finaliser: it touches neither a device nor a peer."""
+        """Leave the ledger. It touches neither a device nor a peer, so a finaliser may call it."""
         if _live.pop(self.serial, None) is not None:
             self.steps, self.subject, self.scope, self.retire = [], None, None, _nothing
             events.info("resource.released", **self.fields())
@@ -139,5 +137,5 @@ def live_entries() -> list[Entry]:
 
 
 def live_resources() -> list[ResourceInfo]:
-    """Every ledger entry in this process that is not yet released, oldest first."""
+    """Return every ledger entry in this process that is not yet released, oldest first."""
     return [entry.info for entry in live_entries()]

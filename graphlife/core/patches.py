@@ -14,20 +14,23 @@ class _Patch(NamedTuple):
     original: Method
     patched: Method
     stored: object
-    """What the host itself held. For a pybind11 class, only that binds to an instance."""
+    """The raw attribute, to put back. For a pybind11 class, only this binds to an instance."""
 
 
 class Patches:
-    """Wraps methods while anybody needs them, and leaves in place what was wrapped on top."""
+    """Keeps methods wrapped while it has users. A wrapper gets the original as its first argument.
+
+    A patch stays in place if other code has since wrapped it in turn.
+    """
 
     def __init__(self, wrappers: dict[tuple[object, str], Method]) -> None:
         self._wrappers = wrappers
         self._installed: dict[tuple[object, str], _Patch] = {}
         self._users: set[object] = set()
-        self._lock = threading.RLock()  # a finaliser may leave while this thread enters
+        self._lock = threading.RLock()  # a finaliser may release while this thread applies
 
-    def original(self, host: object, name: str) -> Method:
-        return self._installed[host, name].original
+    def original(self, target: object, name: str) -> Method:
+        return self._installed[target, name].original
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -38,38 +41,41 @@ class Patches:
             unpatch()
 
     def apply(self) -> Callable[[], None]:
-        """Install the wrappers if need be, and return what ends this use of them."""
+        """Install the wrappers if need be, and return the function that ends this use of them."""
         user = object()
         with self._lock:
             self._users.add(user)
-            for (host, name), wrapper in self._wrappers.items():
-                if (host, name) not in self._installed:
-                    self._install(host, name, wrapper)
-        return functools.partial(self._leave, user)
+            for (target, name), wrapper in self._wrappers.items():
+                if (target, name) not in self._installed:
+                    self._install(target, name, wrapper)
+        return functools.partial(self._release, user)
 
-    def _leave(self, user: object) -> None:
+    def _release(self, user: object) -> None:
         with self._lock:
             self._users.discard(user)
-            for (host, name), (_, patched, stored) in list(self._installed.items()):
-                if not self._users and getattr(host, name) is patched:
-                    setattr(host, name, stored)
-                    del self._installed[host, name]
+            for (target, name), (_, patched, stored) in list(self._installed.items()):
+                if not self._users and getattr(target, name) is patched:
+                    setattr(target, name, stored)
+                    del self._installed[target, name]
 
-    def _install(self, host: object, name: str, wrapper: Method) -> None:
-        original, stored = getattr(host, name), inspect.getattr_static(host, name)
-        is_native = isinstance(host, type) and not inspect.isfunction(original)
+    def _install(self, target: object, name: str, wrapper: Method) -> None:
+        original, stored = getattr(target, name), inspect.getattr_static(target, name)
+        is_native = isinstance(target, type) and not inspect.isfunction(original)
         inner = _called_as(name, original) if is_native else original
 
         @functools.wraps(original)
         def patched(*args: Any, **kwargs: Any) -> Any:
             return wrapper(inner, *args, **kwargs)
 
-        setattr(host, name, patched)
-        self._installed[host, name] = _Patch(inner, patched, stored)
+        setattr(target, name, patched)
+        self._installed[target, name] = _Patch(inner, patched, stored)
 
 
 def _called_as(name: str, method: Method) -> Method:
-    """pybind11 takes a wrapper for an override and calls it again, unless it is its caller."""
+    """Return a function that calls ``method`` from a frame named ``name``.
+
+    From any other frame, pybind11 takes our wrapper for an override and calls it again.
+    """
 
     def forward(self: object, *args: Any, **kwargs: Any) -> Any:
         return method(self, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""Gives ledger entries back in an order that leaves no dangling pointer, and can be retried."""
+"""Releases ledger entries in an order that leaves no dangling pointer, and can be retried."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,7 @@ from graphlife.core.ledger import Entry, Phase, run_once
 
 
 @attrs.frozen
-class Problem:
+class ReleaseFailure:
     what: str
     error: BaseException
 
@@ -24,47 +24,48 @@ def release(
     entries: list[Entry],
     devices: set[Device],
     timeout: float,
-    peers: Deadline,
+    peer_deadline: Deadline,
     after_graphs: list[Callable[[], object]],
-) -> list[Problem]:
-    """Run every step that is safe to run. What fails, or depends on a failure, stays live.
+) -> list[ReleaseFailure]:
+    """Stop all use of the entries, wait for the devices, and run the steps phase by phase.
 
-    ``timeout`` bounds the wait for the devices, and ``peers`` the wait for other ranks.
+    An entry stays live if its step fails, or is unsafe after another failure.
+    ``timeout`` bounds the wait for the devices, and ``peer_deadline`` the wait for other ranks.
     """
     newest_first = sorted(entries, key=lambda entry: -entry.serial)
     for entry in newest_first:
         entry.retire()
-    problems = _wait_for(devices, Deadline(timeout))
+    failures = _wait_for_devices(devices, Deadline(timeout))
     # A lost device runs nothing more, so nothing can follow a pointer. A busy one still might.
-    if all(isinstance(problem.error, DeviceLost) for problem in problems):
-        is_healthy = not problems
-        problems += _run(Phase.GRAPHS, newest_first, peers)
+    if all(isinstance(failure.error, DeviceLost) for failure in failures):
+        is_healthy = not failures
+        failures += _run_phase(Phase.GRAPHS, newest_first, peer_deadline)
         run_once(after_graphs)
-        unreachable = _beyond_surviving_graphs(newest_first)
+        unreachable = _unreachable_from_graphs(newest_first)
         for phase in list(Phase)[1:]:
-            problems += _run(phase, unreachable, peers)
+            failures += _run_phase(phase, unreachable, peer_deadline)
         if is_healthy:
-            problems += _reclaim(devices)
+            failures += _reclaim(devices)
     for entry in newest_first:
-        if problems and entry.is_live:
-            own = (problem for problem in problems if problem.what == _describe(entry))
-            cause = next(own, problems[0])
+        if failures and entry.is_live:
+            own = (failure for failure in failures if failure.what == _describe(entry))
+            cause = next(own, failures[0])
             message = f"keeping {_describe(entry)} until a later close(), because of {cause}"
             events.warning("resource.kept", message, **entry.fields())
-    return problems
+    return failures
 
 
-def as_error(name: str, problems: list[Problem]) -> BaseException:
-    """What to raise for an unfinished release. An interrupt or exit is not wrapped."""
-    for problem in problems:
-        if not isinstance(problem.error, Exception):
-            return problem.error
-    listed = "".join(f"\n  - {problem}" for problem in problems)
+def as_error(name: str, failures: list[ReleaseFailure]) -> BaseException:
+    """Return the exception for an unfinished release. An interrupt or exit is not wrapped."""
+    for failure in failures:
+        if not isinstance(failure.error, Exception):
+            return failure.error
+    listed = "".join(f"\n  - {failure}" for failure in failures)
     error = GraphlifeError(
         f"{name!r} is not fully released. What is left stays in the ledger, and close() tries "
         f"it again.{listed}"
     )
-    error.__cause__ = problems[0].error
+    error.__cause__ = failures[0].error
     return error
 
 
@@ -72,25 +73,28 @@ def _describe(entry: Entry) -> str:
     return f"{entry.info.kind} {entry.info.name!r} of {entry.info.owner!r}"
 
 
-def _wait_for(devices: set[Device], deadline: Deadline) -> list[Problem]:
-    problems = []
+def _wait_for_devices(devices: set[Device], deadline: Deadline) -> list[ReleaseFailure]:
+    failures = []
     for device in devices:
         try:
             faults.reach("release.wait")
             synchronize_on_thread(device, deadline)
         except BaseException as error:  # noqa: BLE001 - the caller raises it
-            problems.append(Problem(f"the wait for {device.name}", error))
-    return problems
+            failures.append(ReleaseFailure(f"the wait for {device.name}", error))
+    return failures
 
 
-def _beyond_surviving_graphs(entries: list[Entry]) -> list[Entry]:
-    """A graph may point at any local resource, but only at its own owner's channels."""
-    scopes = {e.info.owner for e in entries if e.steps and e.steps[0].phase is Phase.GRAPHS}
-    return [e for e in entries if not scopes or (e.ranks and e.info.owner not in scopes)]
+def _unreachable_from_graphs(entries: list[Entry]) -> list[Entry]:
+    """Return the entries that no graph can point at, counting only graphs that were not reset.
+
+    A graph may point at any local resource, but only at the channels of its own session.
+    """
+    sessions = {e.info.owner for e in entries if e.steps and e.steps[0].phase is Phase.GRAPHS}
+    return [e for e in entries if not sessions or (e.ranks and e.info.owner not in sessions)]
 
 
-def _run(phase: Phase, entries: list[Entry], deadline: Deadline) -> list[Problem]:
-    problems = []
+def _run_phase(phase: Phase, entries: list[Entry], deadline: Deadline) -> list[ReleaseFailure]:
+    failures = []
     for entry in entries:
         steps = entry.steps
         if not entry.releasing.acquire(blocking=False):
@@ -101,19 +105,19 @@ def _run(phase: Phase, entries: list[Entry], deadline: Deadline) -> list[Problem
                 steps[0].run(deadline)
                 del steps[0]
         except BaseException as error:  # noqa: BLE001 - the caller raises it, after the other steps
-            problems.append(Problem(_describe(entry), error))
+            failures.append(ReleaseFailure(_describe(entry), error))
         finally:
             entry.releasing.release()
         if not steps:
             entry.close()
-    return problems
+    return failures
 
 
-def _reclaim(devices: set[Device]) -> list[Problem]:
-    problems = []
+def _reclaim(devices: set[Device]) -> list[ReleaseFailure]:
+    failures = []
     for device in devices:
         try:
             device.reclaim()
         except RuntimeError as error:
-            problems.append(Problem(f"the cached memory of {device.name}", error))
-    return problems
+            failures.append(ReleaseFailure(f"the cached memory of {device.name}", error))
+    return failures

@@ -1,6 +1,6 @@
-"""What one ``CaptureSession`` owns, and its voice among the ranks.
+"""`Scope`, the inside of a ``CaptureSession``: what it owns, and how it votes and aborts.
 
-This is the side that devices and communicators talk to. `graphlife.core.transaction` ends it.
+Devices, communicators and hooks work with this. `graphlife.core.transaction` ends it.
 """
 
 import collections
@@ -47,17 +47,16 @@ class State(enum.StrEnum):
 ENDED = (State.CLOSED, State.ROLLED_BACK)
 """The states in which nothing is left to release."""
 
-innermost: contextvars.ContextVar["Scope | None"] = contextvars.ContextVar(
-    "graphlife_owner", default=None
-)
+Hooks = Sequence[Hook["Scope"]]
 
+innermost = contextvars.ContextVar["Scope | None"]("graphlife_scope", default=None)
 
 roots: "weakref.WeakSet[Scope]" = weakref.WeakSet()
-"""The outermost owners. One that the program has dropped is kept by its live entries."""
+"""The outermost scopes. If the program drops a session, its live entries keep its scope alive."""
 
 
 def current_scope() -> "Scope | None":
-    """The innermost open owner. A copied context can outlive the one that it names."""
+    """Return the innermost open scope. A copied context may still name one that has ended."""
     scope = innermost.get()
     while scope is not None and scope.state is not State.OPEN:
         scope = scope.parent
@@ -65,18 +64,20 @@ def current_scope() -> "Scope | None":
 
 
 class Scope:
-    """A node in the tree of nested transactions.
+    """A node in the tree of nested sessions.
 
     Attributes:
+        abort: Why it can no longer commit, or None.
         attached: The hooks' own data about this scope. It is dropped when the scope is released.
         capture: The graph that is being captured now.
-        abort: Why it can no longer commit, if so.
-        is_announced: Whether the peers' rounds already hold that abort.
-        is_watch: Whether it stands in for a ``CaptureSession`` that the program never opened.
-        name_counts: How many foreign graphs have been given each name.
-        reports_losses: Whether buffers that a pause empties are findings.
-        settings: What must be equal at its commit, on the ranks that have it.
-        while_open: Undoes what is in force only until it commits or rolls back.
+        is_abort_posted: Whether the store already has that abort, for the peers to read.
+        is_watch: Whether `watch` made it, for graphs that are captured outside any session.
+        manifest: What it has done, in order. The ranks compare it when they vote.
+        name_counts: How many external graphs have been given each name.
+        on_rollback: Restores the current stream and the random state.
+        reports_losses: Whether a buffer that loses its contents in a pause is a finding.
+        settings: Values that must be equal at the commit, on all ranks that have them.
+        while_open: Contexts that are left when it commits or rolls back.
     """
 
     def __init__(
@@ -85,7 +86,7 @@ class Scope:
         sequence: VoteSequence,
         device: Device,
         timeout: float,
-        hooks: "Sequence[Hook[Scope]]",
+        hooks: Hooks,
         parent: Self | None = None,
     ) -> None:
         self.path: Path = (*parent.path, name) if parent else (name,)
@@ -112,22 +113,17 @@ class Scope:
         self.attached = Attachments()
         self.capture: GraphRecord | None = None
         self.abort: Abort | None = None
-        self.is_broadcast = False
+        self.is_abort_posted = False
         self.while_open = contextlib.ExitStack()
-        self.restore: list[Callable[[], None]] = []
-        self._shared: list[Entry] = []
+        self.on_rollback: list[Callable[[], None]] = []
+        self._shared_entries: list[Entry] = []
         self._has_collected = False
         if parent is None:
             roots.add(self)
 
     @classmethod
     def outermost(
-        cls,
-        name: str,
-        group: StoreGroup,
-        device: Device,
-        timeout: float,
-        hooks: "Sequence[Hook[Scope]]" = (),
+        cls, name: str, group: StoreGroup, device: Device, timeout: float, hooks: Hooks = ()
     ) -> Self:
         sequence = VoteSequence(group, tuple(sorted(group.ranks)), group.next_key(name))
         return cls(name, sequence, device, timeout, hooks)
@@ -141,13 +137,13 @@ class Scope:
         return self if self.parent is None else self.parent.root
 
     def lineage(self) -> Iterator["Scope"]:
-        """This owner, then those around it."""
+        """Yield this scope, then those around it."""
         yield self
         if self.parent is not None:
             yield from self.parent.lineage()
 
     def tree(self) -> Iterator["Scope"]:
-        """This owner, then those inside it."""
+        """Yield this scope, then those inside it."""
         yield self
         for child in self.children:
             yield from child.tree()
@@ -164,12 +160,12 @@ class Scope:
         self.entries.append(entry)
         entry.scope = self
         if entry.ranks:
-            self._shared.append(entry)
+            self._shared_entries.append(entry)
         entry.open()
 
     def channel_bytes(self) -> int:
         """Return the bytes of all the channels that it has ever opened."""
-        return sum(entry.info.nbytes for entry in self._shared)
+        return sum(entry.info.nbytes for entry in self._shared_entries)
 
     def forget_released(self) -> None:
         self.entries = [entry for entry in self.entries if entry.is_live]
@@ -181,7 +177,7 @@ class Scope:
             )
 
     def require_no_capture(self, action: str) -> None:
-        running = (o.capture for o in (self, current_scope()) if o and o.capture)
+        running = (scope.capture for scope in (self, current_scope()) if scope and scope.capture)
         if (capture := next(running, None)) or self.device.is_capturing():
             which = f"graph {capture.label!r}" if capture else "a graph"
             raise UsageError(
@@ -190,7 +186,7 @@ class Scope:
             )
 
     def require_idle(self, action: str) -> None:
-        """Refuse ``action`` unless this is the caller's innermost owner, between captures."""
+        """Refuse ``action`` unless this is the caller's innermost scope, and no capture runs."""
         self.require_open(action)
         if current_scope() is not self or any(c.state is State.OPEN for c in self.children):
             raise UsageError(
@@ -199,17 +195,17 @@ class Scope:
             )
         self.require_no_capture(action)
 
-    def collect_once(self) -> None:
-        """Free dead cycles before a transaction's first graph. It is too slow to do for each."""
+    def collect_garbage_once(self) -> None:
+        """Collect before a transaction's first graph only. It is too slow to do for each."""
         if not self.root._has_collected:
             self.root._has_collected = True
             self.device.collect_garbage()
 
     def wait_for_device(self) -> None:
-        """Wait for the work issued so far. Raise if a collective in it gave up, or cannot end."""
-        shared = [entry for scope in self.tree() for entry in scope._shared if entry.is_live]
+        """Wait for the work issued so far. Raise if it hangs, or if a collective in it failed."""
+        shared = [e for scope in self.tree() for e in scope._shared_entries if e.is_live]
         if not self._is_idle_within(Deadline(self.timeout)):
-            # If a kernel of ours is the cause, stopping it tells which peer it waited for.
+            # Cancel our kernels. If one of them hung, it then reports which peer it waited for.
             for entry in shared:
                 entry.cancel()
             self.device.synchronize(Deadline(GRACE))
@@ -218,20 +214,14 @@ class Scope:
 
     @shielded
     def agree(
-        self,
-        purpose: str,
-        payload: object = None,
-        *,
-        ranks: Ranks | None = None,
-        compare: bool = True,
+        self, purpose: str, payload: object = None, *, ranks: Ranks = (), compare: bool = True
     ) -> Agreed:
-        """Meet ``ranks`` (by default all), or raise `CaptureAborted` and never commit."""
+        """Vote with ``ranks`` (by default all). On an abort, fail and raise `CaptureAborted`."""
         self.raise_if_failed()
         sequence = self.sequence.among(ranks or self.ranks)
         items, settings = (self.manifest, self.settings) if compare else ([], None)
-        outcome = sequence.agree(
-            self.path, purpose, payload, items, Deadline(self.timeout), settings
-        )
+        deadline = Deadline(self.timeout)
+        outcome = sequence.agree(self.path, purpose, payload, items, deadline, settings)
         if isinstance(outcome, Agreed):
             return outcome
         self.abort = outcome
@@ -246,16 +236,16 @@ class Scope:
                 self.abort = Abort(self.path, error.rank, error._reason)
             elif isinstance(error, ChannelBroken) and error.rank is not None:
                 reason = f"on rank {rank}, {str(error.args[0]).rstrip('.')}"
-                absent = (error.rank,) if error._is_overdue else ()
-                self.abort = Abort(self.path, error.rank, reason, absent)
+                timed_out = (error.rank,) if error._is_overdue else ()
+                self.abort = Abort(self.path, error.rank, reason, timed_out)
             else:
                 self.abort = Abort(self.path, rank, f"rank {rank} failed with {summarize(error)}")
         return self.abort
 
     def broadcast_abort(self, error: BaseException) -> Abort:
-        """Tell the peers of ``error``. Returns the first failure, which may be another rank's."""
+        """Tell the peers of ``error``. Return the first abort, which may be another rank's."""
         abort = self.mark_failed(error)
-        if not self.is_broadcast:
+        if not self.is_abort_posted:
             abort = self.sequence.post_abort(attrs.evolve(abort, scope=self.path))
             self._propagate_abort(abort, self.sequence)
         return abort
@@ -270,26 +260,25 @@ class Scope:
         return error
 
     def _is_idle_within(self, deadline: Deadline) -> bool:
-        """The engine's own collective may be waiting for a peer that has failed and said so."""
+        """Wait for the device. Poll for an abort too, as a collective may await a failed peer."""
         while True:
             try:
                 self.device.synchronize(Deadline(min(GRACE, deadline.remaining)))
+                return True
             except DeadlineExceeded:
                 if not deadline.remaining:
                     return False
-            else:
-                return True
-            if self.state is State.OPEN and (abort := self.sequence.abort_ahead(self.path)):
+            if self.state is State.OPEN and (abort := self.sequence.peek_abort(self.path)):
                 self.abort = abort
                 raise self.aborted(abort)
 
     def _propagate_abort(self, abort: Abort, sequence: VoteSequence) -> None:
-        """A peer that failed further out has left those scopes, and votes in none of them."""
+        """Fail every scope that ``abort`` covers. The failed peer votes in none of them again."""
         for scope in self.lineage():
             if scope.sequence is sequence and abort.covers(scope.path):
-                scope.abort, scope.is_broadcast = abort, True
+                scope.abort, scope.is_abort_posted = abort, True
 
 
 def scopes_of(entries: Iterable[Entry]) -> list[Scope]:
-    """Return the scopes that have these entries, each once. A released entry has none."""
+    """Return the scopes that own these entries, each once. A released entry has none."""
     return list(dict.fromkeys(s for entry in entries if isinstance(s := entry.scope, Scope)))

@@ -1,4 +1,4 @@
-"""A storage as it was seen at one moment, which does not keep it alive."""
+"""Weak references to tensor storages, which remember where the storage was."""
 
 import weakref
 from typing import NamedTuple, Self
@@ -7,9 +7,9 @@ import torch
 
 
 class StorageRef(NamedTuple):
-    """``dtype`` and ``shape`` are those of a tensor that used the storage.
+    """A storage's address and size, with the ``dtype`` and ``shape`` of a tensor that used it.
 
-    A storage that is no owner was made from an address, and may keep nothing alive.
+    ``is_owner`` is False for a storage made from a raw address, which may keep no memory alive.
     """
 
     reference: weakref.ref[torch.UntypedStorage]
@@ -29,7 +29,7 @@ class StorageRef(NamedTuple):
         return cls(reference, address, nbytes, is_owner, is_cuda, dtype, tuple(shape))
 
     def is_current(self) -> bool:
-        """Whether the storage is alive, and still where it was."""
+        """Return whether the storage is alive, and still where it was."""
         storage = self.reference()
         if storage is None or storage.nbytes() != self.nbytes:
             return False
@@ -48,7 +48,7 @@ def describe(dtype: torch.dtype, shape: tuple[int, ...]) -> str:
 
 
 def address_of(storage: torch.UntypedStorage) -> int | None:
-    """``None`` where torch will not say, as for an old output of a compiled graph."""
+    """Return ``data_ptr()``, or None if torch refuses, as for a compiled graph's old output."""
     try:
         return storage.data_ptr()
     except RuntimeError:

@@ -1,4 +1,8 @@
-"""How an owner ends: commit, rollback, rollback to a checkpoint, and close."""
+"""How a scope ends. When its ``with`` block exits, `finish` calls `_vote` and then `commit`.
+
+After an error on any rank it calls `fail`, which rolls back. A rollback and a later `close` both
+go through `_release`.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +14,7 @@ from graphlife.core.consensus.manifest import Item
 from graphlife.core.deadline import GRACE, Deadline
 from graphlife.core.errors import CaptureAborted, ChannelBroken, UsageError, summarize
 from graphlife.core.ledger import Entry
-from graphlife.core.release import Problem, as_error, release
+from graphlife.core.release import ReleaseFailure, as_error, release
 from graphlife.core.scope import Scope, State, scopes_of
 
 
@@ -24,117 +28,24 @@ class Checkpoint:
 
 
 def finish(scope: Scope, error: BaseException | None) -> None:
-    """Vote, then commit or roll back. Raises only what must take the place of ``error``."""
-    failure = error if error is not None else interrupts.take()
-    if failure is None:
+    """Vote, then commit or roll back. ``error`` itself is left for the caller to raise."""
+    cause = error if error is not None else interrupts.take()
+    if cause is None:
         try:
             _vote(scope)
-        except BaseException as refusal:  # noqa: BLE001 - raised below, after the rollback
-            failure = refusal
-    if failure is not None:
-        if (raised := fail(scope, failure)) is not error:
+        except BaseException as vote_error:  # noqa: BLE001 - raised below, after the rollback
+            cause = vote_error
+    if cause is not None:
+        if (raised := fail(scope, cause)) is not error:
             raise raised
     elif not scope.is_disposable:
         commit(scope)
-    elif problems := _roll_back(scope):
-        raise as_error(scope.name, problems)
-
-
-def commit(scope: Scope) -> None:
-    scope.while_open.close()
-    scope.state = State.COMMITTED
-    events.info("session.committed", session=scope.name, provisional=scope.parent is not None)
-    if scope.parent is None:
-        for inner in scope.tree():
-            inner.sequence.detach()
-        wait_for_readers(scope, Deadline(scope.timeout))
-    else:
-        scope.parent.manifest.append(Item(f"CaptureSession {scope.name!r}", scope.ranks))
-
-
-def fail(scope: Scope, error: BaseException) -> BaseException:
-    """Log ``error``, tell the peers and roll back. Returns what this rank should raise."""
-    if isinstance(error, CaptureAborted):
-        events.info("session.aborted", session=scope.name, culprit=error.rank, error=error._reason)
-    else:
-        message = f"{scope.name!r} failed with {summarize(error)}"
-        events.error("session.failed", message, session=scope.name, error=summarize(error))
-    own = scope.mark_failed(error)
-    first = scope.broadcast_abort(error)
-    for inner in scope.tree():
-        if inner.capture is not None:
-            capture.discard(inner, inner.capture, error)
-    for entry in scope.live_entries():
-        entry.cancel()
-    problems = _roll_back(scope)
-
-    if isinstance(error, ChannelBroken) and error.rank is not None:  # a peer's fault, not ours
-        cause, error = error, scope.aborted(first)
-        error.__cause__ = cause
-    elif first.reason != own.reason:
-        error.add_note(f"In {scope.name!r}, also: {first.reason}")
-    if problems:
-        trouble = as_error(scope.name, problems)
-        if not isinstance(trouble, Exception):
-            return trouble
-        error.add_note(str(trouble))
-    return error
-
-
-def roll_back_to(scope: Scope, checkpoint: Checkpoint) -> None:
-    since = checkpoint._serial
-    children = [child for child in scope.children if child.serial > since]
-    entries = [entry for entry in scope.entries if entry.is_live and entry.serial > since]
-    entries = [entry for entry in entries if not entry.outlasts_checkpoints]
-    entries += [entry for child in children for entry in child.live_entries()]
-    for entry in sorted(entries, key=lambda entry: entry.serial):
-        if entry.ranks:  # a rank on its own must find out now, while the channel is still whole
-            purpose = f"the rollback of {entry.info.kind} {entry.info.name!r}"
-            scope.agree(purpose, ranks=entry.ranks, compare=False)
-
-    devices = {inner.device for inner in scope.tree()}
-    with _release_hooks([scope], entries, since) as after_graphs:
-        problems = release(entries, devices, scope.timeout, Deadline(scope.timeout), after_graphs)
-    for child in children:
-        _settle(child, State.ROLLED_BACK)
-    scope.graphs = {k: r for k, r in scope.graphs.items() if r.entry and r.entry.serial < since}
-    del scope.manifest[checkpoint._manifest_length :]
-    checkpoint._restore_random_state()
-    events.info("checkpoint.rolled_back", session=scope.name, serial=since)
-    if problems:
-        error = as_error(scope.name, problems)
-        scope.mark_failed(error)
-        raise error
-
-
-def close(*scopes: Scope, timeout: float | None = None) -> list[Problem]:
-    """Release the owners as one, so that no rank waits on one before it has let go of the rest."""
-    for scope in scopes:
-        if outer := next((o for o in scope.lineage() if o.state is State.OPEN), None):
-            outer.manifest.append(Item(f"the closing of {scope.name!r}", scope.ranks))
-    timeout = timeout or scopes[0].timeout
-    return _release(scopes, State.CLOSED, timeout, timeout)
-
-
-def release_early(entries: list[Entry], timeout: float) -> list[Problem]:
-    """Release entries that need no peer, and leave their owners as they are."""
-    scopes = scopes_of(entries)
-    devices, peers = {scope.device for scope in scopes}, Deadline(timeout)
-    with _release_hooks(scopes, entries, None) as after_graphs:
-        return release(entries, devices, timeout, peers, after_graphs)
-
-
-def peer_timeout(scope: Scope) -> float:
-    """A rank that has just missed one deadline is not given a second."""
-    return min(GRACE, scope.timeout) if scope.store_group.timed_out_ranks else scope.timeout
-
-
-def wait_for_readers(scope: Scope, deadline: Deadline) -> None:
-    if not scope.store_group.wait_for_readers(deadline):
-        events.info("store.unread", session=scope.name)
+    elif failures := _roll_back(scope):
+        raise as_error(scope.name, failures)
 
 
 def _vote(scope: Scope) -> None:
+    """Return once all ranks are ready to commit the same manifest, or raise."""
     scope.raise_if_failed()
     inner = next((child for child in scope.children if child.state is State.OPEN), None)
     if inner is not None or scope.capture is not None:
@@ -147,37 +58,123 @@ def _vote(scope: Scope) -> None:
     scope.agree("the discard" if scope.is_disposable else "the commit")
 
 
-def _roll_back(scope: Scope) -> list[Problem]:
-    problems = _release((scope,), State.ROLLED_BACK, scope.timeout, peer_timeout(scope))
-    for restore in scope.restore:
+def commit(scope: Scope) -> None:
+    """Keep all that the scope owns. A nested scope still rolls back if its parent does."""
+    scope.while_open.close()
+    scope.state = State.COMMITTED
+    events.info("session.committed", session=scope.name, provisional=scope.parent is not None)
+    if scope.parent is None:
+        for inner in scope.tree():
+            inner.sequence.detach()
+        wait_for_readers(scope, Deadline(scope.timeout))
+    else:
+        scope.parent.manifest.append(Item(f"CaptureSession {scope.name!r}", scope.ranks))
+
+
+def fail(scope: Scope, error: BaseException) -> BaseException:
+    """Log ``error``, tell the peers and roll back. Return the exception for this rank to raise."""
+    if isinstance(error, CaptureAborted):
+        events.info("session.aborted", session=scope.name, culprit=error.rank, error=error._reason)
+    else:
+        message = f"{scope.name!r} failed with {summarize(error)}"
+        events.error("session.failed", message, session=scope.name, error=summarize(error))
+    own_abort = scope.mark_failed(error)
+    first_abort = scope.broadcast_abort(error)
+    for inner in scope.tree():
+        if inner.capture is not None:
+            capture.discard(inner, inner.capture, error)
+    for entry in scope.live_entries():
+        entry.cancel()
+    failures = _roll_back(scope)
+
+    if isinstance(error, ChannelBroken) and error.rank is not None:  # a peer's fault, not ours
+        cause, error = error, scope.aborted(first_abort)
+        error.__cause__ = cause
+    elif first_abort.reason != own_abort.reason:
+        error.add_note(f"In {scope.name!r}, also: {first_abort.reason}")
+    if failures:
+        release_error = as_error(scope.name, failures)
+        if not isinstance(release_error, Exception):  # an interrupt or exit comes first
+            return release_error
+        error.add_note(str(release_error))
+    return error
+
+
+def _roll_back(scope: Scope) -> list[ReleaseFailure]:
+    failures = _release((scope,), State.ROLLED_BACK, scope.timeout, peer_timeout(scope))
+    for restore in scope.on_rollback:
         try:
             restore()
         except RuntimeError as error:
-            problems.append(Problem("the random state or current stream", error))
-    return problems
+            failures.append(ReleaseFailure("the random state or current stream", error))
+    return failures
+
+
+def roll_back_to(scope: Scope, checkpoint: Checkpoint) -> None:
+    """Release what the scope took after ``checkpoint``, and leave it open."""
+    since = checkpoint._serial
+    children = [child for child in scope.children if child.serial > since]
+    entries = [entry for entry in scope.entries if entry.is_live and entry.serial > since]
+    entries = [entry for entry in entries if not entry.outlasts_checkpoints]
+    entries += [entry for child in children for entry in child.live_entries()]
+    for entry in sorted(entries, key=lambda entry: entry.serial):
+        if entry.ranks:  # vote first, so a rank that rolls back alone leaves the channel intact
+            purpose = f"the rollback of {entry.info.kind} {entry.info.name!r}"
+            scope.agree(purpose, ranks=entry.ranks, compare=False)
+
+    devices = {inner.device for inner in scope.tree()}
+    with _release_hooks([scope], entries, since) as after_graphs:
+        failures = release(entries, devices, scope.timeout, Deadline(scope.timeout), after_graphs)
+    for child in children:
+        _set_final_state(child, State.ROLLED_BACK)
+    scope.graphs = {k: r for k, r in scope.graphs.items() if r.entry and r.entry.serial < since}
+    del scope.manifest[checkpoint._manifest_length :]
+    checkpoint._restore_random_state()
+    events.info("checkpoint.rolled_back", session=scope.name, serial=since)
+    if failures:
+        error = as_error(scope.name, failures)
+        scope.mark_failed(error)
+        raise error
+
+
+def close(*scopes: Scope, timeout: float | None = None) -> list[ReleaseFailure]:
+    """Release the scopes in one pass, so no rank waits on one before it has unmapped the rest."""
+    for scope in scopes:
+        if outer := next((s for s in scope.lineage() if s.state is State.OPEN), None):
+            outer.manifest.append(Item(f"the closing of {scope.name!r}", scope.ranks))
+    timeout = timeout or scopes[0].timeout
+    return _release(scopes, State.CLOSED, timeout, timeout)
+
+
+def release_early(entries: list[Entry], timeout: float) -> list[ReleaseFailure]:
+    """Release entries that need no peer, and leave the state of their scopes as it is."""
+    scopes = scopes_of(entries)
+    devices, peer_deadline = {scope.device for scope in scopes}, Deadline(timeout)
+    with _release_hooks(scopes, entries, None) as after_graphs:
+        return release(entries, devices, timeout, peer_deadline, after_graphs)
 
 
 def _release(
-    scopes: tuple[Scope, ...], goal: State, timeout: float, patience: float
-) -> list[Problem]:
+    scopes: tuple[Scope, ...], final_state: State, timeout: float, peer_seconds: float
+) -> list[ReleaseFailure]:
     entries = [entry for scope in scopes for entry in scope.live_entries()]
     devices = {inner.device for scope in scopes for inner in scope.tree()}
-    peers = Deadline(patience)
+    peer_deadline = Deadline(peer_seconds)
     for scope in scopes:
-        # From here on, work that an undo callable issues is no longer this owner's.
+        # From here on, work that an undo callable issues no longer belongs to this scope.
         for inner in reversed(list(scope.tree())):
             inner.while_open.close()
             if inner.state is State.OPEN:
                 inner.state = State.BROKEN
-    since = scopes[0].serial if goal is State.ROLLED_BACK else None
+    since = scopes[0].serial if final_state is State.ROLLED_BACK else None
     with _release_hooks(scopes, entries, since) as after_graphs:
-        problems = release(entries, devices, timeout, peers, after_graphs)
+        failures = release(entries, devices, timeout, peer_deadline, after_graphs)
     for scope in scopes:
-        _settle(scope, goal)
+        _set_final_state(scope, final_state)
     for scope in scopes:
         if not any(outer.state is State.OPEN for outer in scope.lineage()):
-            wait_for_readers(scope, peers)
-    return problems
+            wait_for_readers(scope, peer_deadline)
+    return failures
 
 
 @contextlib.contextmanager
@@ -191,13 +188,24 @@ def _release_hooks(
         yield [*filter(None, map(stack.enter_context, around))]
 
 
-def _settle(scope: Scope, goal: State) -> None:
+def _set_final_state(scope: Scope, final_state: State) -> None:
+    """Move the scope and those inside it to ``final_state``, or to broken if anything is left."""
     for child in list(scope.children):
-        _settle(child, goal)
+        _set_final_state(child, final_state)
     scope.forget_released()
     scope.manifest = []
     scope.attached.clear()
-    scope.state = State.BROKEN if scope.entries or scope.children else goal
+    scope.state = State.BROKEN if scope.entries or scope.children else final_state
     events.info(f"session.{scope.state}", session=scope.name)
-    if scope.state is goal and scope.parent is not None and scope in scope.parent.children:
+    if scope.state is final_state and scope.parent is not None and scope in scope.parent.children:
         scope.parent.children.remove(scope)
+
+
+def peer_timeout(scope: Scope) -> float:
+    """Return the timeout for peers in a rollback: at most `GRACE` if one has already timed out."""
+    return min(GRACE, scope.timeout) if scope.store_group.timed_out_ranks else scope.timeout
+
+
+def wait_for_readers(scope: Scope, deadline: Deadline) -> None:
+    if not scope.store_group.wait_for_readers(deadline):
+        events.info("store.unread", session=scope.name)

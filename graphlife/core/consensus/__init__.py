@@ -1,1 +1,1 @@
-"""Decides by a vote in the process group's store, which cannot pair with a stuck collective."""
+"""Agreement between ranks, by votes in the group's store: no collective that could hang."""

@@ -1,11 +1,12 @@
-"""The ballots of one transaction, in lockstep.
+"""The votes of one transaction, which all ranks go through in lockstep.
 
-Opening a channel, committing and failing each take the next round, so every rank's n-th round is
-the same ballot. A rank that fails therefore answers its peers wherever they wait, and ranks that
-have drifted apart meet and find out, instead of each waiting on a key of its own.
+Opening a channel, committing and failing each use the next vote, so every rank's n-th vote has the
+same keys. A rank that fails therefore answers its peers wherever they wait, and ranks that have
+drifted apart meet and find out, instead of each waiting on a key of its own.
 """
 
 import collections
+import functools
 import itertools
 import socket
 import time
@@ -23,16 +24,17 @@ from graphlife.core.deadline import Deadline
 from graphlife.core.errors import summarize
 
 Path = tuple[str, ...]
+"""The names of a session and of those around it, outermost first."""
 
 
 @attrs.frozen
 class Abort:
-    """The decision to roll back the ``CaptureSession`` at ``scope``, and all inside it."""
+    """The decision to roll back one session, and all sessions inside it."""
 
-    scope: Path = attrs.field(converter=tuple[str, ...])
-    rank: int | None
+    scope: Path = attrs.field(converter=tuple[str, ...])  # that session's path
+    rank: int | None  # the rank to blame, if one can be named
     reason: str
-    absent: Ranks = attrs.field(default=(), converter=tuple[int, ...])
+    absent: Ranks = attrs.field(default=(), converter=tuple[int, ...])  # the ranks that timed out
 
     def covers(self, path: Path) -> bool:
         return path[: len(self.scope)] == self.scope
@@ -43,37 +45,39 @@ class Abort:
 
 @attrs.frozen
 class Agreed:
-    """Every rank's payload, and a store key that only these ranks and this round have."""
+    """A vote that passed: every rank's payload, and a store key that is unique to this vote."""
 
     payloads: dict[int, Any]
     key: str
 
 
 class StoreLost(Abort):
-    """This rank could not learn the outcome, so its peers may have read another."""
+    """This rank could not read the outcome, so its peers may have read a different one."""
 
 
 class VoteSequence:
+    """The numbered votes of some ranks. A subgroup's sequence has the larger group's as parent."""
+
     def __init__(
-        self, store_group: StoreGroup, ranks: Ranks, key: str, wider: Self | None = None
+        self, store_group: StoreGroup, ranks: Ranks, key: str, parent: Self | None = None
     ) -> None:
         self.store_group = store_group
         self.ranks = ranks
         self._key = key
-        self._wider = wider
-        self._taken = 0
-        self._narrower: dict[Ranks, VoteSequence] = {}
+        self._parent = parent
+        self._votes_used = 0
+        self._subgroups: dict[Ranks, VoteSequence] = {}
 
     def among(self, ranks: Ranks) -> "VoteSequence":
-        """The rounds of a subgroup. They start afresh after each of ours, so they cannot drift."""
+        """Return a subgroup's sequence. It restarts after each vote here, so it cannot drift."""
         if ranks == self.ranks:
             return self
-        key = f"{self._key}/{self._taken}/{ranks}"
-        return self._narrower.setdefault(ranks, VoteSequence(self.store_group, ranks, key, self))
+        key = f"{self._key}/{self._votes_used}/{ranks}"
+        return self._subgroups.setdefault(ranks, VoteSequence(self.store_group, ranks, key, self))
 
     def detach(self) -> None:
-        """The transaction has committed, so nothing that the wider group decides undoes it."""
-        self._wider = None
+        """Ignore the parent's aborts from now on, since the transaction has committed."""
+        self._parent = None
 
     def agree(
         self,
@@ -88,142 +92,135 @@ class VoteSequence:
 
         Each of ``settings`` must be equal on the ranks that have it.
         """
-        ballot = self._next()
+        store_vote, rank = self._next_vote(), self.store_group.rank
         if len(self.ranks) == 1:
-            return Agreed({self.store_group.rank: payload}, ballot.key)
+            return Agreed({rank: payload}, store_vote.key)
+        subgroups = manifest.subgroups(items, self.ranks)
         vote = {
             "path": path,
             "purpose": purpose,
             "payload": payload,
             "settings": settings or {},
             "expires": (socket.gethostname(), time.time() + deadline.remaining),
-            "digest": manifest.digest(manifest.view(items, self.ranks)),
-            "subgroups": [
-                (ranks, manifest.digest(manifest.view(items, ranks)))
-                for ranks in manifest.subgroups(items, self.ranks)
-            ],
+            "digest": manifest.digest(items, self.ranks),
+            "subgroups": [(ranks, manifest.digest(items, ranks)) for ranks in subgroups],
         }
-        where = {"session": "/".join(path), "purpose": purpose, "ballot": ballot.key}
+        where = {"session": "/".join(path), "purpose": purpose, "ballot": store_vote.key}
         events.info("vote.cast", digest=vote["digest"], ranks=self.ranks, **where)
 
-        def otherwise(missing: list[int]) -> Json:
-            if ballot.trouble is not None:
-                reason = f"rank {self.store_group.rank} failed in {purpose} with {ballot.trouble}"
-                return Abort(path, self.store_group.rank, reason).as_outcome()
-            if (wider := self._wider_abort(path)) is None:
-                return self._impatience(path, purpose, missing, deadline).as_outcome()
-            if missing and {self.store_group.rank, *missing} <= {
-                *wider.absent
-            }:  # it only waited for them
-                reason = f"{name_ranks(missing)} had not reached {purpose} when {wider.reason}"
-                return Abort(wider.scope, _sole(missing), reason, missing).as_outcome()
-            return wider.as_outcome()
+        def if_undecided(missing: list[int]) -> Json:
+            if store_vote.connection_error is not None:
+                reason = f"rank {rank} failed in {purpose} with {store_vote.connection_error}"
+                return Abort(path, rank, reason).as_outcome()
+            if (parent := self._parent_abort(path)) is None:
+                return self._timeout_abort(path, purpose, missing, deadline.seconds).as_outcome()
+            if missing and {rank, *missing} <= {*parent.absent}:
+                # The parent group blames this rank too, but it was only waiting for the others.
+                reason = f"{name_ranks(missing)} had not reached {purpose} when {parent.reason}"
+                return Abort(parent.scope, _culprit(missing), reason, missing).as_outcome()
+            return parent.as_outcome()
 
         def tally(votes: dict[int, Json]) -> Json:
-            # A voter that could not reach a stopped store has left without withdrawing its vote.
-            return otherwise([self.store_group.rank]) if _has_expired(votes) else _tally(votes)
+            # A rank that timed out on a stopped store has left without withdrawing its vote.
+            return if_undecided([rank]) if _has_expired(votes) else _tally(votes)
 
+        give_up = functools.partial(self._parent_has_aborted, path)
         try:
-            outcome = ballot.vote(vote, tally, deadline, otherwise, lambda: self._is_moot(path))
+            outcome = store_vote.vote(vote, tally, deadline, if_undecided, give_up)
             if "abort" not in outcome:
                 self.store_group.timed_out_ranks -= set(self.ranks)
                 events.info("vote.decided", agreed=True, decider=outcome["decider"], **where)
-                return Agreed(dict(outcome.get("payloads", ())), ballot.key)
-            abort = self._heard(outcome)
+                return Agreed(dict(outcome.get("payloads", ())), store_vote.key)
+            abort = self._read_abort(outcome)
             if "compare" in outcome:
-                abort = self._explain(abort, ballot.key, items, **outcome["compare"])
+                abort = self._explain_mismatch(abort, store_vote.key, items, **outcome["compare"])
         except RuntimeError as error:
             abort = self._store_lost(path, error)
-            events.info("vote.unknown", agreed=False, **_fields(abort, {}), **where)
+            events.info("vote.unknown", agreed=False, **_event_fields(abort, {}), **where)
         else:
-            events.info("vote.decided", agreed=False, **_fields(abort, outcome), **where)
+            events.info("vote.decided", agreed=False, **_event_fields(abort, outcome), **where)
         return abort
 
     def post_abort(self, abort: Abort) -> Abort:
-        """Tell the peers, without waiting for them. Returns the first abort for that scope."""
+        """Post ``abort`` without waiting for peers. Return the first abort that covers its path."""
         self.store_group.timed_out_ranks |= set(abort.absent) - {self.store_group.rank}
         if len(self.ranks) == 1:
             return abort
         try:
-            while True:  # a peer may have failed nested scopes that this rank never entered
-                ballot = self._next()
-                first = self._heard(outcome := ballot.propose(abort.as_outcome()))
+            while True:  # a peer may have aborted nested sessions that this rank never entered
+                store_vote = self._next_vote()
+                first = self._read_abort(outcome := store_vote.propose(abort.as_outcome()))
                 is_ours = first.covers(abort.scope)
                 event = "vote.vetoed" if is_ours else "vote.skipped"
-                where = {"session": "/".join(first.scope), "ballot": ballot.key}
-                events.info(event, **_fields(first, outcome), **where)
+                where = {"session": "/".join(first.scope), "ballot": store_vote.key}
+                events.info(event, **_event_fields(first, outcome), **where)
                 if is_ours:
                     return first
         except RuntimeError as error:
             return self._store_lost(abort.scope, error)
 
-    def abort_ahead(self, path: Path) -> Abort | None:
-        """What a peer has decided for ``path``, in a round that this rank has yet to reach."""
+    def peek_abort(self, path: Path) -> Abort | None:
+        """Return a peer's abort of ``path`` from a vote that this rank has not reached yet."""
         try:
-            return self._abort_ahead(path) if len(self.ranks) > 1 else self._wider_abort(path)
+            return self._peek_abort(path) if len(self.ranks) > 1 else self._parent_abort(path)
         except RuntimeError as error:
             return self._store_lost(path, error)
 
     def await_any(self, peers: set[int], deadline: Deadline) -> bool:
-        """Whether one of ``peers`` comes to the next round in time, which stays untaken."""
-        ballot = self._ballot(self._taken + 1)
+        """Return whether one of ``peers`` reaches the next vote in time, without using it up."""
+        vote = self._vote_at(self._votes_used + 1)
         try:
-            return deadline.poll(lambda: bool(ballot.peek() or peers.difference(ballot.missing())))
+            return deadline.poll(lambda: bool(vote.peek() or peers.difference(vote.missing())))
         except RuntimeError as error:
             events.info("store.silent", error=summarize(error))
             return False
 
-    def _next(self) -> StoreVote:
-        self._narrower.clear()
-        self._taken += 1
-        return self._ballot(self._taken)
+    def _next_vote(self) -> StoreVote:
+        self._subgroups.clear()
+        self._votes_used += 1
+        return self._vote_at(self._votes_used)
 
-    def _ballot(self, number: int) -> StoreVote:
+    def _vote_at(self, number: int) -> StoreVote:
         key = f"{self._key}/{number}"
-        return StoreVote(self.store_group, self.ranks, key, is_read_by_all=self._wider is None)
+        return StoreVote(self.store_group, self.ranks, key, is_read_by_all=self._parent is None)
 
-    def _heard(self, outcome: Json) -> Abort:
+    def _read_abort(self, outcome: Json) -> Abort:
         abort = Abort(**outcome["abort"])
         self.store_group.timed_out_ranks |= set(abort.absent) - {self.store_group.rank}
         return abort
 
-    def _wider_abort(self, path: Path) -> Abort | None:
-        """A peer that fails before it gets to a subgroup's round says so in the wider group."""
-        return None if self._wider is None else self._wider._abort_ahead(path)
+    def _parent_abort(self, path: Path) -> Abort | None:
+        """Return the parent's abort. A peer posts there if it fails before it joins a subgroup."""
+        return None if self._parent is None else self._parent._peek_abort(path)
 
-    def _is_moot(self, path: Path) -> bool:
-        """Asked while this rank's vote stands, which a slow store is no reason to walk out on."""
+    def _parent_has_aborted(self, path: Path) -> bool:
+        """Poll the parent. A store error counts as False, since this rank's vote is still cast."""
         try:
-            return not self.store_group.has_failed and self._wider_abort(path) is not None
+            return not self.store_group.has_failed and self._parent_abort(path) is not None
         except RuntimeError as error:
             events.info("store.silent", error=summarize(error))
             return False
 
-    def _abort_ahead(self, path: Path) -> Abort | None:
-        ahead = (abort for abort in self._aborts_ahead() if abort.covers(path))
-        return next(ahead, None) or self._wider_abort(path)
+    def _peek_abort(self, path: Path) -> Abort | None:
+        covering = (abort for abort in self._posted_aborts() if abort.covers(path))
+        return next(covering, None) or self._parent_abort(path)
 
-    def _aborts_ahead(self) -> Iterator[Abort]:
-        for number in itertools.count(self._taken + 1):
-            if (outcome := self._ballot(number).peek()) is None:
+    def _posted_aborts(self) -> Iterator[Abort]:
+        for number in itertools.count(self._votes_used + 1):
+            if (outcome := self._vote_at(number).peek()) is None:
                 return
-            yield Abort(**outcome["abort"])  # nothing else is decided without this rank
+            yield Abort(**outcome["abort"])  # only an abort is decided without this rank
 
-    def _impatience(self, path: Path, purpose: str, missing: list[int], waited: Deadline) -> Abort:
+    def _timeout_abort(self, path: Path, purpose: str, missing: list[int], timeout: float) -> Abort:
+        rank, names = self.store_group.rank, name_ranks(missing)
         if interrupts.held_since() is not None:
-            return Abort(
-                path, self.store_group.rank, f"rank {self.store_group.rank} was interrupted"
-            )
-        late = (
-            f"{name_ranks(missing)} did not reach"
-            if missing
-            else "a rank did not finish its vote on"
-        )
+            return Abort(path, rank, f"rank {rank} was interrupted")
+        late = f"{names} did not reach" if missing else "a rank did not finish its vote on"
         reason = (
-            f"{late} {purpose} in {waited.seconds:g} s. See in its log whether it died, hangs or "
+            f"{late} {purpose} in {timeout:g} s. See in its log whether it died, hangs or "
             "uses another name; if it is only slow, raise the timeout"
         )
-        return Abort(path, _sole(missing), reason, missing)
+        return Abort(path, _culprit(missing), reason, missing)
 
     def _store_lost(self, path: Path, error: BaseException) -> Abort:
         self.store_group.timed_out_ranks |= set(self.ranks) - {self.store_group.rank}
@@ -233,11 +230,11 @@ class VoteSequence:
         )
         return StoreLost(path, None, reason)
 
-    def _explain(
+    def _explain_mismatch(
         self, abort: Abort, key: str, items: list[Item], pair: list[int], ranks: list[int]
     ) -> Abort:
-        """Digests only say that manifests differ, so two ranks now send theirs in full."""
-        mine = manifest.view(items, tuple(ranks)) if self.store_group.rank in pair else []
+        """Say where the manifests differ. Votes carry only digests, so two ranks send theirs."""
+        mine = manifest.shared_lines(items, tuple(ranks)) if self.store_group.rank in pair else []
         outcome = StoreVote(self.store_group, self.ranks, f"{key}/difference").vote(
             {"view": mine},
             lambda votes: {"found": manifest.first_difference({r: votes[r]["view"] for r in pair})},
@@ -253,12 +250,12 @@ def name_ranks(ranks: list[int]) -> str:
     return ", ".join(f"rank {rank}" for rank in ranks)
 
 
-def _sole(ranks: list[int]) -> int | None:
-    """Of several that are missing, some may only be waiting for another."""
+def _culprit(ranks: list[int]) -> int | None:
+    """Blame a missing rank only if it is the only one. Of several, some may just be waiting."""
     return ranks[0] if len(ranks) == 1 else None
 
 
-def _fields(abort: Abort, outcome: Json) -> Json:
+def _event_fields(abort: Abort, outcome: Json) -> Json:
     return {
         "decider": outcome.get("decider"),
         "culprit": abort.rank,
@@ -269,20 +266,21 @@ def _fields(abort: Abort, outcome: Json) -> Json:
 
 
 def _has_expired(votes: dict[int, Json]) -> bool:
-    """Only this host's votes are judged, since another's clock may be off."""
+    """Return whether a voter's timeout has passed. Other hosts' clocks may be off, so skip them."""
     host, now = socket.gethostname(), time.time()
     return any(vote["expires"][0] == host and vote["expires"][1] < now for vote in votes.values())
 
 
 def _tally(votes: dict[int, Json]) -> Json:
+    """Return an abort if ranks differ in session, purpose, manifest or settings; else payloads."""
     places = {rank: (tuple(vote["path"]), vote["purpose"]) for rank, vote in votes.items()}
     paths = [path for path, _ in places.values()]
     columns = zip(*paths, strict=False)
-    scope = tuple(names[0] for names in itertools.takewhile(lambda n: len(set(n)) == 1, columns))
+    common = tuple(names[0] for names in itertools.takewhile(lambda n: len(set(n)) == 1, columns))
 
     def mismatch(pair: tuple[int, int], culprit: int | None, ranks: Ranks, reason: str) -> Json:
         compare = {"pair": pair, "ranks": ranks}
-        return {**Abort(scope, culprit, reason).as_outcome(), "compare": compare}
+        return {**Abort(common, culprit, reason).as_outcome(), "compare": compare}
 
     if split := _odd_one_out(places):
         at = (f"rank {r} is at {places[r][1]} in {'/'.join(places[r][0])!r}" for r in split[0])
@@ -299,20 +297,18 @@ def _tally(votes: dict[int, Json]) -> Json:
             return mismatch(*split, ranks, "the ranks recorded different work")
 
     for name in sorted({name for vote in votes.values() for name in vote["settings"]}):
-        values = {
-            r: vote["settings"][name] for r, vote in votes.items() if name in vote["settings"]
-        }
+        values = {r: v["settings"][name] for r, v in votes.items() if name in v["settings"]}
         if split := _odd_one_out(values):
             found = " but ".join(f"{values[rank]} on rank {rank}" for rank in split[0])
             reason = f"{name} is {found}. Give it one value on all ranks, and restart them"
-            return Abort(scope, split[1], reason).as_outcome()
+            return Abort(common, split[1], reason).as_outcome()
 
     payloads = [(rank, vote["payload"]) for rank, vote in votes.items()]
     return {"payloads": [pair for pair in payloads if pair[1] is not None]}
 
 
 def _odd_one_out(values: dict[int, Any]) -> tuple[tuple[int, int], int | None] | None:
-    """A usual and an unusual rank, and the culprit if most ranks are of one mind."""
+    """Return two ranks whose values differ, and the one to blame if a majority agrees."""
     counts: collections.Counter[Hashable] = collections.Counter(values.values())
     common, count = counts.most_common(1)[0]
     if count == len(values):

@@ -1,4 +1,4 @@
-"""A process group as agreement sees it: its ranks, and connections to its ``Store``."""
+"""The ranks of a process group, and calls to its ``Store`` that always time out."""
 
 import collections
 import os
@@ -24,12 +24,12 @@ _PROTOCOL_VERSION = 1
 
 
 class StoreGroup:
-    """The ranks of one group.
+    """A process group as the votes see it.
 
     Attributes:
         ranks: Global ranks, in the group's order.
-        timed_out_ranks: Ranks that missed a deadline and have not been heard from since.
-        has_failed: Whether the store has left a question open, and answered none since.
+        timed_out_ranks: Ranks that missed a timeout and have not voted since.
+        has_failed: Whether a store call timed out or lost its connection, and none worked since.
     """
 
     def __init__(self, ranks: tuple[int, ...], rank: int, store: Store | None) -> None:
@@ -38,15 +38,16 @@ class StoreGroup:
         self.timed_out_ranks: set[int] = set()
         self.has_failed = False
         self._store = store
-        self._idle: list[Store] = []
-        self._uses: collections.Counter[str] = collections.Counter()
+        self._idle_connections: list[Store] = []
+        self._name_counts: collections.Counter[str] = collections.Counter()
         self._unread: collections.deque[str] = collections.deque(maxlen=16)
 
     def next_key(self, name: str) -> str:
-        """A key that is new, and the same on every rank that uses ``name`` for the n-th time."""
-        self._uses[name] += 1
-        prefix = f"graphlife/{_PROTOCOL_VERSION}/{_attempt()}/{self.ranks[0]}"
-        return f"{prefix}/{name!r}#{self._uses[name]}"
+        """Return a new key, the same on every rank that uses ``name`` for the n-th time."""
+        self._name_counts[name] += 1
+        # The restart count is in the key, since torchrun's store outlives a restart.
+        prefix = f"graphlife/{_PROTOCOL_VERSION}/{_restart_count()}/{self.ranks[0]}"
+        return f"{prefix}/{name!r}#{self._name_counts[name]}"
 
     def start(self, job: Callable[[Store], _T]) -> Future[_T]:
         """Run ``job`` on a thread and a connection of its own.
@@ -62,24 +63,24 @@ class StoreGroup:
                 self.has_failed = True
                 raise GraphlifeError(f"the connection to the store broke: {error}") from error
             self.has_failed = False
-            self._idle.append(store)  # not after an error, which may leave a reply half read
+            self._idle_connections.append(store)  # not after an error: a reply may be half read
             return result
 
         return in_background(run)
 
     def call(self, job: Callable[[Store], _T]) -> _T:
-        """A store that has failed gets only a moment, since a release asks it many things."""
-        moment, asking = Deadline(GRACE), self.start(job)
-        if Deadline(STORE_TIMEOUT).wait(asking, lambda: self.has_failed and not moment.remaining):
-            return asking.result()
+        """Run ``job`` with a timeout: a short one after a failure, as a release calls often."""
+        grace, future = Deadline(GRACE), self.start(job)
+        if Deadline(STORE_TIMEOUT).wait(future, lambda: self.has_failed and not grace.remaining):
+            return future.result()
         self.has_failed = True
-        raise DeadlineExceeded("waited in vain for the group's store")
+        raise DeadlineExceeded("timeout in a call to the group's store")
 
     def _connect(self) -> Store:
         if self._store is None:
             raise GraphlifeError("a process without a group has no store")
         try:
-            return self._idle.pop()
+            return self._idle_connections.pop()
         except IndexError:
             clone: Store = self._store.clone()  # type: ignore[attr-defined]
             return clone
@@ -90,7 +91,7 @@ class StoreGroup:
             self._unread.append(key)
 
     def wait_for_readers(self, deadline: Deadline) -> bool:
-        """Hold rank 0 until its peers have read the latest outcomes; false if they have not.
+        """On rank 0, wait until the peers have read the latest outcomes. Return False on timeout.
 
         Rank 0 usually hosts the store, and may exit as soon as it has its own answer.
         """
@@ -103,10 +104,10 @@ class StoreGroup:
         return not keys or self._succeeds(wait, deadline)
 
     def exit_barrier(self, deadline: Deadline) -> bool:
-        """Say that this rank is done with the store. Rank 0 waits until all are."""
+        """Report that this rank is done with the store. Rank 0 waits until all ranks are."""
         key = self.next_key("shutdown")
 
-        def sign_off(store: Store) -> bool:
+        def arrive(store: Store) -> bool:
             faults.reach("shutdown.store")
             store.add(key, 1)
             if self.rank != 0:
@@ -114,24 +115,22 @@ class StoreGroup:
             are_done = deadline.poll(lambda: store.add(key, 0) == len(self.ranks))
             return are_done and store.delete_key(key)
 
-        patience = deadline if self.rank == 0 else Deadline(min(deadline.seconds, STORE_TIMEOUT))
-        return self._succeeds(sign_off, patience)
+        limit = deadline if self.rank == 0 else Deadline(min(deadline.seconds, STORE_TIMEOUT))
+        return self._succeeds(arrive, limit)
 
     def _succeeds(self, job: Callable[[Store], bool], deadline: Deadline) -> bool:
-        if not deadline.wait(waiting := self.start(job)):
+        if not deadline.wait(future := self.start(job)):
             return False
-        if (error := waiting.exception()) is not None:
+        if (error := future.exception()) is not None:
             events.info("store.silent", error=summarize(error))
-        return error is None and waiting.result()
+        return error is None and future.result()
 
 
-_store_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, StoreGroup] = (
-    weakref.WeakKeyDictionary()
-)
+_store_groups = weakref.WeakKeyDictionary[dist.ProcessGroup, StoreGroup]()
 
 
-def _attempt() -> str:
-    """torchrun's store outlives a restart. Only on a single node do all ranks count those alike."""
+def _restart_count() -> str:
+    """Return torchrun's restart count on a single node, else 0: nodes can count differently."""
     is_single_node = os.environ.get("GROUP_WORLD_SIZE") == "1"
     return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") if is_single_node else "0"
 
