@@ -82,7 +82,7 @@ def _counted(replay):
         from graphlife_sglang.rank import current
 
         owners = (o for runner, o in current.owners.items() if runner.backend is backend)
-        _replays[next(owners)._owner.name] += 1
+        _replays[next(owners)._scope.name] += 1
         return replay(backend, *args, **kwargs)
 
     return counted
