@@ -22,7 +22,7 @@ def wheel(source, folder):
         "graphlife/report/page.html",
         *(f"graphlife_{name}/py.typed" for name in ("b12x", "sglang", "vllm")),
         *(f"graphlife_{name}/plugin.py" for name in ("sglang", "vllm")),
-        *(f"graphlife/comm/kernels/{name}" for name in ("dcp.cu", "leg.cuh")),
+        *(f"graphlife/comm/kernels/{name}" for name in ("dcp.cu", "exchange.cuh")),
     } <= files
     return built
 

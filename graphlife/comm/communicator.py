@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from graphlife.comm.backend import Kernels, Lane, load_kernels
-from graphlife.comm.channels import Channels
+from graphlife.comm.channel_cache import Channels
 from graphlife.comm.fallback import Fallback, Site
 from graphlife.comm.handshake import shake_hands
 from graphlife.comm.layout import Layout

@@ -13,7 +13,7 @@ import torch
 from graphlife.comm import calibration
 from graphlife.comm.backend import Kernels
 from graphlife.comm.calibration import Calibration, Topology
-from graphlife.comm.channels import alone
+from graphlife.comm.channel_cache import alone
 from graphlife.comm.probe import probe
 from graphlife.core import events
 from graphlife.core.consensus.store_group import StoreGroup

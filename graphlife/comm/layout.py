@@ -57,7 +57,7 @@ def norm_grid(packs: int, row_packs: int) -> Grid | None:
 
 
 def box_bytes(operation: Operation, schedule: Schedule, world: int, cells: int) -> int:
-    """What ``cells`` cells of all blocks take in one inbox or outbox. See ``leg.cuh``."""
+    """What ``cells`` cells of all blocks take in one inbox or outbox. See ``exchange.cuh``."""
     own_to_each, same_to_all = world - 1, world - 1 if schedule.pushes else 1
     if operation is Operation.ALL_REDUCE:
         return cells * PACK_BYTES * (same_to_all + own_to_each * (schedule.shots - 1))

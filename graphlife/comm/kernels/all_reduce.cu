@@ -1,6 +1,6 @@
 // All-reduce, with an optional residual and RMS norm. Each block sums a span of the tensor with the
 // same block of its peers, and needs no other.
-#include "leg.cuh"
+#include "exchange.cuh"
 #include "norm.cuh"
 #include "probe.cuh"
 

@@ -1,6 +1,6 @@
 // Decode context parallelism: the gather of query heads, and the merge of attention outputs.
 // Cells number the packs of one rank's share, [tokens, heads, row], and each block takes a span.
-#include "leg.cuh"
+#include "exchange.cuh"
 #include "probe.cuh"
 
 struct Divisor {
