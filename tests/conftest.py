@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from graphlife import testing
-from graphlife.comm.backend import load_kernels
+from graphlife.comm.loader import load_kernels
 from graphlife.core.consensus.store_group import store_group_of
 from tests.support import ROOT
 from tests.support.helpers import library_path_with_cuda

@@ -1,1 +1,1 @@
-"""Communicators and their kernels. Private."""
+"""Collectives that are safe to capture: the communicators, their channels and their kernels."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from graphlife.comm import formulas
 from graphlife.comm.backend import Norm
 from graphlife.comm.communicator import LARGEST_CALL, Communicator, Route
-from graphlife.comm.fallback import SUMMABLE, Fallback, Site
+from graphlife.comm.fallback import SUMMABLE, CallSite, Fallback
 from graphlife.comm.layout import PACK_BYTES
 from graphlife.comm.operators import new_sum
 from graphlife.comm.packing import is_packed, packed
@@ -50,9 +50,8 @@ class OneShotAllReduce(Communicator):
         transport: str = "auto",
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
-        if max_bytes is not None and not (
-            type(max_bytes) is int and 0 <= max_bytes <= LARGEST_CALL
-        ):
+        is_size = type(max_bytes) is int and 0 <= max_bytes <= LARGEST_CALL
+        if max_bytes is not None and not is_size:
             raise UsageError(
                 f"max_bytes of OneShotAllReduce is {max_bytes!r}. Pass an int from 0 to 2**30."
             )
@@ -60,12 +59,12 @@ class OneShotAllReduce(Communicator):
         super().__init__(group, device, transport, timeout, settings, {_SUM: max_bytes})
 
     def route(self, x: Tensor) -> Route:
-        """Where a sum of ``x`` goes. Only dtype and size count, so ranks agree."""
+        """Return where a sum of ``x`` goes. Only dtype and size count, so ranks agree."""
         self._check_summable(x)
         return self._route(_SUM, x)
 
     def all_reduce(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        """The sum of ``x`` over the group, in ``out`` if given. ``x`` changes only as ``out``.
+        """Sum ``x`` over the group, into ``out`` if given. ``x`` changes only if it is ``out``.
 
         The kernel adds in fp32 and in rank order, so all ranks get the same bits.
 
@@ -78,7 +77,7 @@ class OneShotAllReduce(Communicator):
             self._check_like(x, out, "out")
         if not torch.compiler.is_compiling():
             return self._all_reduce(x, out)
-        total: Tensor = torch.ops.graphlife.all_reduce(self._turn, self._name, x.detach())
+        total: Tensor = torch.ops.graphlife.all_reduce(self._token, self._name, x.detach())
         if out is None:
             return total
         out.detach().copy_(total)
@@ -87,7 +86,7 @@ class OneShotAllReduce(Communicator):
     def all_reduce_add_rms_norm(
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
-        """``(normed, new_residual)``, in one launch up to 512 KiB. No argument changes.
+        """Return ``(normed, new_residual)``, in one launch up to 512 KiB. No argument changes.
 
         ``new_residual`` has the bits of ``all_reduce(x) + residual``. ``normed`` is its RMS norm
         over the last dimension times ``weight``, worked out in fp32.
@@ -105,7 +104,7 @@ class OneShotAllReduce(Communicator):
         if not torch.compiler.is_compiling():
             return self._all_reduce_add_rms_norm(*operands)
         fused = torch.ops.graphlife.all_reduce_add_rms_norm
-        normed, total = fused(self._turn, self._name, *operands)
+        normed, total = fused(self._token, self._name, *operands)
         return normed, total
 
     def _all_reduce(self, x: Tensor, out: Tensor | None = None) -> Tensor:
@@ -125,10 +124,10 @@ class OneShotAllReduce(Communicator):
                 self._sum(site, route, x, total)
                 return formulas.rms_norm(total.add_(residual), weight, eps), total
             x, norm = packed(x), Norm(packed(residual), packed(weight), eps, new_sum(x))
-            self._kernels.all_reduce(self._lane(site, _SUM, x), x, total, norm)
+            self._kernels.all_reduce(self._begin_call(site, _SUM, x), x, total, norm)
             return norm.normed, total
 
-    def _sum(self, site: Site, route: Route, x: Tensor, out: Tensor) -> None:
+    def _sum(self, site: CallSite, route: Route, x: Tensor, out: Tensor) -> None:
         if not x.numel():
             return
         if route.backend == "fallback":
@@ -137,11 +136,11 @@ class OneShotAllReduce(Communicator):
         else:
             source = packed(x)
             total = out if is_packed(out) else new_sum(source)
-            self._kernels.all_reduce(self._lane(site, _SUM, x), source, total)
+            self._kernels.all_reduce(self._begin_call(site, _SUM, x), source, total)
         if total is not out:
             out.copy_(total.view(-1)[: x.numel()].view(x.shape))
 
-    def _connect(self, fallback: Fallback, site: Site) -> None:
+    def _connect(self, fallback: Fallback, site: CallSite) -> None:
         fallback.all_reduce(site, torch.zeros(1, device=self._device.name))
 
     def _check_summable(self, x: Tensor) -> None:

@@ -1,10 +1,10 @@
 """The file in which ``graphlife bench`` keeps its plans, one entry for each topology."""
 
 import contextlib
-import contextvars
 import json
 import os
 from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,20 +21,20 @@ FORMAT_VERSION = 1
 
 _VERSION_KEY = "graphlife_calibration"
 _LARGEST_FILE = 1 << 20
-_LOCK_PATIENCE = 10.0
+_LOCK_TIMEOUT = 10.0
 
 
 class _Damaged(ValueError):
-    pass
+    """The file is not a calibration."""
 
 
 class _Newer(ValueError):
-    pass
+    """A later release wrote the file."""
 
 
 @attrs.frozen
 class Topology:
-    """``devices`` has the name and PCI address of each rank's, sorted. Like servers share it."""
+    """``devices`` has each GPU's name and PCI address, sorted. Identical servers compare equal."""
 
     devices: tuple[str, ...]
     transport: str
@@ -42,7 +42,7 @@ class Topology:
 
 @attrs.frozen
 class Calibration:
-    """``backend`` is that of the collective which the plans' cutoffs were measured against."""
+    """The plans for one topology. Their cutoffs were measured against torch's ``backend``."""
 
     backend: str
     plans: dict[Operation, Plan]
@@ -60,20 +60,18 @@ class Calibration:
         return cls(entry["backend"], {op: _plan(op, plan) for op, plan in plans.items()})
 
 
-_imposed: contextvars.ContextVar[Calibration | None] = contextvars.ContextVar(
-    "graphlife_calibration", default=None
-)
+_override: ContextVar[Calibration | None] = ContextVar("graphlife_calibration", default=None)
 _warned: set[str] = set()
 
 
 @contextlib.contextmanager
 def imposed(plans: dict[Operation, Plan], backend: str = "") -> Iterator[None]:
-    """Communicators made meanwhile ignore the file: they use ``plans``, and else the defaults."""
-    token = _imposed.set(Calibration(backend, plans))
+    """Make communicators created in this block use ``plans`` or the defaults, not the file."""
+    token = _override.set(Calibration(backend, plans))
     try:
         yield
     finally:
-        _imposed.reset(token)
+        _override.reset(token)
 
 
 def location() -> Path:
@@ -82,8 +80,8 @@ def location() -> Path:
 
 
 def find(topology: Topology) -> Calibration | None:
-    """A file that cannot be used is ignored, with a warning."""
-    if (forced := _imposed.get()) is not None:
+    """Return the entry for ``topology``. A file that cannot be used is ignored, with a warning."""
+    if (forced := _override.get()) is not None:
         return forced
     path = location()
     try:
@@ -98,11 +96,11 @@ def find(topology: Topology) -> Calibration | None:
 
 
 def save(entries: dict[Topology, Calibration]) -> Path:
-    """Add to the file. One that is damaged is moved aside; one of a newer format is refused."""
+    """Add ``entries`` to the file. Move a damaged file aside, and refuse one of a newer format."""
     path = location().resolve()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(f"{path}.lock", _LOCK_PATIENCE):
+        with filelock.FileLock(f"{path}.lock", _LOCK_TIMEOUT):
             listed = [
                 {**attrs.asdict(topology), **calibration.as_json()}
                 for topology, calibration in (_read_or_move(path) | entries).items()
@@ -150,9 +148,8 @@ def _read(path: Path) -> dict[Topology, Calibration]:
 def _plan(operation: Operation, stored: dict[str, Any]) -> Plan:
     steps = tuple((start, Schedule(name)) for start, name in stored["schedules"])
     starts, cutoff = [start for start, _ in steps], stored["cutoff"]
-    if any(
-        type(size) is not int or size < 0 for size in (*starts, 0 if cutoff is None else cutoff)
-    ):
+    sizes = starts if cutoff is None else [*starts, cutoff]
+    if any(type(size) is not int or size < 0 for size in sizes):
         raise ValueError(f"the sizes of {operation} are not whole numbers of bytes")
     if starts[:1] != [0] or starts != sorted(set(starts)):
         raise ValueError(f"the sizes of {operation} do not rise from 0")

@@ -7,16 +7,15 @@ from graphlife.comm.symmetric_buffer import SymmetricBuffer
 from graphlife.core import events, faults
 from graphlife.core.consensus.manifest import Item
 from graphlife.core.deadline import GRACE, Deadline
-from graphlife.core.device import StatusFlags
 from graphlife.core.errors import CaptureAborted, ChannelBroken, HandleGone
 from graphlife.core.graph import GraphRecord
 from graphlife.core.ledger import Entry, Phase, ResourceInfo, Step
 
 MAX_RANKS = 8
 
-# A region starts with a header. Its first words, one per rank of the group, are cleared when that
-# rank will send nothing more. The rest of the header, from PROTOCOL_OFFSET, is the collective's.
-PROTOCOL_OFFSET = 128
+# Each rank's region starts with a header. Its first words, one per rank, are cleared when that rank
+# will send nothing more. From STATE_OFFSET on, the header holds the kernels' own state.
+STATE_OFFSET = 128
 HEADER_BYTES = 4096
 
 
@@ -30,7 +29,7 @@ class Failure(enum.IntEnum):
 
 
 _CAUSES = {
-    0: "the wait for this rank's device ran out",
+    0: "the wait for this rank's device timed out",
     Failure.TIMEOUT: "rank {} did not send its part in time",
     Failure.PEER_LEFT: "rank {} left it before sending its part",
     Failure.CANCELLED: "rank {} did not send its part in time",
@@ -40,31 +39,27 @@ _LOGGED_CAUSES: dict[int, str] = {Failure.PEER_LEFT: "peer_left", Failure.OTHER_
 
 
 class Channel:
-    """Lives in its owner's ledger from before it takes anything, so a failed opening is undone."""
+    """A channel enters its scope's ledger before it allocates, so a failed `open` is undone."""
 
-    def __init__(self, mesh: SymmetricBuffer, name: str, on_retire: Callable[[], object]) -> None:
-        self.mesh = mesh
-        self.scope = mesh.scope
+    def __init__(self, buffer: SymmetricBuffer, name: str, on_retire: Callable[[], object]) -> None:
+        self.buffer = buffer
+        self.scope = buffer.scope
         self.name = name
         self._on_retire = on_retire
         self._is_usable = False
         self._is_reported = False
         self._last_use: tuple[object, int] | None = None
         self._entry = Entry(
-            ResourceInfo("channel", name, mesh.nbytes, self.scope.name),
-            [Step(Phase.IMPORTS, self._leave), *mesh.release_steps()],
-            ranks=mesh.ranks,
+            ResourceInfo("channel", name, buffer.nbytes, self.scope.name),
+            [Step(Phase.IMPORTS, self._leave), *buffer.release_steps()],
+            ranks=buffer.ranks,
             retire=self._retire,
             cancel=self._cancel,
             check=self.check,
         )
 
-    @property
-    def flags(self) -> StatusFlags:
-        return self.mesh.flags
-
     def open(self) -> None:
-        """Collective, and legal inside a capture. After a failure the owner cannot commit."""
+        """Allocate and map it: collective, and legal in a capture. A failure fails the scope."""
         self.scope.raise_if_failed()
         self.scope.add(self._entry)
         try:
@@ -75,11 +70,11 @@ class Channel:
             self.scope.mark_failed(error)
             raise
         self._is_usable = True
-        self.scope.manifest.append(Item(f"channel {self.name!r}", self.mesh.ranks))
-        events.info("channel.opened", ranks=self.mesh.group, **self._entry.fields())
+        self.scope.manifest.append(Item(f"channel {self.name!r}", self.buffer.ranks))
+        events.info("channel.opened", ranks=self.buffer.group, **self._entry.fields())
 
-    def admit(self, capture: GraphRecord | None) -> None:
-        """Let the next collective in: after the last one, even if that ran on another stream."""
+    def begin_call(self, capture: GraphRecord | None) -> None:
+        """Order the next collective after the last, on any stream, and guard its graph."""
         self.check()
         stream = self.scope.device.stream()
         match self._last_use:
@@ -87,12 +82,12 @@ class Channel:
                 self.scope.device.wait_stream(other)
         self._last_use = (capture, stream)
         if capture is not None:
-            capture.checks.add(self.check, self.flags.error)
+            capture.checks.add(self.check, self.buffer.flags.error)
             capture.held.add(self._entry.serial)
 
     def check(self) -> None:
         """Raise `ChannelBroken` if a collective has given up. It does not wait for the device."""
-        if self._is_usable and (self.flags.error.value or self.flags.cancel.value):
+        if self._is_usable and (self.buffer.flags.error.value or self.buffer.flags.cancel.value):
             raise self._report()
 
     def __str__(self) -> str:
@@ -100,28 +95,27 @@ class Channel:
 
     def _connect(self) -> None:
         faults.reach("channel.export")
-        self.mesh.export()
-        for index, handle in self.mesh.trade(f"the opening of channel {self.name!r}").items():
+        self.buffer.export()
+        handles = self.buffer.exchange_handles(f"the opening of channel {self.name!r}")
+        for index, handle in handles.items():
             faults.reach("channel.import")
-            self._attach(index, handle)
-        self.scope.agree(f"the mapping of channel {self.name!r}", ranks=self.mesh.ranks)
-
-    def _attach(self, index: int, handle: str) -> None:
-        try:
-            self.mesh.attach(index, handle)
-        except HandleGone as error:
-            peer = self.mesh.group[index]
-            raise ChannelBroken(
-                f"the memory of rank {peer} is gone ({error.args[0]}). See why that rank died.",
-                peer,
-            ) from error
+            try:
+                self.buffer.attach(index, handle)
+            except HandleGone as error:
+                peer = self.buffer.group[index]
+                raise ChannelBroken(
+                    f"the memory of rank {peer} is gone ({error.args[0]}). See why that rank died.",
+                    peer,
+                ) from error
+        self.scope.agree(f"the mapping of channel {self.name!r}", ranks=self.buffer.ranks)
 
     def _report(self) -> ChannelBroken:
-        failure, index = divmod(self.flags.error.value, 1 << 8)
-        peer = self.mesh.group[index] if failure else None
+        """Return the error that the error word stands for, and log it the first time."""
+        failure, index = divmod(self.buffer.flags.error.value, 1 << 8)
+        peer = self.buffer.group[index] if failure else None
         error = ChannelBroken(
             f"{self} is broken: {_CAUSES[failure].format(peer)}, and results since then are NaN. "
-            "See that rank's log; then close the channel's owner on all ranks, and make a new one.",
+            "See that rank's log; then close and replace its session or communicator on all ranks.",
             peer,
         )
         error._is_overdue = failure in (Failure.TIMEOUT, Failure.CANCELLED)
@@ -132,16 +126,16 @@ class Channel:
         return error
 
     def _retire(self) -> None:
-        if self._is_usable and self.flags.error.value and not self.flags.cancel.value:
-            self._report()  # no later call will
+        if self._is_usable and self.buffer.flags.error.value and not self.buffer.flags.cancel.value:
+            self._report()  # no later call is left to log it
         self._is_usable, self._last_use = False, None
         self._on_retire()
 
     def _cancel(self) -> None:
         if self._is_usable:
-            self.flags.cancel.value = 1
+            self.buffer.flags.cancel.value = 1
 
     def _leave(self, deadline: Deadline) -> None:
-        """So that a peer whose kernel waits for this rank stops now, not at its deadline."""
-        for region in self.mesh.imports.values():
-            region.store(4 * self.mesh.index, 0, Deadline(max(GRACE, self.scope.timeout)))
+        """Tell the peers, so that a kernel that waits for this rank stops before its timeout."""
+        for region in self.buffer.imports.values():
+            region.store(4 * self.buffer.index, 0, Deadline(max(GRACE, self.scope.timeout)))

@@ -1,7 +1,9 @@
-"""Which of a communicator's channels a call uses: its owner's, or else its stream's."""
+"""Finds or opens the channel for a call: its scope's, or outside any session its stream's."""
 
 import contextlib
 from collections.abc import Hashable, Iterator
+
+import attrs
 
 from graphlife.comm.channel import Channel
 from graphlife.comm.symmetric_buffer import SymmetricBuffer
@@ -15,7 +17,7 @@ from graphlife.core.scope import Scope, State
 
 
 @contextlib.contextmanager
-def alone(scope: Scope) -> Iterator[Scope]:
+def standalone_transaction(scope: Scope) -> Iterator[Scope]:
     """Run set-up outside any ``CaptureSession`` as a small transaction of its own."""
     try:
         yield scope
@@ -27,33 +29,25 @@ def alone(scope: Scope) -> Iterator[Scope]:
     transaction.commit(scope)
 
 
-class Channels:
-    def __init__(
-        self,
-        name: str,
-        store_group: StoreGroup,
-        device: Device,
-        transport: str,
-        nbytes: int,
-        timeout: float,
-    ) -> None:
-        self._name = name
-        self._store_group = store_group
-        self._device = device
-        self._transport = transport
-        self._nbytes = nbytes
-        self._timeout = timeout
-        self._open: dict[Hashable, Channel] = {}
-        self._eager_scopes: list[Scope] = []
+@attrs.define(eq=False)
+class ChannelCache:
+    _name: str
+    _store_group: StoreGroup
+    _device: Device
+    _transport: str
+    _nbytes: int
+    _timeout: float
+    _open: dict[Hashable, Channel] = attrs.field(factory=dict, init=False)
+    _eager_scopes: list[Scope] = attrs.field(factory=list, init=False)
 
     def for_call(self, scope: Scope | None) -> Channel:
-        """Opening is collective. Ranks pair their eager channels by order of first use."""
+        """Return the channel, opened collectively if new. Eager ones pair by order of first use."""
         key = self._device.stream() if scope is None else scope
         return self._open.get(key) or self._add(key, scope)
 
     def unreleased(self) -> list[Scope]:
-        """The owners of eager channels that `close` has yet to release."""
-        return [o for o in self._eager_scopes if o.state in (State.COMMITTED, State.BROKEN)]
+        """Return the scopes of the eager channels that `close` has yet to release."""
+        return [s for s in self._eager_scopes if s.state in (State.COMMITTED, State.BROKEN)]
 
     def require_unused(self) -> None:
         users = sorted(repr(key.name) for key in self._open if isinstance(key, Scope))
@@ -74,7 +68,7 @@ class Channels:
         name = f"{self._name}/eager/{len(self._eager_scopes)}"
         scope = Scope.outermost(name, self._store_group, self._device, self._timeout)
         self._eager_scopes.append(scope)
-        with alone(scope):
+        with standalone_transaction(scope):
             return self._open_for(key, scope)
 
     def _open_for(self, key: Hashable, scope: Scope) -> Channel:
@@ -82,11 +76,8 @@ class Channels:
             if self._open.get(key) is channel:
                 del self._open[key]
 
-        channel = Channel(
-            SymmetricBuffer(scope, self._store_group, self._transport, self._nbytes),
-            self._name,
-            forget,
-        )
+        buffer = SymmetricBuffer(scope, self._store_group, self._transport, self._nbytes)
+        channel = Channel(buffer, self._name, forget)
         channel.open()
         self._open[key] = channel
         return channel

@@ -1,24 +1,25 @@
-"""What the communicators share: their making, their routes, and a call's record for the vote."""
+"""The communicators' base class: set-up, routing, and recording each call for the vote."""
 
 import abc
 import contextlib
 import dataclasses
-import functools
 import warnings
 import weakref
 from collections.abc import Iterator
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from graphlife.comm.backend import Kernels, Lane, load_kernels
-from graphlife.comm.channel_cache import Channels
-from graphlife.comm.fallback import Fallback, Site
-from graphlife.comm.handshake import shake_hands
+from graphlife.comm import operators
+from graphlife.comm.backend import Call, Kernels
+from graphlife.comm.channel_cache import ChannelCache
+from graphlife.comm.fallback import CallSite, Fallback
+from graphlife.comm.handshake import negotiate
 from graphlife.comm.layout import Layout
-from graphlife.comm.schedules import DEFAULT_CUTOFF, Operation, Plan, always, default_plan
+from graphlife.comm.loader import load_kernels
+from graphlife.comm.schedules import DEFAULT_CUTOFF, Operation, Plan, Schedule, always, default_plan
 from graphlife.core import events, ledger
 from graphlife.core.capture import locate
 from graphlife.core.consensus.manifest import Item
@@ -33,11 +34,8 @@ from graphlife.devices.selection import DeviceLike, resolve
 
 LARGEST_CALL = 1 << 30
 
-by_name: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-"""How an operator in a compiled graph finds its communicator."""
 
-
-@dataclasses.dataclass(frozen=True)  # which torch.compile can make, unlike an attrs class
+@dataclasses.dataclass(frozen=True)  # torch.compile can construct this, but not an attrs class
 class Route:
     """Where a call goes, and why."""
 
@@ -49,7 +47,7 @@ KERNEL = Route("kernel", "the kernel takes this dtype and size")
 
 
 class Communicator(abc.ABC):
-    _KIND: ClassVar[str]
+    _KIND: ClassVar[str]  # names the instances, and their source in kernels/
     _DTYPES: ClassVar[dict[Operation, tuple[torch.dtype, ...]]]
 
     @shielded
@@ -62,7 +60,7 @@ class Communicator(abc.ABC):
         settings: dict[str, object],
         capacities: dict[Operation, int | None],
     ) -> None:
-        """``capacities`` bound the kernels' sizes. ``None`` leaves that to the plan."""
+        """``capacities`` has each operation's largest size. ``None`` leaves that to its plan."""
         whose = type(self).__name__
         if transport not in ("auto", *TRANSPORTS):
             raise UsageError(
@@ -79,60 +77,59 @@ class Communicator(abc.ABC):
 
         kernels: Kernels | str
         try:
-            kernels = self._kernels = load_kernels(
-                self._KIND, self._device.name, store_group, timeout
-            )
+            kernels = load_kernels(self._KIND, self._device.name, store_group, timeout)
+            self._kernels = kernels
         except RuntimeError as error:
             kernels = summarize(error)
         shared = {**settings, "transport": transport}
-        met = shake_hands(self._KIND, store_group, self._device, timeout, shared, kernels)
-        self._name, self._obstacle, self._topology = met.name, met.obstacle, met.topology
+        agreed = negotiate(self._KIND, store_group, self._device, timeout, shared, kernels)
+        self._name, self._topology = agreed.name, agreed.topology
+        self._obstacle = agreed.disabled_reason
 
         self._plans: dict[Operation, Plan] = {}
         self._limits: dict[Operation, int] = {}
-        if met.topology is not None:
-            transport, measured = met.topology.transport, met.calibration
+        calls: list[tuple[Operation, Schedule, int]] = []  # the largest that a channel must hold
+        if agreed.topology is not None:
+            transport, measured = agreed.topology.transport, agreed.calibration
             stored = measured.plans if measured else {}
             is_same_backend = measured is not None and measured.backend == fallback.backend
             for operation, capacity in capacities.items():
                 plan = stored.get(operation) or default_plan(operation, self._world, transport)
-                self._plans[operation] = self._runnable(plan)
-                self._limits[operation] = _limit(capacity, plan.cutoff if is_same_backend else None)
-        self._above = {  # made now, since torch.compile cannot put a number into words
+                limit = _limit(capacity, plan.cutoff if is_same_backend else None)
+                if any(schedule not in self._kernels.schedules for _, schedule in plan.steps):
+                    plan = always(self._kernels.schedules[0])
+                self._plans[operation], self._limits[operation] = plan, limit
+                calls += [(operation, schedule, n) for schedule, n in plan.largest(limit)]
+        self._too_large = {  # built now, since torch.compile cannot trace formatting a number
             operation: Route("fallback", f"the tensor is above {operation}'s cutoff of {n} bytes")
             for operation, n in self._limits.items()
         }
-        calls = (
-            (operation, schedule, nbytes)
-            for operation, plan in self._plans.items()
-            for schedule, nbytes in plan.largest(self._limits[operation])
-        )
         self._layout = Layout.fitting(self._world, calls)
-        self._channels = Channels(
-            met.name, store_group, self._device, transport, self._layout.nbytes, timeout
+        self._channels = ChannelCache(
+            agreed.name, store_group, self._device, transport, self._layout.nbytes, timeout
         )
-        self._turn = _turn_of(self._device.name)
-        by_name[met.name] = self
+        self._token = operators.order_token(self._device.name)
+        operators.communicators[self._name] = self
         ledger.closers[self] = Communicator._stop
-        weakref.finalize(self, _warn_if_unclosed, met.name, self._channels)
+        weakref.finalize(self, _warn_if_unclosed, agreed.name, self._channels)
         events.info(
             "communicator.opened",
-            name=met.name,
+            name=agreed.name,
             ranks=store_group.ranks,
-            transport=met.topology and transport,
-            devices=met.topology and met.topology.devices,
-            calibrated=met.calibration is not None,
+            transport=agreed.topology and transport,
+            devices=agreed.topology and agreed.topology.devices,
+            calibrated=agreed.calibration is not None,
             cutoffs=self._limits,
             schedules={operation: plan.steps for operation, plan in self._plans.items()},
         )
 
     def warmup(self) -> None:
-        """Do now what a first call would: open the current owner's channel, and connect NCCL.
+        """Do now what a first call would: open the current session's channel, and connect NCCL.
 
         Where the kernels cannot run, it logs that once and goes on.
         """
         fallback = self._require_open()
-        site = self._site(f"the warm-up of {self._name}")
+        site = self._call_site(f"the warm-up of {self._name}")
         self._open_channel(site.scope)
         if site.capture is None and fallback.backend == "nccl":
             self._connect(fallback, site)
@@ -151,42 +148,39 @@ class Communicator(abc.ABC):
         return f"<{type(self).__name__} {self._name!r} {where}>"
 
     @abc.abstractmethod
-    def _connect(self, fallback: Fallback, site: Site) -> None:
+    def _connect(self, fallback: Fallback, site: CallSite) -> None:
         """Run each collective that this communicator may fall back on."""
 
     def _open_channel(self, scope: Scope | None = None) -> int:
-        """Returns its bytes, or zero if there is no use for one."""
+        """Open the scope's channel and return its size, or zero if no call would use a kernel."""
         if self._obstacle is not None:
             self._log_once(self._obstacle)
-        return self._channels.for_call(scope).mesh.nbytes if any(self._limits.values()) else 0
+        return self._channels.for_call(scope).buffer.nbytes if any(self._limits.values()) else 0
 
     def _stop(self) -> None:
         if self._fallback is not None:
             self._fallback = None
             events.info("communicator.closed", name=self._name)
 
-    def _runnable(self, plan: Plan) -> Plan:
-        schedules = self._kernels.schedules
-        return plan if all(s in schedules for _, s in plan.steps) else always(schedules[0])
-
     def _route(self, operation: Operation, x: Tensor) -> Route:
-        """Only dtype and shape count, so ranks agree. ``torch.compile`` can trace it."""
+        """Route by dtype and shape alone, so that ranks agree. ``torch.compile`` can trace this."""
         if self._obstacle is not None:
             return Route("fallback", self._obstacle)
         name = operation.value
         if x.dtype not in self._DTYPES[operation]:
             return Route("fallback", f"the {name} kernel does not take {dtype_name(x.dtype)}")
         if x.numel() * x.element_size() > self._limits[operation]:
-            return self._above[operation]
+            return self._too_large[operation]
         return KERNEL
 
     @contextlib.contextmanager
-    def _calling(self, what: str, x: Tensor, route: Route) -> Iterator[Site]:
-        """Around one call. If it ends well, it joins the manifest."""
+    def _calling(self, what: str, x: Tensor, route: Route) -> Iterator[CallSite]:
+        """Wrap one call. If it succeeds, add it to the manifest that ranks compare in a vote."""
         fallback = self._require_open()  # compiled code may have dropped the guard on that
-        site = self._site(f"{self._name}{what} of {describe(x.dtype, x.shape)} by {route.backend}")
+        tensor = describe(x.dtype, x.shape)
+        site = self._call_site(f"{self._name}{what} of {tensor} by {route.backend}")
         if route.backend == "fallback":
-            fallback.admit(self._name, route.reason, site)
+            fallback.require_usable(self._name, route.reason, site)
             self._log_once(route.reason)
         yield site
         if site.capture is not None:
@@ -194,10 +188,10 @@ class Communicator(abc.ABC):
         elif site.scope is not None:
             site.scope.manifest.append(Item(site.text, self._ranks))
 
-    def _lane(self, site: Site, operation: Operation, x: Tensor) -> Lane:
+    def _begin_call(self, site: CallSite, operation: Operation, x: Tensor) -> Call:
         channel = self._channels.for_call(site.scope)
-        channel.admit(site.capture)
-        return Lane(channel, self._layout, self._plans[operation].schedule(x.nbytes), x.nbytes)
+        channel.begin_call(site.capture)
+        return Call(channel, self._layout, self._plans[operation].schedule(x.nbytes), x.nbytes)
 
     def _require_open(self) -> Fallback:
         if self._fallback is None:
@@ -218,7 +212,7 @@ class Communicator(abc.ABC):
         found = describe(tensor.dtype, tensor.shape)
         return UsageError(f"{role} of {self._name!r} is {found}. Pass {wanted}.")
 
-    def _site(self, text: str) -> Site:
+    def _call_site(self, text: str) -> CallSite:
         scope, capture = locate(self._device, repr(self._name), "its channel")
         if scope and (scope.device is not self._device or not set(self._ranks) <= set(scope.ranks)):
             raise UsageError(
@@ -226,7 +220,7 @@ class Communicator(abc.ABC):
                 f"{scope.name!r} spans {list(scope.ranks)} on {scope.device.name}. Give the "
                 "CaptureSession that device, and a group that holds those ranks."
             )
-        return Site(text, scope, capture)
+        return CallSite(text, scope, capture)
 
     def _log_once(self, reason: str) -> None:
         if reason in self._logged_reasons:
@@ -239,19 +233,12 @@ class Communicator(abc.ABC):
             events.info("route.fallback", name=self._name, reason=reason)
 
 
-@functools.cache
-def _turn_of(device: torch.device) -> Tensor:
-    """See ``operators.py``."""
-    with torch.inference_mode(False):
-        return torch.empty(0, device=device)
-
-
 def _limit(capacity: int | None, cutoff: int | None) -> int:
     known = [size for size in (capacity, cutoff) if size is not None]
     return min(*known, LARGEST_CALL) if known else DEFAULT_CUTOFF
 
 
-def _warn_if_unclosed(name: str, channels: Channels) -> None:
+def _warn_if_unclosed(name: str, channels: ChannelCache) -> None:
     if scopes := channels.unreleased():
         for scope in scopes:
             events.info("session.dropped", session=scope.name)

@@ -9,7 +9,7 @@ from torch import Tensor
 from graphlife.comm import formulas
 from graphlife.comm.backend import Base
 from graphlife.comm.communicator import Communicator, Route
-from graphlife.comm.fallback import Fallback, Site
+from graphlife.comm.fallback import CallSite, Fallback
 from graphlife.comm.layout import PACK_BYTES
 from graphlife.comm.operators import new_gathered, new_merged
 from graphlife.comm.packing import with_packed_rows
@@ -21,7 +21,7 @@ from graphlife.devices.selection import DeviceLike
 
 _GATHER, _MERGE = Operation.ALL_GATHER_HEADS, Operation.LSE_REDUCE
 _HALVES = (torch.float16, torch.bfloat16)
-_RAGGED = Route("fallback", f"a head is not a multiple of {PACK_BYTES} bytes")
+_UNALIGNED = Route("fallback", f"a head is not a multiple of {PACK_BYTES} bytes")
 
 
 class DcpExchange(Communicator):
@@ -85,15 +85,15 @@ class DcpExchange(Communicator):
         super().__init__(group, device, transport, timeout, settings, capacities)
 
     def route(self, x: Tensor) -> Route:
-        """Where ``x`` goes, as the ``q`` or the ``out`` that its shape makes it."""
+        """Return where ``x`` goes. Its shape tells whether it is a ``q`` or an ``out``."""
         self._check_tensor(x, "x")
         for operation, rows in self._rows.items():
             if x.shape[1:] == rows:
                 return self._route(operation, x)
-        raise self._refuse(x, "x", f"a q, {self._form(_GATHER)}, or an out, {self._form(_MERGE)}")
+        raise self._refuse(x, "x", f"a q, {self._shape(_GATHER)}, or an out, {self._shape(_MERGE)}")
 
     def all_gather_heads(self, q: Tensor) -> Tensor:
-        """Every rank's ``[B, H/N, query_dim]`` as ``[B, H, query_dim]``: in order, bit for bit.
+        """Gather ``[B, H/N, query_dim]`` into ``[B, H, query_dim]``, in rank order, bit for bit.
 
         Raises:
             ChannelBroken: A call on this channel gave up on a peer, and its result is NaN. On a
@@ -103,7 +103,7 @@ class DcpExchange(Communicator):
         operands = q.detach(), self._world
         if not torch.compiler.is_compiling():
             return self._all_gather_heads(*operands)
-        gathered: Tensor = torch.ops.graphlife.all_gather_heads(self._turn, self._name, *operands)
+        gathered: Tensor = torch.ops.graphlife.all_gather_heads(self._token, self._name, *operands)
         return gathered
 
     @overload
@@ -144,8 +144,8 @@ class DcpExchange(Communicator):
 
         Args:
             out: ``[B, H, head_dim]`` over this rank's keys, in any layout. It is left alone.
-            lse: ``[B, H]`` in fp32: the logarithm of each softmax's denominator.
-            base: Of that logarithm, ``"e"`` or ``"2"``. Attention backends differ.
+            lse: ``[B, H]`` in fp32: the log-sum-exp (LSE), or log of each softmax's denominator.
+            base: The base of that logarithm, ``"e"`` or ``"2"``. Attention backends differ.
             return_lse: Also return the LSE over all keys, ``[B, H/N]`` in the same base.
             head_major: Lay the result out so that its ``transpose(0, 1)`` is contiguous.
         """
@@ -159,7 +159,7 @@ class DcpExchange(Communicator):
             raise UsageError(f"the base of {self._name!r} is {base!r}. Pass the string 'e' or '2'.")
         operands = out.detach(), lse.detach(), base, self._world, bool(return_lse), bool(head_major)
         if torch.compiler.is_compiling():
-            merged, merged_lse = torch.ops.graphlife.lse_reduce(self._turn, self._name, *operands)
+            merged, merged_lse = torch.ops.graphlife.lse_reduce(self._token, self._name, *operands)
         else:
             merged, merged_lse = self._lse_reduce(*operands)
         return (merged, merged_lse) if return_lse else merged
@@ -169,7 +169,7 @@ class DcpExchange(Communicator):
         with self._calling(" gather", q, route) as site:
             if len(q) and route.backend == "kernel":
                 q = with_packed_rows(q)
-                self._kernels.all_gather_heads(self._lane(site, _GATHER, q), q, gathered)
+                self._kernels.all_gather_heads(self._begin_call(site, _GATHER, q), q, gathered)
             elif len(q):
                 parts = self._require_open().all_gather(site, formulas.as_bytes(q))
                 formulas.join_heads(parts, gathered)
@@ -182,7 +182,8 @@ class DcpExchange(Communicator):
         with self._calling(f" merge in base {base}", out, route) as site:
             if len(out) and route.backend == "kernel":
                 out = with_packed_rows(out)
-                self._kernels.lse_reduce(self._lane(site, _MERGE, out), out, lse, base, *results)
+                call = self._begin_call(site, _MERGE, out)
+                self._kernels.lse_reduce(call, out, lse, base, *results)
             elif len(out):
                 parts = self._require_open().all_to_all(site, formulas.split_heads(out, lse, world))
                 formulas.merge_shards(parts, base, *results)
@@ -193,10 +194,10 @@ class DcpExchange(Communicator):
             return self._too_many
         route = super()._route(operation, x)
         if route.backend == "kernel" and x.shape[2] * x.element_size() % PACK_BYTES:
-            return _RAGGED
+            return _UNALIGNED
         return route
 
-    def _connect(self, fallback: Fallback, site: Site) -> None:
+    def _connect(self, fallback: Fallback, site: CallSite) -> None:
         rows = torch.zeros(self._world, 1, dtype=torch.uint8, device=self._device.name)
         fallback.all_gather(site, rows[0])
         fallback.all_to_all(site, rows)
@@ -204,7 +205,7 @@ class DcpExchange(Communicator):
     def _check_rows(self, x: Tensor, role: str, operation: Operation) -> None:
         self._check_tensor(x, role)
         if x.shape[1:] != self._rows[operation]:
-            raise self._refuse(x, role, self._form(operation))
+            raise self._refuse(x, role, self._shape(operation))
 
-    def _form(self, operation: Operation) -> str:
+    def _shape(self, operation: Operation) -> str:
         return "[tokens, {}, {}]".format(*self._rows[operation])

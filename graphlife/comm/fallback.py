@@ -1,4 +1,4 @@
-"""The group's own collectives, for what the kernels cannot take."""
+"""Runs what the kernels cannot take on the process group's own collectives."""
 
 import datetime
 import functools
@@ -23,11 +23,11 @@ SUMMABLE = (
     *(torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64),
     *(torch.complex64, torch.complex128),
 )
-"""What both NCCL and gloo add up, on every GPU."""
+"""The dtypes that both NCCL and gloo can sum, on every GPU."""
 
 
-class Site(NamedTuple):
-    """A call as the manifest names it, its owner, and the graph that it goes into."""
+class CallSite(NamedTuple):
+    """A call's description for the manifest, its scope, and the graph that is capturing it."""
 
     text: str
     scope: Scope | None
@@ -35,7 +35,7 @@ class Site(NamedTuple):
 
 
 class Fallback:
-    """``backend`` names the group's backend for the device, if it has one: any NCCL is "nccl"."""
+    """``backend`` names the group's backend for the device, if any. Every NCCL is "nccl"."""
 
     def __init__(
         self, group: dist.ProcessGroup, ranks: Ranks, device: Device, timeout: float
@@ -49,24 +49,24 @@ class Fallback:
         is_nccl = isinstance(backend, _torch_compat.NCCL_BACKENDS)
         self.backend: str | None = "nccl" if is_nccl else backend and backend.name()
 
-    def admit(self, name: str, reason: str, site: Site) -> None:
+    def require_usable(self, name: str, reason: str, site: CallSite) -> None:
         device = self._device.name
-        is_hosted = self.backend == "gloo" and device.type == "cuda"
-        if len(self._ranks) > 1 and (self.backend is None or (is_hosted and site.capture)):
+        is_via_host = self.backend == "gloo" and device.type == "cuda"
+        if len(self._ranks) > 1 and (self.backend is None or (is_via_host and site.capture)):
             raise UsageError(
                 f"{name!r} must use torch.distributed here ({reason}), but its group cannot "
                 f"{'capture' if self.backend else 'send'} tensors on {device}. "
                 f"Give it a {'gloo' if device.type == 'cpu' else 'NCCL'} group."
             )
 
-    def all_reduce(self, site: Site, tensor: Tensor) -> None:
-        """In place."""
+    def all_reduce(self, site: CallSite, tensor: Tensor) -> None:
+        """Sum ``tensor`` in place."""
         if len(self._ranks) > 1:
             real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
             self._run(site, _torch_compat.AllreduceOptions(), self._group.allreduce, [real])
 
-    def all_gather(self, site: Site, row: Tensor) -> Tensor:
-        """Every rank's flat ``row``, stacked."""
+    def all_gather(self, site: CallSite, row: Tensor) -> Tensor:
+        """Return every rank's flat ``row``, stacked."""
         if len(self._ranks) == 1:
             return row.unsqueeze(0)
         rows = row.new_empty(len(self._ranks), len(row))
@@ -74,7 +74,7 @@ class Fallback:
         self._run(site, _torch_compat.AllgatherOptions(), gather, rows.view(-1), row)
         return rows
 
-    def all_to_all(self, site: Site, rows: Tensor) -> Tensor:
+    def all_to_all(self, site: CallSite, rows: Tensor) -> Tensor:
         """Send each rank its row, and return the one from each."""
         if len(self._ranks) == 1:
             return rows
@@ -83,11 +83,11 @@ class Fallback:
         self._run(site, options, self._group.alltoall_base, received, rows, [], [])
         return received
 
-    def _run(self, site: Site, options: Any, start: Callable[..., Any], *arguments: object) -> None:
+    def _run(self, site: CallSite, options: Any, start: Callable[..., Any], *args: object) -> None:
         text, scope, capture = site
         if scope is not None and (capture is None or text not in self._captured.get(scope, ())):
-            # Nothing can call a rank back out of the group's collective, so none enters alone. A
-            # captured one waits too, at any new size, for which NCCL may connect another algorithm.
+            # Vote first: a rank that enters the collective alone cannot be called back. Also vote
+            # before capturing each new size, for which NCCL may connect another algorithm.
             step = text if capture is None else f"the capture of {text}"
             scope.agree(step, ranks=self._ranks, compare=False)
             if capture is not None:
@@ -97,7 +97,7 @@ class Fallback:
             options.timeout = self._timeout
         try:
             with self._device.setting_up():  # NCCL connects at its first call, even a captured one
-                work = start(*arguments, options)
+                work = start(*args, options)
         except RuntimeError as error:
             error.add_note(f"It was raised by {text}, on rank {global_rank()}.")
             raise

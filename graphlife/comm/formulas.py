@@ -12,12 +12,12 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.contiguous().view(-1).view(torch.uint8)
 
 
-def _precise(tensor: Tensor) -> Tensor:
+def _at_least_fp32(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    wide = _precise(x)
+    wide = _at_least_fp32(x)
     return (wide * wide.square().mean(-1, keepdim=True).add(eps).rsqrt() * weight).to(x.dtype)
 
 
@@ -29,18 +29,16 @@ def join_heads(parts: Tensor, gathered: Tensor) -> None:
 
 
 def split_heads(out: Tensor, lse: Tensor, world: int) -> Tensor:
-    """A row of bytes for each rank: the outputs of its heads, then their LSEs."""
+    """Return a row of bytes for each rank: the outputs of its heads, then their LSEs."""
     by_rank = (t.unflatten(1, (world, -1)).transpose(0, 1) for t in (out, lse))
     return torch.cat([as_bytes(t).view(world, -1) for t in by_rank], dim=1)
 
 
 def merge_shards(parts: Tensor, base: Base, merged: Tensor, merged_lse: Tensor) -> None:
     """Merge one row of `split_heads` from each rank. ``merged_lse`` may be empty."""
-    outs, lses = (
-        p.clone(memory_format=torch.contiguous_format)
-        for p in parts.tensor_split([merged.nbytes], 1)
-    )
-    outs = _precise(outs.view(-1).view(merged.dtype).view(len(parts), *merged.shape))
+    pieces = parts.tensor_split([merged.nbytes], 1)
+    outs, lses = (piece.clone(memory_format=torch.contiguous_format) for piece in pieces)
+    outs = _at_least_fp32(outs.view(-1).view(merged.dtype).view(len(parts), *merged.shape))
     lses = lses.view(-1).view(torch.float32).view(outs.shape[:3]).to(outs.dtype)
     scale = 1.0 if base == "e" else math.log(2)
 

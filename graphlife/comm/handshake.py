@@ -1,9 +1,8 @@
-"""Where a communicator's ranks settle its name, its transport and its plans, once for all calls."""
+"""A new communicator's ranks agree on its name, transport and plans, so that no call has to."""
 
-import contextlib
 import os
 import socket
-from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ import torch
 from graphlife.comm import calibration
 from graphlife.comm.backend import Kernels
 from graphlife.comm.calibration import Calibration, Topology
-from graphlife.comm.channel_cache import alone
+from graphlife.comm.channel_cache import standalone_transaction
 from graphlife.comm.probe import probe
 from graphlife.core import events
 from graphlife.core.consensus.store_group import StoreGroup
@@ -21,20 +20,20 @@ from graphlife.core.device import TRANSPORTS, Device
 from graphlife.core.errors import UsageError
 from graphlife.core.scope import Scope, current_scope
 
-_made = 0
+_next_number = 0
 
 
 @attrs.frozen
 class Handshake:
-    """The same on every rank. There is a ``topology`` unless an ``obstacle`` bars the kernels."""
+    """What all ranks agreed on: a ``topology``, or else the reason why the kernels are disabled."""
 
     name: str
-    obstacle: str | None = None
+    disabled_reason: str | None = None
     topology: Topology | None = None
     calibration: Calibration | None = None
 
 
-def shake_hands(
+def negotiate(
     kind: str,
     store_group: StoreGroup,
     device: Device,
@@ -42,25 +41,25 @@ def shake_hands(
     settings: dict[str, object],
     kernels: Kernels | str,
 ) -> Handshake:
-    """Collective. A rank that has no ``kernels`` passes the reason."""
-    global _made
+    """Run the handshake, collectively. A rank that has no ``kernels`` passes the reason instead."""
+    global _next_number
     offer = {
-        "number": _made,
+        "number": _next_number,
         "settings": {**settings, "device": device.name.type},
         "trouble": kernels if isinstance(kernels, str) else None,
         "host": _host(),
         **_gpus(device.name),
     }
     ranks = tuple(sorted(store_group.ranks))
-    with _meeting(kind, store_group, device, timeout) as scope:
+    with _scope_for(kind, store_group, device, timeout) as scope:
         offers = scope.agree(f"the making of {kind}", offer, ranks=ranks).payloads
         first = offers[ranks[0]]["settings"]
         if not (odd := [rank for rank in ranks if offers[rank]["settings"] != first]):
             number = max(offer["number"] for offer in offers.values())
-            _made, name = number + 1, f"{kind}#{number}"
-            if (obstacle := _obstacle(offers)) or isinstance(kernels, str):
-                return Handshake(name, obstacle)
-            return _connect(scope, store_group, name, offers, kernels)
+            _next_number, name = number + 1, f"{kind}#{number}"
+            if (reason := _why_disabled(offers)) or isinstance(kernels, str):
+                return Handshake(name, reason)
+            return _pick_transport(scope, store_group, name, offers, kernels)
     refusal = (
         f"{kind} has {first} on rank {ranks[0]}, but {offers[odd[0]]['settings']} on rank "
         f"{odd[0]}. Pass the same on every rank."
@@ -69,26 +68,25 @@ def shake_hands(
     raise UsageError(refusal)
 
 
-@contextlib.contextmanager
-def _meeting(kind: str, store_group: StoreGroup, device: Device, timeout: float) -> Iterator[Scope]:
-    """The current owner if it can serve, since a peer that fails says so in its rounds."""
+def _scope_for(
+    kind: str, group: StoreGroup, device: Device, timeout: float
+) -> AbstractContextManager[Scope]:
+    """Use the current scope if it spans the group, since a failing peer reports in its votes."""
     scope = current_scope()
-    if scope is not None and scope.device is device and set(store_group.ranks) <= set(scope.ranks):
-        yield scope
-    else:
-        with alone(Scope.outermost(f"new {kind}", store_group, device, timeout)) as scope:
-            yield scope
+    if scope is not None and scope.device is device and set(group.ranks) <= set(scope.ranks):
+        return nullcontext(scope)
+    return standalone_transaction(Scope.outermost(f"new {kind}", group, device, timeout))
 
 
-def _connect(
+def _pick_transport(
     scope: Scope, store_group: StoreGroup, name: str, offers: dict[int, Any], kernels: Kernels
 ) -> Handshake:
     asked, refusals = offers[store_group.rank]["settings"]["transport"], []
     for transport in TRANSPORTS if asked == "auto" else (asked,):
-        trouble = _without_access(offers) if transport == "peer" else None
-        if not (trouble := trouble or probe(scope, store_group, name, transport, kernels)):
+        error = _why_no_peer_access(offers) if transport == "peer" else None
+        if not (error := error or probe(scope, store_group, name, transport, kernels)):
             break
-        refusals.append(f"{transport} memory is unusable: {trouble}")
+        refusals.append(f"{transport} memory is unusable: {error}")
     else:
         return Handshake(name, "; ".join(refusals))
     if refusals:
@@ -96,15 +94,14 @@ def _connect(
         events.warning("transport.replaced", message, name=name, transport=transport)
 
     topology = Topology(tuple(sorted(offer["place"] for offer in offers.values())), transport)
-    found = (
-        calibration.find(topology) if store_group.rank == min(offers) else None
-    )  # files may differ
+    # Only the lowest rank reads the file, since the ranks' files may differ.
+    found = calibration.find(topology) if store_group.rank == min(offers) else None
     stored = found and found.as_json()
     shared = scope.agree(f"the plans of {name}", stored, ranks=tuple(sorted(offers))).payloads
     return Handshake(name, None, topology, next(map(Calibration.from_json, shared.values()), None))
 
 
-def _obstacle(offers: dict[int, Any]) -> str | None:
+def _why_disabled(offers: dict[int, Any]) -> str | None:
     for rank, offer in offers.items():
         if offer["trouble"]:
             return f"rank {rank} cannot run the kernel: {offer['trouble']}"
@@ -114,7 +111,7 @@ def _obstacle(offers: dict[int, Any]) -> str | None:
     return None
 
 
-def _without_access(offers: dict[int, Any]) -> str | None:
+def _why_no_peer_access(offers: dict[int, Any]) -> str | None:
     for rank, offer in offers.items():
         for peer, other in offers.items():
             if other["gpu"] in offer["unreachable"]:
@@ -123,7 +120,7 @@ def _without_access(offers: dict[int, Any]) -> str | None:
 
 
 def _host() -> list[str]:
-    """Equal for processes that can open each other's memory handles."""
+    """Return an identity that is equal for processes that can open each other's memory handles."""
     boot = Path("/proc/sys/kernel/random/boot_id")
     spaces = (Path("/proc/self/ns", name) for name in ("pid", "ipc"))
     return [
@@ -134,7 +131,7 @@ def _host() -> list[str]:
 
 
 def _gpus(device: torch.device) -> dict[str, object]:
-    """This rank's GPU, and those it sees but cannot reach. Indices differ between processes."""
+    """Name this rank's GPU and those it cannot reach, by UUID: indices differ between processes."""
     if device.type != "cuda":
         return {"gpu": None, "place": "cpu", "unreachable": []}
     gpus = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]

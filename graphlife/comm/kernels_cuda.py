@@ -1,6 +1,5 @@
-"""Builds and launches ``kernels/*.cu``. The structures here mirror those there."""
+"""Builds and launches ``kernels/*.cu``. The ctypes structures mirror the C++ ones."""
 
-import functools
 import math
 from ctypes import Structure, c_float, c_uint32, c_uint64, c_void_p
 from importlib import resources
@@ -10,8 +9,8 @@ import torch
 from torch import Tensor
 
 from graphlife.comm import layout
-from graphlife.comm.backend import TOKEN, Base, Lane, Norm
-from graphlife.comm.channel import HEADER_BYTES, MAX_RANKS, PROTOCOL_OFFSET, Failure
+from graphlife.comm.backend import PROBE_TOKEN, Base, Call, Norm
+from graphlife.comm.channel import HEADER_BYTES, MAX_RANKS, STATE_OFFSET, Failure
 from graphlife.comm.layout import PACK_BYTES, Grid, Layout
 from graphlife.comm.schedules import Schedule
 from graphlife.comm.symmetric_buffer import SymmetricBuffer
@@ -24,15 +23,17 @@ from graphlife.devices.cuda.memory import MappedFlags
 from graphlife.devices.cuda.modules import load_module
 from graphlife.devices.cuda.streams import await_service, service_stream
 
+_Argument = Structure | Tensor | None
 
-class _Link(Structure):
+
+class _Comm(Structure):
     _fields_ = (
         ("regions", c_void_p * MAX_RANKS),
         ("local", c_void_p),
-        ("mailbox", c_void_p),
+        ("status", c_void_p),
         ("timeout_ns", c_uint64),
-        ("inbox_bytes", c_uint64),
-        ("outbox_bytes", c_uint64),
+        ("recv_bytes", c_uint64),
+        ("send_bytes", c_uint64),
     )
 
 
@@ -46,14 +47,14 @@ class _SumShape(Structure):
     )
 
 
-class _Divisor(Structure):
+class _FastDivisor(Structure):
     _fields_ = (("inverse", c_uint64), ("value", c_uint32))
 
 
 class _HeadsShape(Structure):
     _fields_ = (
-        ("row_packs", _Divisor),
-        ("heads", _Divisor),
+        ("row_packs", _FastDivisor),
+        ("heads", _FastDivisor),
         ("input", c_uint64 * 2),
         ("output", c_uint64 * 2),
         ("lse", c_uint64 * 2),
@@ -71,8 +72,8 @@ def build(source: str, architecture: str, world: int, rank: int) -> bytes:
         "MAX_BLOCKS": layout.MAX_BLOCKS,
         "MAX_RANKS": MAX_RANKS,
         "HEADER_BYTES": HEADER_BYTES,
-        "PROTOCOL_OFFSET": PROTOCOL_OFFSET,
-        "TOKEN": TOKEN,
+        "STATE_OFFSET": STATE_OFFSET,
+        "PROBE_TOKEN": PROBE_TOKEN,
         **{failure.name: failure.value for failure in Failure},
     }
     folder = resources.files(__package__).joinpath("kernels")
@@ -82,7 +83,7 @@ def build(source: str, architecture: str, world: int, rank: int) -> bytes:
 
 
 class CudaKernels:
-    """A `graphlife.comm.backend.Kernels`."""
+    """Implements `graphlife.comm.backend.Kernels`."""
 
     schedules: tuple[Schedule, ...] = tuple(Schedule)
 
@@ -95,77 +96,72 @@ class CudaKernels:
         self._world = world
         self._timeout = timeout
 
-    def all_reduce(self, lane: Lane, x: Tensor, total: Tensor, norm: Norm | None = None) -> None:
+    def all_reduce(self, call: Call, x: Tensor, total: Tensor, norm: Norm | None = None) -> None:
         packs, row_packs = x.nbytes // PACK_BYTES, norm.weight.nbytes // PACK_BYTES if norm else 0
-        grid = layout.grid(lane.schedule, self._world, packs, row_packs)
+        grid = layout.grid(call.schedule, self._world, packs, row_packs)
         shape = _SumShape(packs, grid.span, grid.cells, row_packs, norm.eps if norm else 0)
         dtype = dtype_name(x.dtype)
-        launch = functools.partial(
-            self._exchange, f"all_reduce_{lane.schedule}_{dtype}", lane, grid, shape, x, total
-        )
+        name = f"all_reduce_{call.schedule}_{dtype}"
         if norm is None:
-            launch(None, None, None)
-        elif (wide := layout.norm_grid(packs, row_packs)) is None:
-            launch(norm.residual, norm.weight, norm.normed)
-        else:
-            launch(norm.residual, norm.weight, None)
-            self._launch(f"norm_{dtype}", lane, wide, [shape], total, norm.weight, norm.normed)
+            self._exchange(name, call, grid, shape, x, total, None, None, None)
+            return
+        by_row = layout.norm_grid(packs, row_packs)
+        fused = norm.normed if by_row is None else None
+        self._exchange(name, call, grid, shape, x, total, norm.residual, norm.weight, fused)
+        if by_row is not None:
+            self._launch(f"norm_{dtype}", call, by_row, shape, total, norm.weight, norm.normed)
 
-    def all_gather_heads(self, lane: Lane, q: Tensor, gathered: Tensor) -> None:
-        grid, shape = self._heads(lane, q, gathered)
-        self._exchange(f"all_gather_heads_{lane.schedule}", lane, grid, shape, q, gathered)
+    def all_gather_heads(self, call: Call, q: Tensor, gathered: Tensor) -> None:
+        grid, shape = self._heads(call, q, gathered)
+        self._exchange(f"all_gather_heads_{call.schedule}", call, grid, shape, q, gathered)
 
     def lse_reduce(
-        self, lane: Lane, out: Tensor, lse: Tensor, base: Base, merged: Tensor, merged_lse: Tensor
+        self, call: Call, out: Tensor, lse: Tensor, base: Base, merged: Tensor, merged_lse: Tensor
     ) -> None:
-        grid, shape = self._heads(lane, out, merged)
+        grid, shape = self._heads(call, out, merged)
         shape.lse, shape.log2_of_base = lse.stride(), math.log2(math.e if base == "e" else 2)
-        name = f"lse_reduce_{lane.schedule}_{dtype_name(out.dtype)}"
+        name = f"lse_reduce_{call.schedule}_{dtype_name(out.dtype)}"
         wanted = merged_lse if merged_lse.numel() else None
-        self._exchange(name, lane, grid, shape, out, lse, merged, wanted)
+        self._exchange(name, call, grid, shape, out, lse, merged, wanted)
 
-    def write_probe(self, mesh: SymmetricBuffer) -> None:
-        self._probe("write", mesh)
+    def write_probe(self, buffer: SymmetricBuffer) -> None:
+        self._probe("write", buffer)
 
-    def read_probe(self, mesh: SymmetricBuffer) -> list[int]:
-        self._probe("read", mesh)
-        return [peer for peer in range(self._world) if mesh.flags.error.value >> peer & 1]
+    def read_probe(self, buffer: SymmetricBuffer) -> list[int]:
+        self._probe("read", buffer)
+        return [peer for peer in range(self._world) if buffer.flags.error.value >> peer & 1]
 
-    def _heads(self, lane: Lane, source: Tensor, result: Tensor) -> tuple[Grid, _HeadsShape]:
+    def _heads(self, call: Call, source: Tensor, result: Tensor) -> tuple[Grid, _HeadsShape]:
         per_pack = PACK_BYTES // source.itemsize
         heads, row_packs = min(source.shape[1], result.shape[1]), source.shape[2] // per_pack
         packs = len(source) * heads * row_packs
-        grid = layout.grid(lane.schedule, self._world, packs)
+        grid = layout.grid(call.schedule, self._world, packs)
         divisors = ((-(-(1 << 63) // value), value) for value in (row_packs, heads))
         strides = ((t.stride(0) // per_pack, t.stride(1) // per_pack) for t in (source, result))
         return grid, _HeadsShape(*divisors, *strides, (0, 0), packs, grid.cells)
 
-    def _link(self, mesh: SymmetricBuffer, room: Layout) -> _Link:
-        regions = mesh.regions
-        return _Link(
+    def _comm(self, buffer: SymmetricBuffer, sizes: Layout) -> _Comm:
+        regions = buffer.regions
+        return _Comm(
             tuple(region.address for region in regions),
-            regions[mesh.index].local,
-            cast(MappedFlags, mesh.flags).address,
+            regions[buffer.index].local,
+            cast(MappedFlags, buffer.flags).address,
             round(self._timeout * 1e9),
-            room.inbox_bytes,
-            room.outbox_bytes,
+            sizes.recv_bytes,
+            sizes.send_bytes,
         )
 
-    def _exchange(
-        self, name: str, lane: Lane, grid: Grid, shape: Structure, *tensors: Tensor | None
-    ) -> None:
-        link = self._link(lane.channel.mesh, lane.layout)
-        self._launch(name, lane, grid, [link, shape], *tensors)
+    def _exchange(self, name: str, call: Call, grid: Grid, *arguments: _Argument) -> None:
+        self._launch(name, call, grid, self._comm(call.channel.buffer, call.layout), *arguments)
 
-    def _launch(
-        self, name: str, lane: Lane, grid: Grid, values: list[Structure], *tensors: Tensor | None
-    ) -> None:
-        pointers = (c_void_p(None if t is None else t.data_ptr()) for t in tensors)
-        stream, arguments = lane.channel.mesh.scope.device.stream(), [*values, *pointers]
-        self._module.launch(f"graphlife_{name}", *grid[:2], stream, arguments, early=True)
+    def _launch(self, name: str, call: Call, grid: Grid, *arguments: _Argument) -> None:
+        pointers = (c_void_p(a.data_ptr()) if isinstance(a, Tensor) else a for a in arguments)
+        values = [c_void_p(None) if value is None else value for value in pointers]
+        stream = call.channel.buffer.scope.device.stream()
+        self._module.launch(f"graphlife_{name}", *grid[:2], stream, values, early=True)
 
-    def _probe(self, step: str, mesh: SymmetricBuffer) -> None:
-        stream, link = service_stream(self._index).cuda_stream, self._link(mesh, Layout(0, 0))
+    def _probe(self, step: str, buffer: SymmetricBuffer) -> None:
+        stream, comm = service_stream(self._index).cuda_stream, self._comm(buffer, Layout(0, 0))
         with outside_capture(self._index):
-            self._module.launch(f"graphlife_probe_{step}", 1, 32, stream, [link], early=False)
+            self._module.launch(f"graphlife_probe_{step}", 1, 32, stream, [comm], early=False)
             await_service(self._index, Deadline(self._timeout), f"a test {step} between GPUs")

@@ -1,4 +1,4 @@
-"""How a call is split among blocks, and the room that it takes in a channel."""
+"""Splits a call among blocks, and sizes its channel. ``kernels/exchange.cuh`` has the terms."""
 
 from collections.abc import Iterable
 from typing import NamedTuple, Self
@@ -12,18 +12,18 @@ PACK_BYTES = 16
 MAX_BLOCKS = 16
 MAX_THREADS = 1024
 
-_NOTE_BYTES = 4
+_AUX_BYTES = 4
 _WARP = 32
-_LEAST = 4 * _WARP  # a multiprocessor runs that many threads at once
+_SM_THREADS = 4 * _WARP  # an SM runs that many threads at once
 _LARGEST_FUSED_NORM = (512 << 10) // PACK_BYTES
 
 
-def _parts(count: int, size: int) -> int:
+def _ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def _whole(count: int, size: int) -> int:
-    return _parts(count, size) * size
+def _round_up(count: int, size: int) -> int:
+    return _ceil_div(count, size) * size
 
 
 class Grid(NamedTuple):
@@ -36,55 +36,55 @@ class Grid(NamedTuple):
 
 
 def grid(schedule: Schedule, world: int, packs: int, row_packs: int = 0) -> Grid:
-    """Even a small call is spread out, since one multiprocessor stores only so fast.
+    """Spread a call over blocks, even a small one, since one SM stores only so fast.
 
     With ``row_packs``, every block has whole rows.
     """
     chunks = 1 if schedule.shots == 1 else world
-    share = _parts(packs, MAX_BLOCKS)
-    span = _whole(share, row_packs) if row_packs else _whole(max(share, _LEAST), chunks * _WARP)
-    cells = _whole(_parts(span, chunks), _WARP)
+    least, multiple = (0, row_packs) if row_packs else (_SM_THREADS, chunks * _WARP)
+    span = _round_up(max(_ceil_div(packs, MAX_BLOCKS), least), multiple)
+    cells = _round_up(_ceil_div(span, chunks), _WARP)
     is_small = schedule.pushes and span <= MAX_THREADS
-    threads = min(MAX_THREADS, _whole(span if row_packs or is_small else cells, _WARP))
-    return Grid(_parts(packs, span), threads, span, cells)
+    threads = min(MAX_THREADS, _round_up(span if row_packs or is_small else cells, _WARP))
+    return Grid(_ceil_div(packs, span), threads, span, cells)
 
 
 def norm_grid(packs: int, row_packs: int) -> Grid | None:
-    """For a norm that pays for a launch of its own, since that can use the whole GPU."""
+    """Return a block for each row, if the norm is large enough to gain from the whole GPU."""
     if packs <= _LARGEST_FUSED_NORM:
         return None
-    return Grid(packs // row_packs, min(_LEAST * 2, _whole(row_packs, _WARP)), row_packs, 0)
+    return Grid(packs // row_packs, min(_SM_THREADS * 2, _round_up(row_packs, _WARP)), row_packs, 0)
 
 
-def box_bytes(operation: Operation, schedule: Schedule, world: int, cells: int) -> int:
-    """What ``cells`` cells of all blocks take in one inbox or outbox. See ``exchange.cuh``."""
-    own_to_each, same_to_all = world - 1, world - 1 if schedule.pushes else 1
+def buffer_bytes(operation: Operation, schedule: Schedule, world: int, cells: int) -> int:
+    """Return what ``cells`` cells of all blocks take in one receive or send buffer."""
+    all_to_all, all_gather = world - 1, world - 1 if schedule.pushes else 1
     if operation is Operation.ALL_REDUCE:
-        return cells * PACK_BYTES * (same_to_all + own_to_each * (schedule.shots - 1))
-    slots = own_to_each if operation is Operation.LSE_REDUCE else same_to_all
-    return cells * (PACK_BYTES + _NOTE_BYTES) * slots
+        return cells * PACK_BYTES * (all_gather + all_to_all * (schedule.shots - 1))
+    slots = all_to_all if operation is Operation.LSE_REDUCE else all_gather
+    return cells * (PACK_BYTES + _AUX_BYTES) * slots
 
 
 @attrs.frozen
 class Layout:
-    """After its header, a region has two inboxes and two outboxes."""
+    """After its header, a region has two receive buffers (push) and two send buffers (pull)."""
 
-    inbox_bytes: int
-    outbox_bytes: int
+    recv_bytes: int
+    send_bytes: int
 
     @classmethod
     def fitting(cls, world: int, calls: Iterable[tuple[Operation, Schedule, int]]) -> Self:
-        """With room for these calls, and for all smaller ones whatever their rows."""
+        """Return a layout with room for these calls, and all smaller ones whatever their rows."""
         most = {True: 0, False: 0}
         for operation, schedule, nbytes in calls:
-            packs = _parts(nbytes, PACK_BYTES)
-            packs += _parts(packs, MAX_BLOCKS)  # the last block may be all but empty
-            share = _parts(packs, operation.shares(schedule, world))
-            cells = _whole(share, _WARP) + MAX_BLOCKS * _WARP
-            needed = box_bytes(operation, schedule, world, cells)
+            packs = _ceil_div(nbytes, PACK_BYTES)
+            packs += _ceil_div(packs, MAX_BLOCKS)  # the last block may be all but empty
+            share = _ceil_div(packs, operation.shares(schedule, world))
+            cells = _round_up(share, _WARP) + MAX_BLOCKS * _WARP
+            needed = buffer_bytes(operation, schedule, world, cells)
             most[schedule.pushes] = max(most[schedule.pushes], needed)
         return cls(most[True], most[False])
 
     @property
     def nbytes(self) -> int:
-        return HEADER_BYTES + 2 * (self.inbox_bytes + self.outbox_bytes)
+        return HEADER_BYTES + 2 * (self.recv_bytes + self.send_bytes)

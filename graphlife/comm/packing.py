@@ -1,4 +1,4 @@
-"""Gives the kernels whole, aligned packs. A layout picks no route, since ranks may differ in it."""
+"""Copies tensors into aligned 16-byte packs. Strides pick no route, since ranks' may differ."""
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ def is_packed(tensor: Tensor) -> bool:
 
 
 def packed(tensor: Tensor) -> Tensor:
-    """``tensor``, or a contiguous copy. One that ends within a pack becomes flat, and longer."""
+    """Return ``tensor`` or a contiguous copy, flattened and padded if it ends within a pack."""
     if is_packed(tensor):
         return tensor
     if padding := -tensor.nbytes % PACK_BYTES // tensor.itemsize:
@@ -20,7 +20,7 @@ def packed(tensor: Tensor) -> Tensor:
 
 
 def with_packed_rows(tensor: Tensor) -> Tensor:
-    """``tensor`` if its rows are dense and aligned, whatever lies between them; else a copy."""
+    """Return ``tensor`` if its rows are dense and aligned, even with gaps between; else a copy."""
     *outer, inner = tensor.stride()
     offsets = (tensor.data_ptr(), *(stride * tensor.itemsize for stride in outer))
     if inner == 1 and not any(offset % PACK_BYTES for offset in offsets):

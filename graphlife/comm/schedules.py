@@ -1,4 +1,4 @@
-"""The ways to run an operation, what each moves, and which one a size gets."""
+"""The schedules (algorithms) of each operation, their cost, and which one a size gets."""
 
 import enum
 from collections.abc import Iterator
@@ -8,12 +8,12 @@ import attrs
 
 DEFAULT_CUTOFF = 256 << 10
 
-# What PCIe moves while a message makes one more trip between GPUs: about 2 us at 25 GB/s.
+# The cost of one more trip between GPUs, in the bytes that PCIe moves meanwhile: 2 us at 25 GB/s.
 _BYTES_PER_TRIP = 48 << 10
 # From four GPUs on, writes to all peers at once reach anything from the whole rate of a PCIe link
 # to a tenth of it, depending on the machine. Reads keep their rate.
 _COST_OF_SCATTERED_WRITES = 3
-_NOISE = 1.03
+_NOISE = 1.03  # a schedule must beat the one before it by this factor to replace it
 
 
 class Schedule(enum.StrEnum):
@@ -43,7 +43,7 @@ class Operation(enum.StrEnum):
         return tuple(s for s in Schedule if s.shots == 1 or self is Operation.ALL_REDUCE)
 
     def shares(self, schedule: Schedule, world: int) -> int:
-        """Into how many parts an input is cut, of which a peer gets one at a time."""
+        """Return how many parts an input is cut into. A peer gets one at a time."""
         return world if self is Operation.LSE_REDUCE or schedule.shots == 2 else 1
 
 
@@ -63,7 +63,7 @@ class Plan:
         return next(schedule for start, schedule in reversed(self.steps) if start <= nbytes)
 
     def largest(self, limit: int) -> Iterator[tuple[Schedule, int]]:
-        """The largest size of each step, up to ``limit``."""
+        """Yield each step's schedule and largest size, up to ``limit``."""
         ends = [start - 1 for start, _ in self.steps[1:]]
         for (start, schedule), end in zip(self.steps, [*ends, limit], strict=True):
             if start <= limit:
@@ -77,17 +77,17 @@ def always(schedule: Schedule) -> Plan:
 def traffic(
     operation: Operation, schedule: Schedule, world: int, transport: str
 ) -> tuple[Fraction, Fraction]:
-    """The bytes that leave and enter a GPU for each byte of input, without flags and polls."""
+    """Return the bytes that leave and enter a GPU per byte of input, without flags and polls."""
     incoming = Fraction((world - 1) * schedule.shots, operation.shares(schedule, world))
     if transport == "peer":
         return incoming, incoming
     if schedule.pushes:
-        return 2 * incoming, incoming  # the receiver empties its inbox across the link
+        return 2 * incoming, incoming  # the receiver resets its buffer across the link
     return incoming if operation is Operation.LSE_REDUCE else Fraction(1), incoming
 
 
 def default_plan(operation: Operation, world: int, transport: str) -> Plan:
-    """For each size the schedule that a PCIe link ends first, going by its trips and bytes."""
+    """Pick for each size the fastest schedule in a model of PCIe that counts trips and bytes."""
 
     def cost(schedule: Schedule) -> tuple[int, Fraction]:
         trips = (1 if schedule.pushes else 3) * schedule.shots  # a pull: fence, flag and read
@@ -109,7 +109,7 @@ def default_plan(operation: Operation, world: int, transport: str) -> Plan:
 
 
 def fitted_plan(kernels: dict[int, dict[Schedule, float]], group: dict[int, float]) -> Plan:
-    """From the times of the schedules and of the group's collective, by rising size."""
+    """Fit a plan to the times of the kernels and the group's collective, by rising size."""
     steps: list[tuple[int, Schedule]] = []
     cutoff = smaller = 0
     for nbytes, times in kernels.items():

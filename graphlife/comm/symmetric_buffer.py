@@ -1,4 +1,4 @@
-"""One region for each rank, mapped by all, and freed only once no peer maps it."""
+"""Symmetric memory: a region on each rank that all map. It is freed once no peer maps it."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from graphlife.core.scope import Scope
 
 
 class SymmetricBuffer:
-    """Set up by `export`, `trade` and `attach`. Its release steps undo however much was done.
+    """Set up by `export`, `exchange_handles` and `attach`. `release_steps` undo any part of that.
 
     Attributes:
         group: Global ranks, in the group's order. An index is a position in it.
@@ -29,33 +29,33 @@ class SymmetricBuffer:
         self.flags: StatusFlags
         self._transport = scope.device.transports[transport]
         self._own: IpcBuffer | None = None
-        self._held: list[IpcBuffer | StatusFlags] = []
+        self._allocations: list[IpcBuffer | StatusFlags] = []
         self._unmapped: StoreVote | None = None
         self._may_be_mapped = False
         self.nbytes = -(-nbytes // self._transport.granularity) * self._transport.granularity
 
     @property
     def regions(self) -> list[Any]:
-        """Every rank's, by index, of the transport's own class."""
+        """Every rank's region, by index. Their class depends on the transport."""
         return [self.imports.get(index, self._own) for index in range(len(self.group))]
 
     def export(self) -> None:
         self.flags = self.scope.device.flags()
-        self._held.append(self.flags)
+        self._allocations.append(self.flags)
         self._own = self._transport.export(self.nbytes, Deadline(self.scope.timeout))
-        self._held.append(self._own)
+        self._allocations.append(self._own)
 
-    def trade(self, purpose: str) -> dict[int, str]:
-        """Collective. Returns, by index, the handles of the peers that have exported."""
+    def exchange_handles(self, purpose: str) -> dict[int, str]:
+        """Return, by index, the IPC handles of the peers that have exported. It is collective."""
         scope, handle = self.scope, self._own and self._own.handle
         self._may_be_mapped = True
         try:
-            met = scope.agree(purpose, handle, ranks=self.ranks)
+            agreed = scope.agree(purpose, handle, ranks=self.ranks)
         except CaptureAborted:
             self._may_be_mapped = isinstance(scope.abort, StoreLost)  # else nobody got the handle
             raise
-        self._unmapped = StoreVote(scope.store_group, self.ranks, f"{met.key}/unmapped")
-        handles = {self.group.index(rank): handle for rank, handle in met.payloads.items()}
+        self._unmapped = StoreVote(scope.store_group, self.ranks, f"{agreed.key}/unmapped")
+        handles = {self.group.index(rank): handle for rank, handle in agreed.payloads.items()}
         return {index: handle for index, handle in handles.items() if index != self.index}
 
     def attach(self, index: int, handle: str) -> None:
@@ -93,12 +93,12 @@ class SymmetricBuffer:
             )
 
     def _require_store(self, deadline: Deadline) -> None:
-        """So that a release of many channels does not wait for a silent store once for each."""
+        """Raise at once if the store has timed out, so that each channel does not wait again."""
         if self.scope.store_group.has_failed and not deadline.remaining:
             raise DeadlineExceeded("the group's store has stopped answering")
 
     def _free(self, deadline: Deadline) -> None:
         self._own = None
-        while self._held:
-            self._held[-1].close()
-            self._held.pop()
+        while self._allocations:
+            self._allocations[-1].close()
+            self._allocations.pop()

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 import graphlife
-from graphlife.comm.backend import load_kernels
+from graphlife.comm.loader import load_kernels
 from graphlife.core import events, faults, ledger
 from graphlife.core.consensus.store_group import store_group_of
 from graphlife.core.deadline import Deadline

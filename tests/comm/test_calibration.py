@@ -64,8 +64,8 @@ def test_a_channel_has_room_for_every_call_up_to_its_cutoff(world):
         grid = layout.grid(schedule, world, packs, dice.choice([0, row * (operation is SUM)]))
         assert (grid.blocks - 1) * grid.span < packs <= grid.blocks * grid.span
         assert grid.blocks <= 16 and grid.cells * (world if schedule.shots == 2 else 1) >= grid.span
-        used = layout.box_bytes(operation, schedule, world, grid.blocks * grid.cells)
-        assert used <= (room.inbox_bytes if schedule.pushes else room.outbox_bytes)
+        used = layout.buffer_bytes(operation, schedule, world, grid.blocks * grid.cells)
+        assert used <= (room.recv_bytes if schedule.pushes else room.send_bytes)
 
 
 def test_format_1_opens(monkeypatch):

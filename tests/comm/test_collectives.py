@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from graphlife import ChannelBroken
 from graphlife.comm import calibration
-from graphlife.comm.channel import PROTOCOL_OFFSET
+from graphlife.comm.channel import STATE_OFFSET
 from graphlife.comm.schedules import Operation, Plan, Schedule
 from tests.support import importable, references
 from tests.support.helpers import (
@@ -132,14 +132,14 @@ def test_many_calls_of_mixed_sizes_with_a_skewed_rank(run_together, device, tran
 
 
 def set_epoch(me, channel, epoch):
-    own = channel.mesh.regions[channel.mesh.index]
+    own = channel.buffer.regions[channel.buffer.index]
     if me.device.type == "cuda":
         from graphlife.devices.cuda.driver import call, cu
 
-        call(cu.cuMemsetD32, own.local + PROTOCOL_OFFSET, epoch, 16)
+        call(cu.cuMemsetD32, own.local + STATE_OFFSET, epoch, 16)
     else:
         for rank in range(me.world_size):
-            own.store(PROTOCOL_OFFSET + 12 * rank, epoch)
+            own.store(STATE_OFFSET + 12 * rank, epoch)
     synchronize(me)
     dist.barrier()
 

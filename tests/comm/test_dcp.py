@@ -59,7 +59,7 @@ def test_sharded_attention_matches_unsharded_in_float64(run, base):
 
 
 def test_every_bit_pattern_is_gathered_as_it_is(run):
-    """Beside itself and beside all ones, so that the words which mark an empty inbox turn up."""
+    """Beside itself and beside all ones, so that the Lamport sentinel turns up."""
 
     @run(3)
     def _(me):

@@ -3,26 +3,27 @@
 #include "exchange.cuh"
 #include "probe.cuh"
 
-struct Divisor {
+// Divides by a run-time constant with one multiplication.
+struct FastDivisor {
   u64 inverse;  // 2^63 / value, rounded up
   u32 value;
-  INLINE u32 into(u32 number) const { return __umul64hi(inverse, 2 * number); }
+  INLINE u32 div(u32 number) const { return __umul64hi(inverse, 2 * number); }
 };
 
-struct Place {
+struct Index {
   u32 token, head, column;
 };
 
-// In packs for rows, and in numbers for LSEs.
+// Counted in packs for rows, and in elements for LSEs.
 struct Strides {
   u64 token, head;
-  INLINE u64 of(const Place& place, u32 first_head = 0) const {
-    return place.token * token + (first_head + place.head) * head;
+  INLINE u64 of(const Index& index, u32 first_head = 0) const {
+    return index.token * token + (first_head + index.head) * head;
   }
 };
 
 struct Shape {
-  Divisor row_packs, heads;  // heads of one rank
+  FastDivisor row_packs, heads;  // heads of one rank
   Strides input, output, lse;
   u32 packs;
   u32 cells;
@@ -30,8 +31,8 @@ struct Shape {
 
   INLINE u32 count() const { return min(cells, packs - blockIdx.x * cells); }
 
-  INLINE Place place(u32 cell) const {
-    const u32 pack = blockIdx.x * cells + cell, row = row_packs.into(pack), token = heads.into(row);
+  INLINE Index index(u32 cell) const {
+    const u32 pack = blockIdx.x * cells + cell, row = row_packs.div(pack), token = heads.div(row);
     return {token, row - token * heads.value, pack - row * row_packs.value};
   }
 };
@@ -40,40 +41,40 @@ struct Queries {
   const Shape& shape;
   const Pack* rows;
   INLINE const Pack* pack(u32, u32 cell) const {
-    const Place place = shape.place(cell);
-    return rows + shape.input.of(place) + place.column;
+    const Index index = shape.index(cell);
+    return rows + shape.input.of(index) + index.column;
   }
 };
 
-template <class Gait>
+template <class Policy>
 INLINE void all_gather_heads(Call call, const Shape& shape, const Pack* input, Pack* output) {
-  Leg<Gait, Fan::kSameToAll, Cargo::kBits> leg(call, shape.cells);
-  leg.exchange(shape.count(), Queries{shape, input}, [&](u32 cell, const Parcel& parts) {
-    const Place place = shape.place(cell);
+  Exchange<Policy, Pattern::kAllGather, Payload::kBits> exchange(call, shape.cells);
+  exchange.run(shape.count(), Queries{shape, input}, [&](u32 cell, const RankValues& parts) {
+    const Index index = shape.index(cell);
     UNROLLED for (int rank = 0; rank < WORLD; ++rank) {
-      const u64 row = shape.output.of(place, rank * shape.heads.value);
-      output[row + place.column] = call.or_poison(parts.packs[rank]);
+      const u64 row = shape.output.of(index, rank * shape.heads.value);
+      output[row + index.column] = call.or_nan(parts.packs[rank]);
     }
   });
 }
 
-// A row's LSE travels as a note, once for each warp that has a part of the row.
+// A row's LSE travels as an aux word, once for each warp that has a part of the row.
 struct Partials {
   const Shape& shape;
   const Pack* rows;
   const u32* lse;
   INLINE const Pack* pack(u32 rank, u32 cell) const {
-    const Place place = shape.place(cell);
-    return rows + shape.input.of(place, rank * shape.heads.value) + place.column;
+    const Index index = shape.index(cell);
+    return rows + shape.input.of(index, rank * shape.heads.value) + index.column;
   }
-  INLINE u32 lanes_after_note(u32 cell) const { return min(cell % 32, shape.place(cell).column); }
-  INLINE bool has_note(u32 cell) const { return lanes_after_note(cell) == 0; }
-  INLINE const u32* note(u32 rank, u32 cell) const {
-    return lse + shape.lse.of(shape.place(cell), rank * shape.heads.value);
+  INLINE u32 lanes_after_aux(u32 cell) const { return min(cell % 32, shape.index(cell).column); }
+  INLINE bool has_aux(u32 cell) const { return lanes_after_aux(cell) == 0; }
+  INLINE const u32* aux(u32 rank, u32 cell) const {
+    return lse + shape.lse.of(shape.index(cell), rank * shape.heads.value);
   }
 };
 
-// The shards' outputs, weighted by their share of the softmax. Returns the LSE of them all.
+// Sums the shards' outputs, weighted by their share of the softmax. Returns the LSE of them all.
 template <class Dtype>
 INLINE float merge(const Pack (&packs)[WORLD], const float (&lse)[WORLD], float log2_of_base,
                    Pack& merged) {
@@ -97,51 +98,47 @@ INLINE float merge(const Pack (&packs)[WORLD], const float (&lse)[WORLD], float 
   return peak + __fdividef(__log2f(total), log2_of_base);
 }
 
-template <class Dtype, class Gait>
+template <class Dtype, class Policy>
 INLINE void lse_reduce(Call call, const Shape& shape, const Pack* input, const u32* lse,
                        Pack* output, float* merged_lse) {
-  Leg<Gait, Fan::kOwnToEach, Cargo::kNotedNumbers> leg(call, shape.cells);
+  Exchange<Policy, Pattern::kAllToAll, Payload::kNumbersWithAux> exchange(call, shape.cells);
   const Partials partials{shape, input, lse};
   const u32 count = shape.count();
-  leg.exchange(count, partials, [&](u32 cell, const Parcel& parts) {
+  exchange.run(count, partials, [&](u32 cell, const RankValues& parts) {
     const u32 lane = cell % 32, lanes = ~0u >> (32 - min(32u, count - (cell - lane)));
-    const u32 noted_lane = lane - partials.lanes_after_note(cell);
+    const u32 aux_lane = lane - partials.lanes_after_aux(cell);
     float shards[WORLD];
     UNROLLED for (int rank = 0; rank < WORLD; ++rank) {
-      shards[rank] = __uint_as_float(__shfl_sync(lanes, parts.notes[rank], noted_lane));
+      shards[rank] = __uint_as_float(__shfl_sync(lanes, parts.aux[rank], aux_lane));
     }
     const bool is_known = __all_sync(lanes, call.is_healthy);
 
     Pack merged;
     const float whole = merge<Dtype>(parts.packs, shards, shape.log2_of_base, merged);
-    const Place place = shape.place(cell);
-    output[shape.output.of(place) + place.column] = is_known ? merged : repeated(kNan);
-    if (merged_lse && place.column == 0) {
-      merged_lse[place.token * shape.heads.value + place.head] =
+    const Index index = shape.index(cell);
+    output[shape.output.of(index) + index.column] = is_known ? merged : splat(kNan);
+    if (merged_lse && index.column == 0) {
+      merged_lse[index.token * shape.heads.value + index.head] =
           is_known ? whole : __uint_as_float(kNan);
     }
   });
 }
 
-#define KERNEL(name, ...)                                                        \
-  extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) graphlife_##name( \
-      const __grid_constant__ Link link, const __grid_constant__ Shape shape, __VA_ARGS__)
-
-#define LSE_REDUCE(name, Dtype, kWay)                                                         \
-  KERNEL(lse_reduce_##name, const Pack* input, const u32* lse, Pack* output, float* merged) { \
-    with_gait<kWay>(link, shape.cells, [&](auto gait) {                                       \
-      lse_reduce<Dtype, decltype(gait)>(Call(link), shape, input, lse, output, merged);       \
-    });                                                                                       \
+#define LSE_REDUCE(name, Dtype, kProtocol)                                                        \
+  COLLECTIVE(lse_reduce_##name, const Pack* input, const u32* lse, Pack* output, float* merged) { \
+    with_policy<kProtocol>(comm, shape.cells, [&](auto policy) {                                  \
+      lse_reduce<Dtype, decltype(policy)>(Call(comm), shape, input, lse, output, merged);         \
+    });                                                                                           \
   }
 
-#define KERNELS(schedule, kWay)                                           \
-  KERNEL(all_gather_heads_##schedule, const Pack* input, Pack* output) {  \
-    with_gait<kWay>(link, shape.cells, [&](auto gait) {                   \
-      all_gather_heads<decltype(gait)>(Call(link), shape, input, output); \
-    });                                                                   \
-  }                                                                       \
-  LSE_REDUCE(schedule##_float16, Float16, kWay)                           \
-  LSE_REDUCE(schedule##_bfloat16, BFloat16, kWay)
+#define KERNELS(schedule, kProtocol)                                         \
+  COLLECTIVE(all_gather_heads_##schedule, const Pack* input, Pack* output) { \
+    with_policy<kProtocol>(comm, shape.cells, [&](auto policy) {             \
+      all_gather_heads<decltype(policy)>(Call(comm), shape, input, output);  \
+    });                                                                      \
+  }                                                                          \
+  LSE_REDUCE(schedule##_float16, Float16, kProtocol)                         \
+  LSE_REDUCE(schedule##_bfloat16, BFloat16, kProtocol)
 
-KERNELS(push, Way::kPush)
-KERNELS(pull, Way::kPull)
+KERNELS(push, Protocol::kPush)
+KERNELS(pull, Protocol::kPull)

@@ -2,25 +2,25 @@
 #pragma once
 #include "call.cuh"
 
-// The block's warps form equal teams, which take a row each. Every sum has a fixed order and fixed
+// The block's warps form equal groups, which take a row each. Every sum has a fixed order and fixed
 // instructions, so that ranks get the same bits.
 template <class Dtype>
 INLINE void normalize(const Pack* rows, const Pack* weight, Pack* normed, u32 count,
                       u32 row_packs, float eps) {
   __shared__ float squares_of_warp[MAX_THREADS / 32];
   const u32 row_count = count / row_packs, warps = blockDim.x / 32, warp = threadIdx.x / 32;
-  const u32 team_warps = max(1u, warps / row_count), teams = warps / team_warps;
-  const u32 team = warp / team_warps, step = team_warps * 32, first = threadIdx.x - team * step;
+  const u32 group_warps = max(1u, warps / row_count), groups = warps / group_warps;
+  const u32 group = warp / group_warps, step = group_warps * 32, first = threadIdx.x - group * step;
 
-  for (u32 done = 0; done < row_count; done += teams) {
-    const bool has_row = team < teams && done + team < row_count;
-    const u32 start = (done + team) * row_packs, end = has_row ? row_packs : 0;
+  for (u32 done = 0; done < row_count; done += groups) {
+    const bool has_row = group < groups && done + group < row_count;
+    const u32 start = (done + group) * row_packs, end = has_row ? row_packs : 0;
     const auto value = [&](u32 column) { return load(rows + start + column); };
 
     __syncthreads();
     Call::let_next_kernel_start();
     float squares = 0.0f;
-    sweep<2>(first, end, step, value, [&](u32, const Pack& pack) {
+    strided_loop<2>(first, end, step, value, [&](u32, const Pack& pack) {
       UNROLLED for (u32 word : pack.words) {
         const float2 pair = Dtype::widen(word);
         squares = fmaf(pair.y, pair.y, fmaf(pair.x, pair.x, squares));
@@ -30,8 +30,8 @@ INLINE void normalize(const Pack* rows, const Pack* weight, Pack* normed, u32 co
     if (threadIdx.x % 32 == 0) squares_of_warp[warp] = squares;
     __syncthreads();
     squares = 0.0f;
-    for (u32 n = 0; has_row && n < team_warps; ++n) {
-      squares += squares_of_warp[team * team_warps + n];
+    for (u32 n = 0; has_row && n < group_warps; ++n) {
+      squares += squares_of_warp[group * group_warps + n];
     }
     const float scale = rsqrtf(squares / (row_packs * 4 * Dtype::kPerWord) + eps);
 
@@ -39,7 +39,7 @@ INLINE void normalize(const Pack* rows, const Pack* weight, Pack* normed, u32 co
       Pack value, weight;
     };
     const auto operands = [&](u32 n) { return Operands{value(n), load(weight + n)}; };
-    sweep<2>(first, end, step, operands, [&](u32 column, Operands both) {
+    strided_loop<2>(first, end, step, operands, [&](u32 column, Operands both) {
       UNROLLED for (int n = 0; n < 4; ++n) {
         const float2 x = Dtype::widen(both.value.words[n]), w = Dtype::widen(both.weight.words[n]);
         both.value.words[n] = Dtype::narrow({x.x * scale * w.x, x.y * scale * w.y});

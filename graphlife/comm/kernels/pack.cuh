@@ -1,11 +1,11 @@
-// Sixteen bytes of a tensor: how they are moved, and read as numbers.
+// A pack is 16 bytes of a tensor, moved by one vector access. This loads, stores and sums packs.
 #pragma once
 
 using u32 = unsigned int;
 using u64 = unsigned long long;
 
 #define INLINE __device__ __forceinline__
-#define RARELY(condition) __builtin_expect(bool(condition), 0)
+#define UNLIKELY(condition) __builtin_expect(bool(condition), 0)
 #define UNROLLED _Pragma("unroll")
 
 constexpr u32 kNan = 0x7FFF7FFFu;  // in fp32, in both 16-bit types and in both 8-bit ones
@@ -15,7 +15,7 @@ struct alignas(16) Pack {
 };
 
 template <class T = Pack>
-INLINE T repeated(u32 word) {
+INLINE T splat(u32 word) {
   if constexpr (sizeof(T) == sizeof(word)) {
     return word;
   } else {
@@ -23,14 +23,14 @@ INLINE T repeated(u32 word) {
   }
 }
 
-INLINE u32 largest(u32 word) { return word; }
+INLINE u32 max_word(u32 word) { return word; }
 
-INLINE u32 largest(const Pack& pack) {
+INLINE u32 max_word(const Pack& pack) {
   return max(max(pack.words[0], pack.words[1]), max(pack.words[2], pack.words[3]));
 }
 
-// In assembly, so that the compiler neither delays a load until it knows that it is needed, nor
-// branches around it, nor moves it ahead of the wait for the kernel before this one.
+// Loads are in assembly, so that the compiler neither delays one until it knows that it is needed,
+// nor branches around it, nor moves it ahead of the wait for the previous kernel.
 #define DEFINE_LOAD(name, instruction)                                                       \
   INLINE void name##_if(bool is_wanted, const Pack* at, Pack& into) {                        \
     u32(&w)[4] = into.words;                                                                 \
@@ -53,19 +53,19 @@ INLINE u32 largest(const Pack& pack) {
 DEFINE_LOAD(load, "ld.relaxed.cta.global")  // cached, but not moved by the assembler either
 DEFINE_LOAD(poll, "ld.volatile.global")  // sees what other GPUs write
 
-INLINE void post(Pack* at, const Pack& pack) {
+INLINE void store(Pack* at, const Pack& pack) {
   const u32(&w)[4] = pack.words;
   asm volatile("st.volatile.global.v4.u32 [%4], {%0, %1, %2, %3};"
                :: "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(at) : "memory");
 }
 
-INLINE void post(u32* at, u32 word) {
+INLINE void store(u32* at, u32 word) {
   asm volatile("st.volatile.global.u32 [%1], %0;" :: "r"(word), "l"(at) : "memory");
 }
 
 // Visits `first`, `first + step` and so on below `end`, with the loads of kBatch in flight at once.
 template <int kBatch, class Fetch, class Use>
-INLINE void sweep(u32 first, u32 end, u32 step, Fetch fetch, Use use) {
+INLINE void strided_loop(u32 first, u32 end, u32 step, Fetch fetch, Use use) {
   for (; first < end; first += kBatch * step) {
     decltype(fetch(first)) fetched[kBatch];
     UNROLLED for (int n = 0; n < kBatch; ++n) {
@@ -112,7 +112,7 @@ struct BFloat16 {
   }
 };
 
-// In fp32 and in the order given, so that all ranks get the same bits.
+// Adds in fp32 and in the order given, so that all ranks get the same bits.
 template <class Dtype, int kCount>
 INLINE Pack sum(const Pack (&packs)[kCount]) {
   Pack result;

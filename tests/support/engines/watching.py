@@ -3,21 +3,21 @@
 import torch
 
 from graphlife.comm import kernels_cpu
-from graphlife.comm.channel import PROTOCOL_OFFSET
+from graphlife.comm.channel import STATE_OFFSET
 
 
 def epochs(engine):
     """By channel, the count that its kernels keep of their calls."""
     channels = (c for each in engine._communicators for c in each._channels._open.values())
-    return {f"{c.name} of {c.scope.name}": _epoch(engine.device, c.mesh) for c in channels}
+    return {f"{c.name} of {c.scope.name}": _epoch(engine.device, c.buffer) for c in channels}
 
 
-def _epoch(device, mesh):
-    own = mesh.regions[mesh.index]
+def _epoch(device, buffer):
+    own = buffer.regions[buffer.index]
     if device.type == "cpu":
-        return own.load(kernels_cpu._counter(mesh.index))
+        return own.load(kernels_cpu._counter(buffer.index))
     from graphlife.devices.cuda.driver import call, cu
 
     torch.cuda.synchronize()
-    call(cu.cuMemcpyDtoH, word := bytearray(4), own.local + PROTOCOL_OFFSET, len(word))
+    call(cu.cuMemcpyDtoH, word := bytearray(4), own.local + STATE_OFFSET, len(word))
     return int.from_bytes(word, "little")
