@@ -8,7 +8,7 @@ from torch.distributed import _symmetric_memory as symmetric_memory
 
 import graphlife
 from benchmarks import rivals
-from benchmarks.racing import WORLDS, Track, every_rank, on_ranks, verdict
+from benchmarks.comparison import WORLDS, Track, every_rank, on_ranks, verdict
 from graphlife.comm.schedules import Operation
 
 KIBS = (8, 16, 32, 64, 128, 256, 512, 1024)

@@ -7,7 +7,7 @@ import torch
 
 import graphlife
 from benchmarks import rivals
-from benchmarks.racing import WORLDS, Track, every_rank, on_ranks, verdict
+from benchmarks.comparison import WORLDS, Track, every_rank, on_ranks, verdict
 from graphlife.comm.schedules import Operation
 
 HEADS, DIM, QUERY_DIM = 32, 512, 576
