@@ -8,7 +8,7 @@ from torch.distributed import _symmetric_memory as symmetric_memory
 
 import graphlife
 from benchmarks import rivals
-from benchmarks.comparison import WORLDS, Track, every_rank, on_ranks, verdict
+from benchmarks.comparison import WORLDS, Comparison, every_rank, on_ranks, verdict
 from graphlife.comm.schedules import Operation
 
 KIBS = (8, 16, 32, 64, 128, 256, 512, 1024)
@@ -17,9 +17,9 @@ HIDDEN = 4096
 EPS = 1e-6
 
 
-def _ours(track, me, **options):
+def _ours(comparison, me, **options):
     make = functools.partial(graphlife.OneShotAllReduce, me.group, max_bytes=LARGEST, **options)
-    return track.variants(make, [Operation.ALL_REDUCE])
+    return comparison.variants(make, [Operation.ALL_REDUCE])
 
 
 def _flashinfer_variants(world, nbytes):
@@ -32,16 +32,16 @@ def _flashinfer_variants(world, nbytes):
             yield variant, blocks, threads
 
 
-def _race(library, me):
+def _compare(library, me):
     flashinfer = rivals.Rival(me, library, LARGEST // 2)
     staging = symmetric_memory.empty(LARGEST // 2, dtype=torch.bfloat16, device=me.device)
     symmetric_memory.rendezvous(staging, me.group.group_name)
 
-    def race(kib, is_chained):
+    def measure(kib, is_chained):
         parts = every_rank(me, kib << 9)
         x, out = torch.empty_like(parts[0]).copy_(parts[me.rank]), torch.empty_like(parts[0])
 
-        def entrant(collective, *arguments):
+        def as_call(collective, *arguments):
             def call():
                 collective(*arguments)
                 if is_chained:  # makes the next input from this result, and keeps the sum as it is
@@ -50,33 +50,34 @@ def _race(library, me):
 
             return call
 
-        schedules = {name: entrant(reduce.all_reduce, x, out) for name, reduce in ours.items()}
+        schedules = {name: as_call(reduce.all_reduce, x, out) for name, reduce in ours.items()}
         one_shot = torch.ops.symm_mem.one_shot_all_reduce_copy_out
-        teams = {
+        candidates = {
             "default": {"": schedules.pop("default")},
             "graphlife": schedules,
             "FlashInfer": {
-                variant: entrant(flashinfer.launch, "all_reduce", x, out, len(x), *variant)
+                variant: as_call(flashinfer.launch, "all_reduce", x, out, len(x), *variant)
                 for variant in _flashinfer_variants(me.world_size, x.nbytes)
             },
-            "torch": {"": entrant(one_shot, staging[: len(x)], x, "sum", me.group.group_name, out)},
+            "torch": {"": as_call(one_shot, staging[: len(x)], x, "sum", me.group.group_name, out)},
         }
-        return track.race(teams, parts.float().sum(0).to(x.dtype), lambda: x.copy_(parts[me.rank]))
+        expected = parts.float().sum(0).to(x.dtype)
+        return comparison.run(candidates, expected, lambda: x.copy_(parts[me.rank]))
 
-    with Track(me) as track:
-        ours = _ours(track, me)
-        return {cell: race(*cell) for cell in itertools.product(KIBS, (False, True))}
+    with Comparison(me) as comparison:
+        ours = _ours(comparison, me)
+        return {cell: measure(*cell) for cell in itertools.product(KIBS, (False, True))}
 
 
 def latency():
-    job = functools.partial(_race, rivals.build("flashinfer"))
+    job = functools.partial(_compare, rivals.build("flashinfer"))
     ratios = {"graphlife": [], "default": []}
     for world_size in WORLDS:
         cells, where = on_ranks(job, world_size)
         for (kib, is_chained), best in cells.items():
-            us = {team: time for team, (_, time) in best.items()}
-            for team, found in ratios.items():
-                found.append(us["FlashInfer"] / us[team])
+            us = {candidate: time for candidate, (_, time) in best.items()}
+            for candidate, found in ratios.items():
+                found.append(us["FlashInfer"] / us[candidate])
             figure = (
                 f"all-reduce, {where}, {kib} KiB, {'chained' if is_chained else 'back to back'}: "
                 f"torch {us['torch']:.2f} us, FlashInfer {us['FlashInfer']:.2f} "
@@ -99,32 +100,33 @@ def _add_rms_norm(x, residual, weight):
     return (wide * scale * weight).to(x.dtype), total
 
 
-def _race_norm(me):
+def _compare_norm(me):
     compiled = torch.compile(_add_rms_norm, dynamic=False)
 
-    def race(rows):
+    def measure(rows):
         parts, residual = every_rank(me, rows, HIDDEN), every_rank(me, rows, HIDDEN)[0].flip(1)
         x, operands = parts[me.rank], (residual, every_rank(me, HIDDEN)[0])
         calls = {
             "fused": lambda reduce: reduce.all_reduce_add_rms_norm(x, *operands, EPS)[0],
             "apart": lambda reduce: compiled(reduce.all_reduce(x), *operands)[0],
         }
-        teams = {
-            team: {name: functools.partial(call, reduce) for name, reduce in ours.items()}
-            for team, call in calls.items()
+        candidates = {
+            candidate: {name: functools.partial(call, reduce) for name, reduce in ours.items()}
+            for candidate, call in calls.items()
         }
-        return track.race(teams, _add_rms_norm(parts.float().sum(0).to(x.dtype), *operands)[0])
+        expected = _add_rms_norm(parts.float().sum(0).to(x.dtype), *operands)[0]
+        return comparison.run(candidates, expected)
 
-    with Track(me) as track:
-        ours = _ours(track, me)
-        return {rows: race(rows) for rows in (1, 8, 32, 128)}
+    with Comparison(me) as comparison:
+        ours = _ours(comparison, me)
+        return {rows: measure(rows) for rows in (1, 8, 32, 128)}
 
 
 def norm():
     for world_size in WORLDS:
-        cells, where = on_ranks(_race_norm, world_size)
+        cells, where = on_ranks(_compare_norm, world_size)
         for rows, best in cells.items():
-            fused, apart = (best[team][1] for team in ("fused", "apart"))
+            fused, apart = (best[candidate][1] for candidate in ("fused", "apart"))
             yield (
                 f"norm, {where}, {rows} x {HIDDEN}: all-reduce and compiled norm {apart:.2f} us, "
                 f"fused {fused:.2f} ({best['fused'][0]}; target: less)",
@@ -132,23 +134,23 @@ def norm():
             )
 
 
-def _race_host(me):
-    def race(kib):
+def _compare_host(me):
+    def measure(kib):
         parts = every_rank(me, kib << 9)
-        teams = {
+        candidates = {
             name: {"": functools.partial(reduce.all_reduce, parts[me.rank])}
             for name, reduce in ours.items()
         }
-        return track.race(teams, parts.float().sum(0).to(parts.dtype))
+        return comparison.run(candidates, parts.float().sum(0).to(parts.dtype))
 
-    with Track(me) as track:
-        ours = _ours(track, me, transport="host")
-        return {kib: race(kib) for kib in (8, 64)}
+    with Comparison(me) as comparison:
+        ours = _ours(comparison, me, transport="host")
+        return {kib: measure(kib) for kib in (8, 64)}
 
 
 def host():
     for world_size in WORLDS:
-        cells, where = on_ranks(_race_host, world_size)
+        cells, where = on_ranks(_compare_host, world_size)
         for kib, best in cells.items():
             times = ", ".join(f"{name} {best[name][1]:.2f}" for name in sorted(best))
             figure = f"host memory, {where}, {kib} KiB, in us: {times}"

@@ -1,4 +1,4 @@
-"""Races collectives inside graphs, each at its best variant, with every result checked."""
+"""Times collectives inside graphs, each at its best variant, with every result checked."""
 
 import contextlib
 import functools
@@ -45,13 +45,13 @@ def verdict(title, ratios, target=None, floor=0.0):
     return f"{figure} (target: {goal})", mean >= target and worst >= floor
 
 
-class Track(contextlib.ExitStack):
-    """Holds the communicators and the graphs of one rank's races."""
+class Comparison(contextlib.ExitStack):
+    """Holds the communicators and the graphs of one rank's measurements."""
 
     def __init__(self, me):
         super().__init__()
         self._session = graphlife.CaptureSession(
-            "race", group=me.group, audit="off", disposable=True
+            "comparison", group=me.group, audit="off", disposable=True
         )
         self._labels = map(str, itertools.count())
         self._pool = torch.cuda.graph_pool_handle()
@@ -72,21 +72,22 @@ class Track(contextlib.ExitStack):
                 made[name] = self._communicators.enter_context(contextlib.closing(make()))
         return made
 
-    def race(self, teams, expected, reset=lambda: None):
-        """Each team's best variant and its microseconds a call, on the slowest rank.
+    def run(self, candidates, expected, reset=lambda: None):
+        """Return each candidate's best variant and its microseconds a call, on the slowest rank.
 
-        ``teams`` maps names to variants, and those to calls that return a tensor like ``expected``.
-        A short heat picks each team's finalists, which then take turns.
+        ``candidates`` maps names to variants, and those to calls that must return ``expected``.
+        A short first pass picks each candidate's finalists, which then take turns.
         """
         finalists = {}
-        for team, variants in teams.items():
+        for candidate, variants in candidates.items():
             timers = {name: self._timer(call, expected, reset) for name, call in variants.items()}
-            heat = _slowest({name: timer(2) for name, timer in timers.items()})
-            for name in sorted(heat, key=heat.get)[:FINALISTS]:
-                finalists[team, name] = functools.partial(timers[name], REPLAYS)
+            first_pass = _slowest({name: timer(2) for name, timer in timers.items()})
+            for name in sorted(first_pass, key=first_pass.get)[:FINALISTS]:
+                finalists[candidate, name] = functools.partial(timers[name], REPLAYS)
         final = _slowest(paired(finalists, ROUNDS, rehearse=False))
         return {
-            team: (name, final[team, name]) for team, name in sorted(final, key=final.get)[::-1]
+            candidate: (name, final[candidate, name])
+            for candidate, name in sorted(final, key=final.get)[::-1]
         }
 
     def _timer(self, call, expected, reset):

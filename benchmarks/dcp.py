@@ -7,7 +7,7 @@ import torch
 
 import graphlife
 from benchmarks import rivals
-from benchmarks.comparison import WORLDS, Track, every_rank, on_ranks, verdict
+from benchmarks.comparison import WORLDS, Comparison, every_rank, on_ranks, verdict
 from graphlife.comm.schedules import Operation
 
 HEADS, DIM, QUERY_DIM = 32, 512, 576
@@ -20,15 +20,15 @@ def _b12x_grids(world):
     return [(blocks, threads) for blocks, threads in grids if blocks * world <= 128]
 
 
-def _race(library, me):
+def _compare(library, me):
     b12x, share = rivals.Rival(me, library, BATCHES[-1] * HEADS * QUERY_DIM), HEADS // me.world_size
     geometry = {"num_heads": HEADS, "head_dim": DIM, "query_dim": QUERY_DIM}
     make = functools.partial(graphlife.DcpExchange, me.group, max_tokens=BATCHES[-1], **geometry)
 
-    def race(name, inputs, expected, is_chained, **options):
+    def measure(name, inputs, expected, is_chained, **options):
         result, used = torch.empty_like(expected), torch.empty_like(expected)
 
-        def entrant(collective, *arguments, **keywords):
+        def as_call(collective, *arguments, **keywords):
             call = functools.partial(collective, *arguments, **keywords)
             return (lambda: torch.mul(call(), 1, out=used)) if is_chained else call
 
@@ -37,42 +37,43 @@ def _race(library, me):
             return result
 
         schedules = {
-            schedule: entrant(getattr(exchange, name), *inputs, **options)
+            schedule: as_call(getattr(exchange, name), *inputs, **options)
             for schedule, exchange in ours.items()
         }
-        teams = {
+        candidates = {
             "default": {"": schedules.pop("default")},
             "graphlife": schedules,
-            "b12x": {grid: entrant(theirs, *grid) for grid in _b12x_grids(me.world_size)},
+            "b12x": {grid: as_call(theirs, *grid) for grid in _b12x_grids(me.world_size)},
         }
-        return track.race(teams, expected)
+        return comparison.run(candidates, expected)
 
     def gather(tokens, is_chained):
         queries = every_rank(me, tokens, share, QUERY_DIM)
         expected = torch.cat(list(queries), dim=1)
-        return race("all_gather_heads", [queries[me.rank]], expected, is_chained)
+        return measure("all_gather_heads", [queries[me.rank]], expected, is_chained)
 
     def merge(tokens, is_chained):
         outs = every_rank(me, tokens, HEADS, DIM)
         lses = every_rank(me, tokens, HEADS, dtype=torch.float32)
         merged = (outs * lses.softmax(0).unsqueeze(-1)).sum(0).to(outs.dtype)
         expected = merged[:, me.rank * share :][:, :share].contiguous()
-        return race("lse_reduce", [outs[me.rank], lses[me.rank]], expected, is_chained, base="e")
+        return measure("lse_reduce", [outs[me.rank], lses[me.rank]], expected, is_chained, base="e")
 
-    with Track(me) as track:
-        ours = track.variants(make, [Operation.ALL_GATHER_HEADS, Operation.LSE_REDUCE])
+    with Comparison(me) as comparison:
+        ours = comparison.variants(make, [Operation.ALL_GATHER_HEADS, Operation.LSE_REDUCE])
         cells = itertools.product((gather, merge), BATCHES, (False, True))
         return {(operation.__name__, *cell): operation(*cell) for operation, *cell in cells}
 
 
 def latency():
-    job, ratios = functools.partial(_race, rivals.build("b12x")), {"graphlife": [], "default": []}
+    job = functools.partial(_compare, rivals.build("b12x"))
+    ratios = {"graphlife": [], "default": []}
     for world_size in WORLDS:
         cells, where = on_ranks(job, world_size)
         for (operation, tokens, is_chained), best in cells.items():
-            us = {team: time for team, (_, time) in best.items()}
-            for team, found in ratios.items():
-                found.append(us["b12x"] / us[team])
+            us = {candidate: time for candidate, (_, time) in best.items()}
+            for candidate, found in ratios.items():
+                found.append(us["b12x"] / us[candidate])
             yield (
                 f"DCP {operation}, {where}, batch {tokens}, "
                 f"{'chained' if is_chained else 'back to back'}: b12x {us['b12x']:.2f} us "

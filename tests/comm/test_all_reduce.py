@@ -302,11 +302,11 @@ def test_target_and_draft_replay_at_once_in_opposite_orders(run, device):
         shared_stream = torch.cuda.Stream() if device == "cuda" else None
         with session(me) as boot:
             for name, x in zip(("target", "draft"), inputs, strict=True):
-                with CaptureSession(name) as owner:
+                with CaptureSession(name) as inner:
                     if device == "cuda":
                         graph = torch.cuda.CUDAGraph()
                         block = torch.cuda.graph(graph, stream=shared_stream)
-                    with block if device == "cuda" else owner.capture("step") as captured:
+                    with block if device == "cuda" else inner.capture("step") as captured:
                         outputs.append(reduce.all_reduce(x))
                     graphs.append(captured or graph)
         channels = [r.owner for r in boot.resources if r.kind == "channel"]

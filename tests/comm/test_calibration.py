@@ -138,10 +138,10 @@ def test_all_ranks_follow_the_first_ones_file(run, path):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("trouble", ["another backend", "damage"])
-def test_a_cutoff_that_does_not_apply_leaves_the_default(run, path, trouble):
+@pytest.mark.parametrize("fault", ["another backend", "damage"])
+def test_a_cutoff_that_does_not_apply_leaves_the_default(run, path, fault):
     calibration.save({CPUS: Calibration("nccl", SMALL.plans)})
-    if trouble == "damage":
+    if fault == "damage":
         path.write_text("{")
 
     @run(2)
