@@ -16,7 +16,7 @@ from graphlife.cli.decoder import LAYERS, WINDOW, Decoder
 from graphlife.comm.all_reduce import OneShotAllReduce
 from graphlife.core.errors import CaptureAborted, summarize
 from graphlife.core.ledger import ResourceInfo, live_resources
-from graphlife.report import words
+from graphlife.report import fmt
 from graphlife.testing import Rank, run_ranks
 
 _PROMPT = [1, 2, 3, 4]
@@ -170,5 +170,5 @@ def _ledger(act: _Act) -> Table:
         rows[entry.owner, entry.kind, name, entry in act.kept].append(entry.nbytes)
     for (owner, kind, name, is_kept), sizes in rows.items():
         outcome = "kept" if is_kept else "returned"
-        table.add_row(owner, kind, name or f"{len(sizes)} tensors", words.size(sum(sizes)), outcome)
+        table.add_row(owner, kind, name or f"{len(sizes)} tensors", fmt.size(sum(sizes)), outcome)
     return table

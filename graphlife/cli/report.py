@@ -10,9 +10,9 @@ from typing import TextIO
 
 import msgspec
 
-from graphlife.report import page, reading, runs, summary, text, trace
+from graphlife.report import page, reading, runs, summary, terminal, trace
+from graphlife.report.fmt import printable
 from graphlife.report.schema import Unreadable
-from graphlife.report.words import printable
 
 
 def describe(options: argparse.ArgumentParser) -> None:
@@ -43,7 +43,7 @@ def main(chosen: argparse.Namespace) -> int:
     if chosen.json:
         print(json.dumps(msgspec.to_builtins(report), indent=1))
     else:
-        text.show(report)
+        terminal.show(report)
     return 0 if report.ok else 1
 
 

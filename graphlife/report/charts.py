@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from graphlife.report import labels, tallies, words
+from graphlife.report import fmt, labels, totals
 from graphlife.report.process import PINNED, Process, Resource, Span
 from graphlife.report.runs import Run
 
@@ -38,9 +38,7 @@ class Axis:
             places.append(places[-1] + end - start)
             self._times += start, end
         self._places = [100 * place / (places[-1] or 1.0) for place in places]
-        self.cuts = [
-            (self._places[n - 1], self._places[n], words.duration(idle)) for n, idle in cuts
-        ]
+        self.cuts = [(self._places[n - 1], self._places[n], fmt.duration(idle)) for n, idle in cuts]
 
     def place(self, time: float) -> float:
         return _interpolate(time, self._times, self._places)
@@ -49,7 +47,7 @@ class Axis:
         times = {
             place: _interpolate(place, self._places, self._times) for place in range(0, 101, 20)
         }
-        return [(place, words.duration(time - self._start)) for place, time in times.items()]
+        return [(place, fmt.duration(time - self._start)) for place, time in times.items()]
 
 
 class Bar(msgspec.Struct):
@@ -69,7 +67,7 @@ class Bar(msgspec.Struct):
     def tip(self) -> str:
         span = self.span
         whose = "" if span.kind == "session" else f" of {span.session}"
-        took = f"{span.outcome} after {words.duration(span.end - span.start)}"
+        took = f"{span.outcome} after {fmt.duration(span.end - span.start)}"
         more = f", and {self.count - 1:,} more" if self.count > 1 else ""
         return f"{span.name}{whose}: {took if span.outcome else 'the log ends here'}{more}"
 
@@ -150,7 +148,7 @@ def holdings(process: Process) -> tuple[Holding, ...]:
     """A few graphs are listed by what they hold, and many by their mode. The latest rows."""
     graphs = process.graphs()
     if is_grouped := len(graphs) > _MOST_LABELS:
-        groups = list(tallies.by_mode(graphs).values())
+        groups = list(totals.by_mode(graphs).values())
     else:
         alike = collections.defaultdict(list)
         for span in graphs:
@@ -178,12 +176,10 @@ def _by_kind(resources: Iterable[Resource]) -> Iterator[tuple[str, str]]:
         kinds[resource.kind].append(resource)
     for kind, alike in kinds.items():
         if kind == PINNED or len(alike) > _MOST_NAMES:
-            count = words.counted(len(alike), "tensor" if kind == PINNED else "resource")
-            yield kind, f"{count} in all, {words.size(sum(r.nbytes for r in alike))}"
+            count = fmt.counted(len(alike), "tensor" if kind == PINNED else "resource")
+            yield kind, f"{count} in all, {fmt.size(sum(r.nbytes for r in alike))}"
         else:
-            yield from (
-                (kind, r.name + f", {words.size(r.nbytes)}" * bool(r.nbytes)) for r in alike
-            )
+            yield from ((kind, r.name + f", {fmt.size(r.nbytes)}" * bool(r.nbytes)) for r in alike)
 
 
 def _depths(process: Process) -> list[int]:

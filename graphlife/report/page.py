@@ -5,7 +5,7 @@ from typing import TextIO
 
 import jinja2
 
-from graphlife.report import charts, tables, words
+from graphlife.report import charts, fmt, tables
 from graphlife.report.runs import Run
 from graphlife.report.summary import Report
 
@@ -35,7 +35,7 @@ def write(report: Report, run: Run, file: TextIO) -> None:
         lstrip_blocks=True,
     )
     page = environment.get_template("page.html").generate(
-        words=words,
+        fmt=fmt,
         report=report,
         headline=tables.headline(report),
         lines=tables.lines(report),
@@ -55,4 +55,4 @@ def write(report: Report, run: Run, file: TextIO) -> None:
 def _as_text(value: object) -> object:
     if isinstance(value, float):
         return round(value, 3)
-    return words.printable(value) if type(value) is str else value
+    return fmt.printable(value) if type(value) is str else value

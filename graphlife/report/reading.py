@@ -15,9 +15,9 @@ from typing import BinaryIO, TextIO, cast
 
 import msgspec
 
-from graphlife.report import console
+from graphlife.report import messages
+from graphlife.report.fmt import counted
 from graphlife.report.schema import NEWEST_FORMAT, Event, Unreadable
-from graphlife.report.words import counted
 
 LONGEST_LINE = 4 << 20
 STANDARD_INPUT = Path("-")
@@ -137,7 +137,7 @@ class Source:
     def _salvage(self, line: str, number: int) -> Iterator[Event]:
         """Writers that share a pipe, or follow one that was killed, leave several in a line."""
         if '"graphlife":' not in line or "{" not in line:
-            if (remark := console.parse(line, number)) is None:
+            if (remark := messages.parse(line, number)) is None:
                 self._others += 1
             elif len(self.remarks) < _MOST_REMARKS:
                 self.remarks.append(remark)

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from graphlife.report import stalls, tallies, verdict, words
-from graphlife.report.findings import Problem, Remark, Repeat, Wait
+from graphlife.report import fmt, totals, verdict, waits
+from graphlife.report.model import Problem, Remark, Repeat, Wait
 from graphlife.report.reading import Source
 from graphlife.report.runs import Run
 from graphlife.report.schema import Unreadable
-from graphlife.report.tallies import GraphRow, ModeRow, OwnerRow, ResourceRow
+from graphlife.report.totals import GraphRow, ModeRow, OwnerRow, ResourceRow
 
 FORMAT_VERSION = 1
 
@@ -67,7 +67,7 @@ def summarize(runs: list[Run], sources: Sequence[Source], number: int | None) ->
         ok=not problems,
         verdict=rows[number - 1].verdict,
         problems=problems,
-        waits=stalls.waits(run),
+        waits=waits.waits(run),
         warnings=verdict.warnings(run),
         repeats=verdict.repeats(run),
         skipped=[*filter(None, map(Source.skipped, sources)), *_skipped(run, len(runs))],
@@ -75,10 +75,10 @@ def summarize(runs: list[Run], sources: Sequence[Source], number: int | None) ->
         run=number,
         runs=rows,
         ranks=[RankRow(p.rank, p.host, p.pid, p.events, p.ahead, p.position()) for p in ranks],
-        owners=tallies.owners(ranks),
-        modes=tallies.modes(ranks),
-        graphs=tallies.graphs(ranks),
-        resources=tallies.resources(ranks),
+        owners=totals.owners(ranks),
+        modes=totals.modes(ranks),
+        graphs=totals.graphs(ranks),
+        resources=totals.resources(ranks),
     )
 
 
@@ -93,19 +93,19 @@ def _foremost(runs: list[Run], found: list[list[Problem]]) -> int:
 
 
 def _run_row(number: int, run: Run, problems: list[Problem]) -> RunRow:
-    text = problems[0].text if problems else f"nothing is wrong on {words.ranks(run.ranks)}."
+    text = problems[0].text if problems else f"nothing is wrong on {fmt.ranks(run.ranks)}."
     start, seconds = (run.start, run.end - run.start) if run.is_timed else (None, None)
     return RunRow(number, start, seconds, sorted(run.ranks), text)
 
 
 def _skipped(run: Run, runs: int) -> Iterator[str]:
     if run.missing:
-        yield f"{words.ranks(run.missing)}: no log"
+        yield f"{fmt.ranks(run.missing)}: no log"
     for process in run.processes:
         if process.lost:
-            yield f"rank {process.rank}: {words.counted(process.lost, 'event')} not in these logs"
+            yield f"rank {process.rank}: {fmt.counted(process.lost, 'event')} not in these logs"
     if runs > 1:
-        yield f"{words.counted(runs - 1, 'other run')}; choose one with --run"
+        yield f"{fmt.counted(runs - 1, 'other run')}; choose one with --run"
 
 
 def _notes(run: Run) -> Iterator[str]:
@@ -122,14 +122,12 @@ def _notes(run: Run) -> Iterator[str]:
             unclosed[", ".join(map(repr, sessions))].append(rank)
     for names, ranks in unclosed.items():
         yield (
-            f"The end of {names} was not seen on {words.ranks(ranks)}: the log is the same "
+            f"The end of {names} was not seen on {fmt.ranks(ranks)}: the log is the same "
             "whether a process still serves, was stopped or has died."
         )
     if run.guessed:
-        yield f"No shared decision ties {words.ranks(run.guessed)} to this run: only the times do."
+        yield f"No shared decision ties {fmt.ranks(run.guessed)} to this run: only the times do."
     for rank, process in sorted(run.ranks.items()):
         if abs(process.ahead) >= _NOTABLE_SKEW:
-            way = (
-                f"{words.duration(abs(process.ahead))} {'ahead' if process.ahead > 0 else 'behind'}"
-            )
+            way = f"{fmt.duration(abs(process.ahead))} {'ahead' if process.ahead > 0 else 'behind'}"
             yield f"The clock of rank {rank} is {way}, and its times are corrected."

@@ -5,11 +5,11 @@ import datetime
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from graphlife.report import labels, words
-from graphlife.report.findings import Repeat, Wait
+from graphlife.report import fmt, labels
+from graphlife.report.fmt import duration, size
+from graphlife.report.model import Repeat, Wait
 from graphlife.report.summary import Report, RunRow
-from graphlife.report.tallies import GraphRow, ModeRow
-from graphlife.report.words import duration, size
+from graphlife.report.totals import GraphRow, ModeRow
 
 _MOST_LINES = 8
 _MOST_UNGROUPED = 20
@@ -44,7 +44,7 @@ def lines(report: Report) -> Iterator[Line]:
     yield from _some("Waiting", [*map(_wait, report.waits)])
     problems = [(problem.text, problem.topic) for problem in report.problems]
     yield from _some("Also", [*_folded(problems, report.repeats)][1:])
-    warnings = [(f"on {words.ranks(w.ranks)}, {w.text}", w.topic) for w in report.warnings]
+    warnings = [(f"on {fmt.ranks(w.ranks)}, {w.text}", w.topic) for w in report.warnings]
     yield from _some("Warning", [*_folded(warnings, report.repeats)])
     yield from _some("Skipped", report.skipped)
     yield from _some("Note", report.notes)
@@ -68,7 +68,7 @@ def _tables(report: Report, most: int, most_details: int) -> Iterator[Table]:
     places = collections.defaultdict(list)
     for rank in report.ranks:
         places[rank.host, rank.position].append(rank.rank)
-    ends = [(words.numbers(ranks), *place) for place, ranks in places.items()]
+    ends = [(fmt.numbers(ranks), *place) for place, ranks in places.items()]
     yield Table(title("Ranks", ends, "first"), 3, ("ranks", "host", "log ends"), ends[:most])
 
     owners = [
@@ -122,14 +122,14 @@ def _run(row: RunRow, is_shown: bool) -> tuple[str, ...]:
     start = datetime.datetime.fromtimestamp(row.start or 0, datetime.UTC)
     verdict = "as above" if is_shown else row.verdict[:80] + "..." * (len(row.verdict) > 80)
     lasted = duration(row.seconds or 0)
-    return str(row.number), f"{start:%Y-%m-%d %H:%M:%S}", lasted, words.numbers(row.ranks), verdict
+    return str(row.number), f"{start:%Y-%m-%d %H:%M:%S}", lasted, fmt.numbers(row.ranks), verdict
 
 
 def _wait(wait: Wait) -> str:
     verb = "waits" if len(wait.ranks) == 1 else "wait"
     verb = verb if wait.seconds is None else f"waited {duration(wait.seconds)}"
-    awaited = words.ranks(wait.awaited) if wait.awaited else "the store"
-    return f"{words.ranks(wait.ranks)} {verb} for {awaited} in {wait.purpose} of {wait.session!r}."
+    awaited = fmt.ranks(wait.awaited) if wait.awaited else "the store"
+    return f"{fmt.ranks(wait.ranks)} {verb} for {awaited} in {wait.purpose} of {wait.session!r}."
 
 
 def _folded(texts: list[tuple[str, str]], repeats: list[Repeat]) -> Iterator[str]:
@@ -144,11 +144,9 @@ def _folded(texts: list[tuple[str, str]], repeats: list[Repeat]) -> Iterator[str
 
 
 def _extent(repeat: Repeat) -> str:
-    buffers = f"{words.counted(repeat.buffers, 'buffer')} in " * bool(repeat.buffers)
-    graphs, which = words.counted(len(repeat.graphs), "graph"), labels.describe(repeat.graphs)
-    return (
-        f"the same goes for {buffers}{graphs} on {words.ranks(repeat.ranks)}: {', '.join(which)}."
-    )
+    buffers = f"{fmt.counted(repeat.buffers, 'buffer')} in " * bool(repeat.buffers)
+    graphs, which = fmt.counted(len(repeat.graphs), "graph"), labels.describe(repeat.graphs)
+    return f"the same goes for {buffers}{graphs} on {fmt.ranks(repeat.ranks)}: {', '.join(which)}."
 
 
 def _some(label: str, texts: list[str]) -> Iterator[Line]:

@@ -5,9 +5,9 @@ import json
 from collections.abc import Iterator
 from typing import TextIO
 
+from graphlife.report.fmt import printable
 from graphlife.report.process import Process
 from graphlife.report.runs import Run
-from graphlife.report.words import printable
 
 
 def write(run: Run, file: TextIO) -> None:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from graphlife.report import stalls, words
-from graphlife.report.findings import Kind, Problem, Remark, Repeat
+from graphlife.report import fmt, waits
+from graphlife.report.model import Kind, Problem, Remark, Repeat
 from graphlife.report.process import Process, Span, Trouble, is_within, root_of
 from graphlife.report.runs import Run
 
@@ -37,7 +37,7 @@ def problems(run: Run) -> list[Problem]:
     for problem in overcome:
         problem.text = f"{problem.text.rstrip('.')}. A later attempt succeeded."
     errors = [problem for problem in found if problem.kind != "leak"]
-    stopped = list(stalls.unexplained(run, {p.rank for p in errors if p.kind == "absent"}))
+    stopped = list(waits.unexplained(run, {p.rank for p in errors if p.kind == "absent"}))
     if errors and stopped and _LOST_PEER.search(errors[0].text):
         errors.insert(0, stopped.pop(0))
     return [*errors, *stopped, *overcome, *(p for p in found if p.kind == "leak"), *_leaks(run)]
@@ -129,12 +129,12 @@ def _problem(run: Run, group: list[_Sighting]) -> Problem:
         if (peer := trouble.event.peer) is not None:
             missed = f"broke channel {trouble.event.name!r} of {trouble.event.session!r}"
             if trouble.event.cause == "other_size":
-                text = f"on {words.ranks(_ranks(witnesses))}, {trouble.event.message}"
+                text = f"on {fmt.ranks(_ranks(witnesses))}, {trouble.event.message}"
                 return Problem("mismatch", None, trouble.event.session, text)
             if not run.is_timed:
                 text = f"rank {peer} {missed}: {trouble.event.message.partition('broken: ')[2]}"
                 return Problem("absent", peer, trouble.event.session, text)
-            return stalls.absence(run, peer, trouble.event.session, missed, time)
+            return waits.absence(run, peer, trouble.event.session, missed, time)
     if witnesses := by_event["communicator.refused"]:
         return Problem("mismatch", None, "", witnesses[0].trouble.event.message)
     if witnesses := by_event["session.failed"]:
@@ -147,7 +147,7 @@ def _problem(run: Run, group: list[_Sighting]) -> Problem:
 def _quoted(kind: Kind, witnesses: list[_Sighting]) -> Problem:
     """These messages have their remedy in them."""
     _, process, trouble = witnesses[0]
-    text = f"on {words.ranks(_ranks(witnesses))}, {trouble.event.message}"
+    text = f"on {fmt.ranks(_ranks(witnesses))}, {trouble.event.message}"
     return Problem(kind, process.rank, trouble.event.session, text, topic=trouble.topic)
 
 
@@ -155,11 +155,11 @@ def _failure(witnesses: list[_Sighting]) -> Problem:
     _, process, trouble = witnesses[0]
     event, graph = trouble.event, f", capturing graph {trouble.graph!r}," if trouble.graph else ""
     alike = [witness for witness in witnesses if witness.trouble.event.session == event.session]
-    text = f"{words.ranks(_ranks(alike))} failed in {event.session!r}{graph} with {event.error}"
+    text = f"{fmt.ranks(_ranks(alike))} failed in {event.session!r}{graph} with {event.error}"
     remedy = f"The traceback is in the output of rank {process.rank}."
     if graphs := _graphs_before(process, trouble):
-        taken = words.size(sum(graph.nbytes for graph in graphs))
-        remedy += f" It had captured {words.counted(len(graphs), 'graph')}, which took {taken}."
+        taken = fmt.size(sum(graph.nbytes for graph in graphs))
+        remedy += f" It had captured {fmt.counted(len(graphs), 'graph')}, which took {taken}."
     if "out of memory" in event.error.lower():
         remedy += " Capture fewer or smaller batches, or give the KV cache less memory."
     return Problem("error", process.rank, event.session, text, remedy)
@@ -177,8 +177,8 @@ def _decision(run: Run, sighting: _Sighting) -> Problem:
     event = sighting.trouble.event
     if event.absent:
         missed = f"did not reach {event.purpose or 'a vote'} of {event.session!r} in time"
-        rank = min(event.absent, key=lambda rank: stalls.was_waiting(run, rank, sighting.time))
-        return stalls.absence(run, rank, event.session, missed, sighting.time)
+        rank = min(event.absent, key=lambda rank: waits.was_waiting(run, rank, sighting.time))
+        return waits.absence(run, rank, event.session, missed, sighting.time)
     kind: Kind = "mismatch" if event.differs else "error"
     kind = "store" if event.event == "vote.unknown" else kind
     lead = f"rank {event.culprit} is the odd one out. " * (
@@ -202,14 +202,14 @@ def _leaks(run: Run) -> Iterator[Problem]:
     for session, (first, *others) in kept.items():
         oldest, *rest = first.kept.values()
         more = f" So it is with {len(rest)} more." if rest else ""
-        ranks = words.ranks(process.rank for process in (first, *others))
+        ranks = fmt.ranks(process.rank for process in (first, *others))
         text = f"{ranks} {'are' if others else 'is'} {oldest.message.rstrip('.')}.{more}"
         remedy = "Close it again once that is mended, or restart the process."
         yield Problem("leak", first.rank, session, text, remedy)
     for session, (first, *others) in dropped.items():
         sizes = _abandoned(first, session)
-        what = f"{words.counted(len(sizes), 'resource')} of {words.size(sum(sizes))}"
-        ranks = words.ranks(process.rank for process in (first, *others))
+        what = f"{fmt.counted(len(sizes), 'resource')} of {fmt.size(sum(sizes))}"
+        ranks = fmt.ranks(process.rank for process in (first, *others))
         text = f"{ranks} never closed {session!r}, which holds {what}."
         remedy = "Call its close() on every rank, or graphlife.shutdown()."
         yield Problem("leak", first.rank, session, text, remedy)

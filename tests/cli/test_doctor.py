@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from graphlife.cli.doctor import configuration, engines, machine, trial
+from graphlife.cli.doctor import configuration, engines, machine, selftest
 from tests.support.helpers import list_as_installed, python
 
 
@@ -54,7 +54,7 @@ def test_a_memory_saver_that_cannot_free_a_pool_is_named(tmp_path, monkeypatch, 
 
 def test_a_self_test_that_fails_says_why(monkeypatch):
     monkeypatch.setenv("GRAPHLIFE_AUDIT", "loud")
-    (check,) = trial.run(2, "cpu")
+    (check,) = selftest.run(2, "cpu")
     assert check.status == "FAILED" and "GRAPHLIFE_AUDIT is 'loud'" in check.text
 
 

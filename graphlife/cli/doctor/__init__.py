@@ -9,11 +9,11 @@ from rich.console import Console
 from rich.text import Text
 
 from graphlife.cli import common
-from graphlife.cli.doctor import configuration, engines, machine, trial
+from graphlife.cli.doctor import configuration, engines, machine, selftest
 from graphlife.cli.doctor.check import Check, failed
 from graphlife.core.errors import summarize
 from graphlife.core.events import configure_logging
-from graphlife.report.words import printable
+from graphlife.report.fmt import printable
 
 _STYLES = {"ok": "green", "warning": "yellow", "FAILED": "bold red"}
 
@@ -35,7 +35,7 @@ def main(chosen: argparse.Namespace) -> int:
         "NCCL's graph registration": configuration.registration,
         "Settings": configuration.settings,
         "Engines": engines.installed,
-        "Self-test": functools.partial(trial.run, ranks, device),
+        "Self-test": functools.partial(selftest.run, ranks, device),
     }
     console, failures = Console(highlight=False, soft_wrap=True), 0
     for title, section in sections.items():

@@ -5,8 +5,8 @@ from rich.console import Console
 from rich.text import Text
 
 from graphlife.report import tables
+from graphlife.report.fmt import printable
 from graphlife.report.summary import Report
-from graphlife.report.words import printable
 
 _MOST_ROWS, _MOST_DETAILS = 20, 5
 _WIDTH_OF_A_FILE = 200

@@ -3,8 +3,8 @@
 import collections
 from collections.abc import Iterator
 
-from graphlife.report import words
-from graphlife.report.findings import Problem, Wait
+from graphlife.report import fmt
+from graphlife.report.model import Problem, Wait
 from graphlife.report.process import Process
 from graphlife.report.runs import Run
 from graphlife.report.schema import Event
@@ -74,7 +74,7 @@ def unexplained(run: Run, blamed: set[int | None]) -> Iterator[Problem]:
     for position, (first, *others) in stopped.items():
         session = next(reversed(first.open), "")
         if others:
-            ranks = words.ranks(process.rank for process in (first, *others))
+            ranks = fmt.ranks(process.rank for process in (first, *others))
             text = f"the logs of {ranks} end {position}, so they died, hang or are still at work."
         else:
             text = f"the log of rank {first.rank} ends {position}, so it died, hangs or is at work."
@@ -97,7 +97,7 @@ def _votes(run: Run) -> dict[int, Event]:
 
 def _deadlock(lasting: list[Wait]) -> Problem:
     if any(wait.awaited for wait in lasting):
-        places = (f"{words.ranks(w.ranks)} in {w.purpose} of {w.session!r}" for w in lasting)
+        places = (f"{fmt.ranks(w.ranks)} in {w.purpose} of {w.session!r}" for w in lasting)
         text = f"the ranks wait for one another: {', and '.join(places)}."
         return Problem("mismatch", None, lasting[0].session, text, _SAME_NAMES)
     wait = lasting[0]
