@@ -24,28 +24,28 @@ from graphlife.core.device import TRANSPORTS
 from graphlife.core.errors import GraphlifeError
 from graphlife.testing import Rank, run_ranks
 
-_LARGEST = 4 << 20
-_HEADS, _DIM = 4, 512  # of one rank, so a token is 4 KiB
+_MAX_BYTES = 4 << 20
+_HEADS, _DIM = 4, 512  # per rank, so a token is 4 KiB
 _CALLS = 10
-_ROUNDS = 5
-_ROUND_SECONDS = 0.005
+_SAMPLES = 5
+_SAMPLE_SECONDS = 0.005
 _TIMEOUT = 3600.0
 
 _Call = Callable[[], torch.Tensor]
 
 
-def describe(options: argparse.ArgumentParser) -> None:
-    common.add_ranks(options, 2, "one for each visible GPU")
-    options.add_argument(
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_rank_arguments(parser, 2, "one for each visible GPU")
+    parser.add_argument(
         "--transport", choices=("auto", *TRANSPORTS), default="auto", help="default: auto"
     )
 
 
 @common.without_traceback
-def main(chosen: argparse.Namespace) -> int:
-    device, transport = common.device_of(chosen), chosen.transport
-    ranks = chosen.ranks or common.one_rank_for_each_gpu(device)
-    calibration.save({})  # so that an unwritable file is found before the work is done
+def main(args: argparse.Namespace) -> int:
+    device, transport = common.device_of(args), args.transport
+    ranks = args.ranks or common.one_rank_for_each_gpu(device)
+    calibration.save({})  # fail on an unwritable file now, not after the measurements
     if device == "cuda" and ranks > torch.cuda.device_count():
         print("Ranks share a GPU, so the figures say nothing of a link between GPUs.", flush=True)
     job, backend = functools.partial(_measure, transport), "nccl" if device == "cuda" else "gloo"
@@ -70,35 +70,33 @@ def _kib(nbytes: int) -> str:
 
 
 def _measure(transport: str, me: Rank) -> tuple[Topology, dict[Operation, Plan]] | str | None:
-    """The plans, or what keeps the kernels from running."""
+    """Return the topology and its plans, or the reason why the kernels cannot run."""
     if me.rank:
         logging.getLogger("graphlife").setLevel(logging.ERROR)  # warnings are the same on all
-    scout = OneShotAllReduce(me.group, device=me.device, transport=transport)
-    scout.close()
-    if (topology := scout._topology) is None:
-        return scout._obstacle
+    probe = OneShotAllReduce(me.group, device=me.device, transport=transport)
+    probe.close()
+    if (topology := probe._topology) is None:
+        return probe._obstacle
     console = Console(quiet=me.rank > 0, highlight=False, soft_wrap=True)
     plans = {}
     with Progress(console=console, transient=True) as progress:
         for operation in Operation:
-            ours = [
-                schedule for schedule in operation.schedules if schedule in scout._kernels.schedules
-            ]
-            heat = _Heat(me, operation, topology.transport, ours)
+            schedules = [s for s in operation.schedules if s in probe._kernels.schedules]
+            benchmark = _Benchmark(me, operation, topology.transport, schedules)
             kernel_times, group_times = {}, {}
-            with contextlib.closing(heat):
-                for nbytes in progress.track(heat.sizes, description=operation):
-                    times = heat.microseconds(nbytes)
+            with contextlib.closing(benchmark):
+                for nbytes in progress.track(benchmark.sizes, description=operation):
+                    times = benchmark.microseconds(nbytes)
                     listed = ", ".join(f"{name} {spent:.1f}" for name, spent in times.items())
                     console.print(f"{operation} of {_kib(nbytes)}, in us: {listed}")
-                    kernel_times[nbytes] = {schedule: times[schedule] for schedule in ours}
-                    group_times[nbytes] = times[heat.backend]
+                    kernel_times[nbytes] = {schedule: times[schedule] for schedule in schedules}
+                    group_times[nbytes] = times[benchmark.backend]
             plans[operation] = fitted_plan(kernel_times, group_times)
     return topology, plans
 
 
-class _Heat:
-    """One operation, by a communicator for each schedule and one that always falls back."""
+class _Benchmark:
+    """Times one operation with a communicator for each schedule, and one that always falls back."""
 
     def __init__(
         self, me: Rank, operation: Operation, transport: str, schedules: list[Schedule]
@@ -106,22 +104,23 @@ class _Heat:
         self._me = me
         self._operation = operation
         self._heads = _HEADS * (me.world_size if operation is Operation.LSE_REDUCE else 1)
-        least = self._heads * _DIM * torch.bfloat16.itemsize
-        self.sizes = [least << n for n in range((_LARGEST // least).bit_length())]
+        token_bytes = self._heads * _DIM * torch.bfloat16.itemsize
+        self.sizes = [token_bytes << n for n in range((_MAX_BYTES // token_bytes).bit_length())]
+        max_tokens = self.sizes[-1] // token_bytes
         self.backend = str(dist.get_backend(me.group))
         plans = {self.backend: Plan(always(schedules[0]).steps, cutoff=0)}
         plans |= {schedule: always(schedule) for schedule in schedules}
-        self._entrants: dict[str, OneShotAllReduce | DcpExchange] = {}
+        self._communicators: dict[str, OneShotAllReduce | DcpExchange] = {}
         for name, plan in plans.items():
             with calibration.imposed({operation: plan}, self.backend):
-                self._entrants[name] = self._communicator(transport, self.sizes[-1] // least)
+                self._communicators[name] = self._new_communicator(transport, max_tokens)
 
     def close(self) -> None:
-        for communicator in self._entrants.values():
+        for communicator in self._communicators.values():
             communicator.close()
 
     def microseconds(self, nbytes: int) -> dict[str, float]:
-        """Of one call in a graph, on the slowest rank. Every result must be the group's."""
+        """Time one captured call of each on the slowest rank, and check it against the group's."""
         me, times, results = self._me, {}, {}
         session = CaptureSession(
             "bench", group=me.group, device=me.device, disposable=True, audit="off"
@@ -140,10 +139,10 @@ class _Heat:
                     )
         return times
 
-    def _communicator(self, transport: str, tokens: int) -> OneShotAllReduce | DcpExchange:
+    def _new_communicator(self, transport: str, tokens: int) -> OneShotAllReduce | DcpExchange:
         group, device = self._me.group, self._me.device
         if self._operation is Operation.ALL_REDUCE:
-            return OneShotAllReduce(group, max_bytes=_LARGEST, device=device, transport=transport)
+            return OneShotAllReduce(group, max_bytes=_MAX_BYTES, device=device, transport=transport)
         return DcpExchange(
             group,
             max_tokens=tokens,
@@ -157,23 +156,23 @@ class _Heat:
         shape, device = (nbytes // self.sizes[0], self._heads, _DIM), self._me.device
         torch.manual_seed(self._me.rank)
         x = torch.randn(shape, dtype=torch.bfloat16, device=device)
-        for name, communicator in self._entrants.items():
+        for name, communicator in self._communicators.items():
             call = functools.partial(getattr(communicator, self._operation), x)
             if self._operation is Operation.LSE_REDUCE:
                 call = functools.partial(call, x[..., 0].float(), base="e")
             yield name, call
 
     def _time(self, replay: Callable[[], None]) -> float:
-        """The median seconds of a replay, the same on all ranks."""
+        """Return the median seconds of a replay. All ranks get the same figure."""
 
         def slowest(replays: int) -> float:
             seconds = torch.tensor(self._seconds(replay, replays), device=self._me.device)
             dist.all_reduce(seconds, dist.ReduceOp.MAX, self._me.group)
             return seconds.item() / replays
 
-        if (first := slowest(1)) > _ROUND_SECONDS:  # too slow for noise to matter
+        if (first := slowest(1)) > _SAMPLE_SECONDS:  # too slow for noise to matter
             return first
-        return statistics.median(slowest(int(_ROUND_SECONDS / first)) for _ in range(_ROUNDS))
+        return statistics.median(slowest(int(_SAMPLE_SECONDS / first)) for _ in range(_SAMPLES))
 
     def _seconds(self, replay: Callable[[], None], replays: int) -> float:
         replay()  # lines the ranks up

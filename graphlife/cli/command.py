@@ -1,4 +1,4 @@
-"""The ``graphlife`` command. Each subcommand is a module with ``describe`` and ``main``."""
+"""Parses the command line, and runs a subcommand: a module with ``add_arguments`` and ``main``."""
 
 import argparse
 import importlib
@@ -20,7 +20,7 @@ _COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if arguments is None else arguments)
+    argv = list(sys.argv[1:] if arguments is None else arguments)
     parser = argparse.ArgumentParser(
         "graphlife", description="CUDA graph capture as a transaction."
     )
@@ -28,22 +28,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"graphlife {release}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in _COMMANDS.items():
-        options = commands.add_parser(name, help=summary, description=summary)
-        if words[:1] == [name]:  # only that one is imported, since most need torch
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        if argv[:1] == [name]:  # import only this one, so that a report loads no torch
             command = importlib.import_module(f"graphlife.cli.{name}")
-            command.describe(options)
-            options.set_defaults(main=command.main, words=words)
-    chosen = parser.parse_args(words)
-    if chosen.command == "run":  # the output and the interrupts are the script's
-        return int(chosen.main(chosen))
+            command.add_arguments(subparser)
+            subparser.set_defaults(main=command.main, argv=argv)
+    args = parser.parse_args(argv)
+    if args.command == "run":  # the script handles its own output and interrupts
+        return int(args.main(args))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status = int(chosen.main(chosen))
+        status = int(args.main(args))
         sys.stdout.flush()
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
         return 128 + signal.SIGPIPE
     return status

@@ -1,4 +1,4 @@
-"""What the subcommands that start ranks share."""
+"""Options and error handling for the subcommands that need torch."""
 
 import argparse
 import functools
@@ -13,38 +13,38 @@ from graphlife.core.errors import GraphlifeError
 _Main = Callable[[argparse.Namespace], int]
 
 
-def add_ranks(options: argparse.ArgumentParser, least: int, default: str) -> None:
-    options.add_argument(
+def add_rank_arguments(parser: argparse.ArgumentParser, least: int, default: str) -> None:
+    parser.add_argument(
         "--ranks",
         type=int,
         choices=range(least, MAX_RANKS + 1),
         metavar="N",
         help=f"processes, {least} to {MAX_RANKS} (default: {default})",
     )
-    options.add_argument(
+    parser.add_argument(
         "--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU, else cpu"
     )
 
 
-def device_of(chosen: argparse.Namespace) -> str:
-    return str(chosen.device or ("cuda" if torch.cuda.device_count() else "cpu"))
+def device_of(args: argparse.Namespace) -> str:
+    return str(args.device or ("cuda" if torch.cuda.device_count() else "cpu"))
 
 
 def one_rank_for_each_gpu(device: str) -> int:
     return max(2, min(torch.cuda.device_count() if device == "cuda" else 0, MAX_RANKS))
 
 
-def complain(error: GraphlifeError) -> int:
+def print_error(error: GraphlifeError) -> int:
     print(f"graphlife: {error.args[0]}", file=sys.stderr)
     return 1
 
 
 def without_traceback(main: _Main) -> _Main:
     @functools.wraps(main)
-    def guarded(chosen: argparse.Namespace) -> int:
+    def guarded(args: argparse.Namespace) -> int:
         try:
-            return main(chosen)
+            return main(args)
         except GraphlifeError as error:
-            return complain(error)
+            return print_error(error)
 
     return guarded

@@ -45,10 +45,10 @@ class Decoder:
 
     def __call__(self, window: Tensor, layers: int = LAYERS) -> Tensor:
         x = self._tokens[window] + self._positions
-        for attend, mix, up, down in self._layers[:layers]:
-            query, key, value = (_normed(x) @ attend).chunk(3, dim=-1)
+        for qkv, out, up, down in self._layers[:layers]:
+            query, key, value = (_normed(x) @ qkv).chunk(3, dim=-1)
             heads = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
-            x = x + self._reduce((heads @ mix).sum(0))
+            x = x + self._reduce((heads @ out).sum(0))
             x = x + self._reduce(functional.silu(_normed(x) @ up.T) @ down)
         return (_normed(x) @ self._head).argmax(-1)
 

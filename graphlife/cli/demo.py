@@ -1,4 +1,4 @@
-"""``graphlife demo``: three transactions and a decode, told from what the ranks observed."""
+"""``graphlife demo``: runs three transactions and a decode, and prints what the ranks saw."""
 
 import argparse
 import collections
@@ -20,7 +20,7 @@ from graphlife.report import fmt
 from graphlife.testing import Rank, run_ranks
 
 _PROMPT = [1, 2, 3, 4]
-_GUESSES = 3
+_DRAFT_TOKENS = 3
 
 
 class _PlannedFailure(RuntimeError):
@@ -28,25 +28,25 @@ class _PlannedFailure(RuntimeError):
 
 
 @attrs.frozen
-class _Act:
+class _Outcome:
     """One transaction, as one rank saw it."""
 
     state: str
-    taken: list[ResourceInfo]
+    recorded: list[ResourceInfo]
     kept: list[ResourceInfo]
     error: str = ""
 
 
 @attrs.frozen
-class _Story:
-    acts: list[_Act]
+class _RankResult:
+    outcomes: list[_Outcome]
     route: str
     tokens: list[int]
     expected: list[int]
     target_replays: int
 
 
-class _Runner:
+class _Worker:
     def __init__(self, me: Rank) -> None:
         self.me = me
         self.reduce = OneShotAllReduce(me.group, device=me.device)
@@ -55,19 +55,19 @@ class _Runner:
         self.sessions: dict[str, CaptureSession] = {}
         self.predictions: dict[str, torch.Tensor] = {}
 
-    def transact(self, name: str, *, disposable: bool = False, fail: bool = False) -> _Act:
-        me, error, taken = self.me, "", []
+    def transact(self, name: str, *, disposable: bool = False, fail: bool = False) -> _Outcome:
+        me, error, recorded = self.me, "", []
         boot = CaptureSession(name, group=me.group, device=me.device, disposable=disposable)
         self.sessions["boot"] = boot
         try:
             with boot:
                 self._capture("target", LAYERS, fail=False)
-                taken = boot.resources
+                recorded = boot.resources
                 self._capture("draft", LAYERS // 2, fail=fail)
-                taken = boot.resources
+                recorded = boot.resources
         except (CaptureAborted, _PlannedFailure) as failure:
             error = summarize(failure)
-        return _Act(boot.state, taken, live_resources(), error)
+        return _Outcome(boot.state, recorded, live_resources(), error)
 
     def _capture(self, name: str, layers: int, *, fail: bool) -> None:
         with CaptureSession(name) as self.sessions[name]:
@@ -84,15 +84,15 @@ class _Runner:
         return self.predictions[name].tolist()
 
     def decode(self) -> tuple[list[int], int]:
-        """The draft guesses; the target keeps the guesses it agrees with, and adds a token."""
+        """Decode speculatively: the target keeps the draft tokens it agrees with, and adds one."""
         tokens, replays = list(_PROMPT), 0
         while len(tokens) < WINDOW:
-            guessed = list(tokens)
-            while len(guessed) < min(len(tokens) + _GUESSES, WINDOW - 1):
-                guessed.append(self.predict("draft", guessed)[len(guessed) - 1])
-            verdicts, replays = self.predict("target", guessed), replays + 1
-            while len(tokens) <= len(guessed) and tokens == guessed[: len(tokens)]:
-                tokens.append(verdicts[len(tokens) - 1])
+            drafted = list(tokens)
+            while len(drafted) < min(len(tokens) + _DRAFT_TOKENS, WINDOW - 1):
+                drafted.append(self.predict("draft", drafted)[len(drafted) - 1])
+            targets, replays = self.predict("target", drafted), replays + 1
+            while len(tokens) <= len(drafted) and tokens == drafted[: len(tokens)]:
+                tokens.append(targets[len(tokens) - 1])
         return tokens, replays
 
 
@@ -104,20 +104,20 @@ def _unsharded_tokens(device: torch.device) -> list[int]:
     return window.tolist()
 
 
-def _play(me: Rank) -> _Story:
-    logging.getLogger("graphlife").addHandler(logging.NullHandler())  # the story tells the error
-    runner = _Runner(me)
-    with contextlib.closing(runner.reduce):
-        acts = [
-            runner.transact("profile", disposable=True),
-            runner.transact("attempt", fail=me.rank == me.world_size - 1),
-            runner.transact("boot"),
+def _run_rank(me: Rank) -> _RankResult:
+    logging.getLogger("graphlife").addHandler(logging.NullHandler())  # main() prints the error
+    worker = _Worker(me)
+    with contextlib.closing(worker.reduce):
+        outcomes = [
+            worker.transact("profile", disposable=True),
+            worker.transact("attempt", fail=me.rank == me.world_size - 1),
+            worker.transact("boot"),
         ]
-        with contextlib.closing(runner.sessions["boot"]) as boot:
-            tokens, replays = runner.decode()
-        route = runner.reduce.route(torch.empty(1, device=me.device)).backend
-    acts.append(_Act(boot.state, acts[-1].kept, live_resources()))
-    return _Story(acts, route, tokens, _unsharded_tokens(me.device), replays)
+        with contextlib.closing(worker.sessions["boot"]) as boot:
+            tokens, replays = worker.decode()
+        route = worker.reduce.route(torch.empty(1, device=me.device)).backend
+    outcomes.append(_Outcome(boot.state, outcomes[-1].kept, live_resources()))
+    return _RankResult(outcomes, route, tokens, _unsharded_tokens(me.device), replays)
 
 
 _TITLES = (
@@ -126,49 +126,49 @@ _TITLES = (
     "3. A good capture of target and draft",
     "4. Decode, then close",
 )
-_EXPECTED_STATES = ["rolled_back", "rolled_back", "committed", "closed"]
+_STATES = ["rolled_back", "rolled_back", "committed", "closed"]
 
 
-def describe(options: argparse.ArgumentParser) -> None:
-    common.add_ranks(options, 1, "2")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_rank_arguments(parser, 1, "2")
 
 
 @common.without_traceback
-def main(chosen: argparse.Namespace) -> int:
-    """Print the story, and return an exit status that says whether it ended as it must."""
-    ranks, device = chosen.ranks or 2, common.device_of(chosen)
+def main(args: argparse.Namespace) -> int:
+    """Run the demo, and return 1 if any of its checks fails."""
+    ranks, device = args.ranks or 2, common.device_of(args)
     console = Console(markup=False, highlight=False, soft_wrap=True)
     console.print(f"graphlife demo: {ranks} ranks on {device}. The tables show rank 0's ledger.")
-    stories = [story for story in run_ranks(_play, ranks, device=device, timeout=600) if story]
+    results = [*filter(None, run_ranks(_run_rank, ranks, device=device, timeout=600))]
     for number, title in enumerate(_TITLES):
-        acts = [story.acts[number] for story in stories]
+        outcomes = [result.outcomes[number] for result in results]
         console.print(f"\n{title}", style="bold")
-        for rank, act in enumerate(acts):
-            console.print(f"  rank {rank}: {act.state}" + (f" ({act.error})" if act.error else ""))
-        console.print(_ledger(acts[0]))
+        for rank, outcome in enumerate(outcomes):
+            error = f" ({outcome.error})" if outcome.error else ""
+            console.print(f"  rank {rank}: {outcome.state}{error}")
+        console.print(_ledger(outcomes[0]))
 
-    first = stories[0]
+    first = results[0]
     console.print(f"\nTokens: {' '.join(map(str, first.tokens[len(_PROMPT) :]))}")
     console.print(f"They took {first.target_replays} target replays; all-reduce: {first.route}.")
     checks = {
-        "all ranks decided alike": all(
-            [act.state for act in story.acts] == _EXPECTED_STATES for story in stories
-        ),
-        "tokens equal the unsharded model's": all(s.tokens == s.expected for s in stories),
-        "everything was returned": not any(s.acts[i].kept for s in stories for i in (0, 1, 3)),
+        "all ranks decided alike": all([o.state for o in r.outcomes] == _STATES for r in results),
+        "tokens equal the unsharded model's": all(r.tokens == r.expected for r in results),
+        "everything was returned": not any(r.outcomes[i].kept for r in results for i in (0, 1, 3)),
     }
-    for check, holds in checks.items():
-        console.print(f"{'ok' if holds else 'FAILED'}: {check}", style="green" if holds else "red")
+    for check, passed in checks.items():
+        word, style = ("ok", "green") if passed else ("FAILED", "red")
+        console.print(f"{word}: {check}", style=style)
     return 0 if all(checks.values()) else 1
 
 
-def _ledger(act: _Act) -> Table:
+def _ledger(outcome: _Outcome) -> Table:
     table = Table("owner", "kind", "name", "size", "outcome", box=None, padding=(0, 0, 0, 2))
     rows = collections.defaultdict(list)
-    for entry in act.taken:
+    for entry in outcome.recorded:
         name = "" if entry.kind == "pinned" else entry.name  # one row for an owner's tensors
-        rows[entry.owner, entry.kind, name, entry in act.kept].append(entry.nbytes)
+        rows[entry.owner, entry.kind, name, entry in outcome.kept].append(entry.nbytes)
     for (owner, kind, name, is_kept), sizes in rows.items():
-        outcome = "kept" if is_kept else "returned"
-        table.add_row(owner, kind, name or f"{len(sizes)} tensors", fmt.size(sum(sizes)), outcome)
+        fate = "kept" if is_kept else "returned"
+        table.add_row(owner, kind, name or f"{len(sizes)} tensors", fmt.size(sum(sizes)), fate)
     return table

@@ -1,1 +1,1 @@
-"""From the logs of all ranks to a diagnosis. It needs no torch. Private."""
+"""Turns the logs of all ranks into a diagnosis, without importing torch."""

@@ -1,4 +1,4 @@
-"""The geometry of the page. Places are in percent. No chart grows with the log."""
+"""Lays out the page's charts. Places are in percent, and no chart grows with the log."""
 
 import bisect
 import collections
@@ -9,23 +9,23 @@ from typing import NamedTuple
 import msgspec
 
 from graphlife.report import fmt, labels, totals
-from graphlife.report.process import PINNED, Process, Resource, Span
+from graphlife.report.process import RETAINED, LoggedResource, Process, Span
 from graphlife.report.runs import Run
 
 OTHERS = "other owners"
 
 _COLUMNS = 400
 _COLOURS = 7
-_DEEPEST = 2
-_LONG_IDLE, _SHORTENED = 0.2, 0.03  # of the time in which something is open
-_MOST_HOLDINGS, _MOST_LABELS, _MOST_NAMES = 60, 120, 6
+_MAX_DEPTH = 2
+_LONG_IDLE, _SHORTENED = 0.2, 0.03  # fractions of the time in which some span is open
+_MAX_HOLDINGS, _MAX_LABELS, _MAX_NAMES = 60, 120, 6
 
 
 class Axis:
-    """Time, with idle stretches shortened: an engine boots in a minute, and serves for days."""
+    """The time axis. It shortens idle stretches: an engine boots in a minute, and runs for days."""
 
     def __init__(self, run: Run) -> None:
-        busy = _busy(run)
+        busy = _busy_intervals(run)
         total = sum(end - start for start, end in busy) or 1.0
         self._start = run.start
         self._times, places = [run.start], [0.0]
@@ -44,14 +44,12 @@ class Axis:
         return _interpolate(time, self._times, self._places)
 
     def ticks(self) -> list[tuple[float, str]]:
-        times = {
-            place: _interpolate(place, self._places, self._times) for place in range(0, 101, 20)
-        }
+        times = {x: _interpolate(x, self._places, self._times) for x in range(0, 101, 20)}
         return [(place, fmt.duration(time - self._start)) for place, time in times.items()]
 
 
 class Bar(msgspec.Struct):
-    """Spans that would be too narrow to tell apart are drawn as one."""
+    """One span in the timeline, or ``count`` spans that are too narrow to tell apart."""
 
     span: Span
     lane: int
@@ -73,7 +71,7 @@ class Bar(msgspec.Struct):
 
 
 class Memory(NamedTuple):
-    """``layers`` are SVG polygons by owner, the lowest first."""
+    """One rank's memory chart. ``layers`` has an SVG polygon for each owner, the lowest first."""
 
     peak: int
     layers: dict[str, str]
@@ -88,15 +86,13 @@ class Holding(NamedTuple):
 
 
 def bars(process: Process, axis: Axis, lanes: int) -> list[Bar]:
-    """Sessions have a lane for each depth; captures and votes share the last."""
+    """Lay out the spans. Sessions get a lane for each depth; captures and votes share the last."""
     drawn: list[Bar] = []
     latest: dict[tuple[int, str, str], Bar] = {}
-    depths = _depths(process)
-    for span, depth in zip(process.spans, depths, strict=True):
+    for span, depth in zip(process.spans, _depths(process), strict=True):
         lane = depth if span.kind == "session" else lanes - 1
-        left, right = (
-            axis.place(min(t, process.end) - process.ahead) for t in (span.start, span.end)
-        )
+        left = axis.place(min(span.start, process.end) - process.skew)
+        right = axis.place(min(span.end, process.end) - process.skew)
         key = lane, span.kind, span.outcome
         if (last := latest.get(key)) and right - last.left < 100 / _COLUMNS:
             last.right, last.count = right, last.count + 1
@@ -111,24 +107,24 @@ def lanes(processes: list[Process]) -> int:
 
 
 def largest_owners(processes: list[Process]) -> list[str]:
-    """Those that get a colour of their own, oldest first."""
+    """Return the owners that get a colour of their own, oldest first."""
     taken: collections.Counter[str] = collections.Counter()
     for process in processes:
         for resource in process.resources.values():
-            taken[resource.owner] += 0 if resource.kind == PINNED else resource.nbytes
+            taken[resource.owner] += 0 if resource.kind == RETAINED else resource.nbytes
     largest = dict((+taken).most_common(_COLOURS))
     owners = [owner for owner in taken if owner in largest]
     return owners + [OTHERS] * (len(+taken) > _COLOURS)
 
 
 def memory(process: Process, axis: Axis, owners: list[str]) -> Memory:
-    """Each column shows its fullest moment."""
+    """Stack the owners' memory over time. Each column shows the peak within it."""
     held, corners = dict.fromkeys(owners, 0), [(0.0, [0] * len(owners))]
 
     def column_of(change: tuple[float, str, int]) -> int:
-        return int(axis.place(change[0] - process.ahead) * (_COLUMNS - 1) / 100)
+        return int(axis.place(change[0] - process.skew) * (_COLUMNS - 1) / 100)
 
-    for column, changes in itertools.groupby(process.memory(), column_of):
+    for column, changes in itertools.groupby(process.memory_changes(), column_of):
         fullest = list(held.values())
         for _, owner, change in changes:
             held[owner if owner in held else owners[-1]] += change
@@ -145,18 +141,18 @@ def memory(process: Process, axis: Axis, owners: list[str]) -> Memory:
 
 
 def holdings(process: Process) -> tuple[Holding, ...]:
-    """A few graphs are listed by what they hold, and many by their mode. The latest rows."""
+    """Group graphs by what they hold, or by mode if there are many. Return the latest groups."""
     graphs = process.graphs()
-    if is_grouped := len(graphs) > _MOST_LABELS:
+    if is_grouped := len(graphs) > _MAX_LABELS:
         groups = list(totals.by_mode(graphs).values())
     else:
         alike = collections.defaultdict(list)
         for span in graphs:
-            own = (serial for serial, r in _held(process, [span]).items() if r.kind != PINNED)
+            own = (serial for serial, r in _held(process, [span]).items() if r.kind != RETAINED)
             alike[span.session, *own].append(span)
         groups = list(alike.values())
     found = []
-    for spans in groups[-_MOST_HOLDINGS:]:
+    for spans in groups[-_MAX_HOLDINGS:]:
         names = [span.name for span in spans]
         names = labels.describe(dict.fromkeys(names)) if is_grouped else names
         resources = _by_kind(_held(process, spans).values())
@@ -164,33 +160,34 @@ def holdings(process: Process) -> tuple[Holding, ...]:
     return tuple(found)
 
 
-def _held(process: Process, graphs: list[Span]) -> dict[int, Resource]:
+def _held(process: Process, graphs: list[Span]) -> dict[int, LoggedResource]:
     serials = {serial for span in graphs for serial in span.holds} & process.resources.keys()
     return {serial: process.resources[serial] for serial in sorted(serials)}
 
 
-def _by_kind(resources: Iterable[Resource]) -> Iterator[tuple[str, str]]:
-    """Each by name; but pinned tensors, and a kind of which there are many, as a total."""
+def _by_kind(resources: Iterable[LoggedResource]) -> Iterator[tuple[str, str]]:
+    """Yield (kind, text) for each resource, or a total for retained tensors and for large kinds."""
     kinds = collections.defaultdict(list)
-    for resource in sorted(resources, key=lambda resource: resource.kind == PINNED):
+    for resource in sorted(resources, key=lambda resource: resource.kind == RETAINED):
         kinds[resource.kind].append(resource)
     for kind, alike in kinds.items():
-        if kind == PINNED or len(alike) > _MOST_NAMES:
-            count = fmt.counted(len(alike), "tensor" if kind == PINNED else "resource")
+        if kind == RETAINED or len(alike) > _MAX_NAMES:
+            count = fmt.counted(len(alike), "tensor" if kind == RETAINED else "resource")
             yield kind, f"{count} in all, {fmt.size(sum(r.nbytes for r in alike))}"
         else:
-            yield from ((kind, r.name + f", {fmt.size(r.nbytes)}" * bool(r.nbytes)) for r in alike)
+            for r in alike:
+                yield kind, f"{r.name}, {fmt.size(r.nbytes)}" if r.nbytes else r.name
 
 
 def _depths(process: Process) -> list[int]:
     return [
-        min(s.session.count("/"), _DEEPEST) if s.kind == "session" else 0 for s in process.spans
+        min(s.session.count("/"), _MAX_DEPTH) if s.kind == "session" else 0 for s in process.spans
     ]
 
 
-def _busy(run: Run) -> list[tuple[float, float]]:
+def _busy_intervals(run: Run) -> list[tuple[float, float]]:
     spans = sorted(
-        (span.start - p.ahead, max(span.start, min(span.end, p.end)) - p.ahead)
+        (span.start - p.skew, max(span.start, min(span.end, p.end)) - p.skew)
         for p in run.ranks.values()
         for span in p.spans
     )

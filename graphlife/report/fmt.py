@@ -1,4 +1,4 @@
-"""Numbers, ranks and foreign text as people read them."""
+"""Formats counts, ranks, sizes, durations and untrusted text for people."""
 
 import itertools
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def numbers(values: Iterable[int]) -> str:
-    """Such as ``0-3, 5``."""
+    """Return the values in order, as ranges such as ``0-3, 5``."""
     streaks = itertools.groupby(enumerate(sorted(values)), lambda pair: pair[1] - pair[0])
     runs = ([value for _, value in streak] for _, streak in streaks)
     return ", ".join(f"{r[0]}-{r[-1]}" if len(r) > 2 else ", ".join(map(str, r)) for r in runs)
@@ -35,9 +35,7 @@ def duration(seconds: float) -> str:
 
 
 def printable(text: str) -> str:
-    """Spells out what would steer a terminal, start a line or turn the direction of writing."""
-    return (
-        text
-        if text.isprintable()
-        else "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-    )
+    """Escape characters that could control a terminal, start a line or reverse the text."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

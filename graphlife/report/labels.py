@@ -1,4 +1,4 @@
-"""What a graph's label says: its mode and its batch size."""
+"""Reads a graph's mode and batch size from its label."""
 
 import collections
 import functools
@@ -9,8 +9,8 @@ from typing import NamedTuple
 _COPY = re.compile(r"#[0-9]+$")
 _SIZE = re.compile(r"/([0-9]{1,9})(?:/|$)")
 _NUMBER = re.compile(r"[0-9]+")
-_UNNAMED = "foreign"  # whose number is a position, and no size
-_MOST_SIZES = _MOST_MODES = 4
+_EXTERNAL = "foreign"  # the N of foreign/N is an index, not a size
+_MAX_SIZES = _MAX_MODES = 4
 
 
 class Label(NamedTuple):
@@ -25,7 +25,7 @@ def parse(label: str) -> Label:
     if not (found := _SIZE.search(name)):
         return Label(_NUMBER.sub("*", name), None)
     mode = name[: found.start()]
-    return Label(mode, None if mode == _UNNAMED else int(found[1]))
+    return Label(mode, None if mode == _EXTERNAL else int(found[1]))
 
 
 def sizes_of(labels: Iterable[str]) -> list[int]:
@@ -33,19 +33,19 @@ def sizes_of(labels: Iterable[str]) -> list[int]:
 
 
 def size_range(sizes: Collection[int]) -> str:
-    """Such as ``1, 2, 4`` or ``1-512 (51)``."""
-    if len(sizes) > _MOST_SIZES:
+    """Return a few sizes as ``1, 2, 4``, and many as ``1-512 (51)``."""
+    if len(sizes) > _MAX_SIZES:
         return f"{min(sizes)}-{max(sizes)} ({len(sizes):,})"
     return ", ".join(map(str, sizes))
 
 
 def describe(labels: Iterable[str]) -> list[str]:
-    """A phrase for each of the first modes, such as ``35 full of sizes 1-256``."""
+    """Return a phrase for each of the first modes, such as ``35 full of sizes 1-256``."""
     modes = collections.defaultdict(list)
     for label in labels:
         modes[parse(label).mode].append(label)
-    phrases = [_phrase(*each) for each in list(modes.items())[:_MOST_MODES]]
-    rest = sum(map(len, list(modes.values())[_MOST_MODES:]))
+    phrases = [_phrase(*each) for each in list(modes.items())[:_MAX_MODES]]
+    rest = sum(map(len, list(modes.values())[_MAX_MODES:]))
     return phrases + [f"{rest:,} more"] * bool(rest)
 
 

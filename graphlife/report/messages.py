@@ -1,4 +1,4 @@
-"""Reads what graphlife prints for people, which is all there is where events were not logged."""
+"""Parses the warnings and errors that graphlife prints, for runs that logged no events."""
 
 import re
 
@@ -20,7 +20,7 @@ _ABORTED = re.compile(r"'(.*?)' is rolled back: ((?:(?:on )?rank (\d{1,9})\b(?! 
 
 
 def parse(line: str, number: int) -> Event | None:
-    """Such lines have no time, so their number stands in for it."""
+    """Return the line as an event, or None. It has no time, so its number stands in for that."""
     if not (found := _LINE.search(line)):
         return None
     event = Event(NEWEST_FORMAT, found["event"] or "session.aborted", number, int(found["rank"]))

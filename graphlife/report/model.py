@@ -1,16 +1,18 @@
-"""The parts of a verdict."""
+"""A report's content. ``--json`` prints it as it stands, so the field names are a format."""
 
 from typing import Literal
 
 import msgspec
 
-Kind = Literal["error", "absent", "unfinished", "mismatch", "store", "dangling", "leak"]
+FORMAT_VERSION = 1
+
+DiagnosisKind = Literal["error", "absent", "unfinished", "mismatch", "store", "dangling", "leak"]
 
 
-class Problem(msgspec.Struct):
-    """``rank`` is to blame, if one is. ``remedy`` is empty where ``text`` has it."""
+class Diagnosis(msgspec.Struct):
+    """One problem. ``rank`` is the one to blame, if any. ``remedy`` is empty if ``text`` has it."""
 
-    kind: Kind
+    kind: DiagnosisKind
     rank: int | None
     session: str
     text: str
@@ -19,7 +21,7 @@ class Problem(msgspec.Struct):
 
 
 class Wait(msgspec.Struct):
-    """``seconds`` is ``None`` if the logs of ``ranks`` end in it."""
+    """``ranks`` waited in a vote for ``awaited``. ``seconds`` is None if their logs end there."""
 
     ranks: list[int]
     awaited: list[int]
@@ -28,9 +30,7 @@ class Wait(msgspec.Struct):
     seconds: float | None
 
 
-class Remark(msgspec.Struct):
-    """A warning."""
-
+class WarningRow(msgspec.Struct):
     ranks: list[int]
     event: str
     text: str
@@ -38,9 +38,87 @@ class Remark(msgspec.Struct):
 
 
 class Repeat(msgspec.Struct):
-    """The extent of many problems or warnings that share a ``topic``."""
+    """The ranks, graphs and buffers of many problems or warnings that share a ``topic``."""
 
     topic: str
     ranks: list[int]
     graphs: list[str]
     buffers: int
+
+
+class OwnerRow(msgspec.Struct):
+    owner: str
+    states: list[str] = msgspec.field(default_factory=list)
+    graphs: int = 0
+    resources: int = 0
+    peak_bytes: int = 0
+    held_bytes: int = 0
+    open_seconds: float = 0.0
+    capture_seconds: float = 0.0
+    vote_seconds: float = 0.0
+
+
+class GraphRow(msgspec.Struct, gc=False):
+    owner: str
+    graph: str
+    nodes: int = 0
+    nbytes: int = 0
+    seconds: float = 0.0
+    driver_nbytes: int | None = None
+
+
+class ModeRow(msgspec.Struct):
+    """The sums over an owner's graphs of one mode."""
+
+    owner: str
+    mode: str
+    sizes: list[int]
+    graphs: int
+    nodes: int
+    nbytes: int
+    seconds: float
+    driver_nbytes: int | None
+
+
+class ResourceRow(msgspec.Struct):
+    kind: str
+    recorded: int = 0
+    recorded_bytes: int = 0
+    held: int = 0
+    held_bytes: int = 0
+
+
+class RunRow(msgspec.Struct):
+    number: int
+    start: float | None
+    seconds: float | None
+    ranks: list[int]
+    verdict: str
+
+
+class RankRow(msgspec.Struct):
+    rank: int
+    host: str
+    pid: int
+    events: int
+    clock_ahead: float
+    position: str
+
+
+class Report(msgspec.Struct, kw_only=True):
+    graphlife_report: int = FORMAT_VERSION
+    ok: bool
+    verdict: str
+    problems: list[Diagnosis]
+    waits: list[Wait]
+    warnings: list[WarningRow]
+    repeats: list[Repeat]
+    skipped: list[str]
+    notes: list[str]
+    run: int
+    runs: list[RunRow]
+    ranks: list[RankRow]
+    owners: list[OwnerRow]
+    modes: list[ModeRow]
+    graphs: list[GraphRow]
+    resources: list[ResourceRow]

@@ -1,4 +1,4 @@
-"""A report as one HTML file, which has no script and loads nothing."""
+"""Writes a report as one HTML file, which has no script and loads nothing."""
 
 import collections
 from typing import TextIO
@@ -6,22 +6,19 @@ from typing import TextIO
 import jinja2
 
 from graphlife.report import charts, fmt, tables
+from graphlife.report.model import Report
 from graphlife.report.runs import Run
-from graphlife.report.summary import Report
 
-_MOST_RANKS = 32
-_MOST_ROWS = 100
+_MAX_RANKS = 32
+_MAX_ROWS = 100
 
 
 def write(report: Report, run: Run, file: TextIO) -> None:
     blamed = {problem.rank for problem in report.problems[:1]}
-    chosen = sorted(run.ranks, key=lambda rank: (rank not in blamed, rank))[:_MOST_RANKS]
+    chosen = sorted(run.ranks, key=lambda rank: (rank not in blamed, rank))[:_MAX_RANKS]
     processes = [run.ranks[rank] for rank in sorted(chosen) if run.ranks[rank].spans]
-    axis, lanes, owners = (
-        charts.Axis(run),
-        charts.lanes(processes),
-        charts.largest_owners(processes),
-    )
+    axis, lanes = charts.Axis(run), charts.lanes(processes)
+    owners = charts.largest_owners(processes)
     holdings = collections.defaultdict(list)
     for process in processes:
         holdings[charts.holdings(process)].append(process.rank)
@@ -39,9 +36,9 @@ def write(report: Report, run: Run, file: TextIO) -> None:
         report=report,
         headline=tables.headline(report),
         lines=tables.lines(report),
-        tables=tables.tables(report, _MOST_ROWS, _MOST_ROWS),
+        tables=tables.tables(report, _MAX_ROWS, _MAX_ROWS),
         blamed=blamed,
-        unshown=max(0, len(run.ranks) - _MOST_RANKS),
+        unshown=max(0, len(run.ranks) - _MAX_RANKS),
         axis=axis,
         lanes=lanes,
         timelines={process.rank: charts.bars(process, axis, lanes) for process in processes},

@@ -1,38 +1,38 @@
-"""Sorts processes into runs, and sets their clocks against one another."""
+"""Groups processes into runs, and aligns their clocks."""
 
 import collections
 import functools
 from collections.abc import Iterable, Sequence
 from statistics import median
 
-from graphlife.report.process import Process, gist_of
-from graphlife.report.reading import Source
-from graphlife.report.schema import Event, Unreadable
+from graphlife.report.process import Process, signature_of
+from graphlife.report.reading import LogFile
+from graphlife.report.schema import Event, ReportError
 
-_NEIGHBOURS = 16  # runs that start together, such as data-parallel replicas, are fewer
+_NEIGHBOURS = 16  # more than the runs that start together, such as data-parallel replicas
 
 
 class Run:
     """The processes of one start of a program.
 
     Attributes:
-        helpers: Those that share a rank's number and took part in nothing, such as a launcher.
-        is_timed: Whether it is made from events, and not from lines for people.
-        guessed: Ranks that only their times put here.
+        bystanders: Processes with a rank's number that took part in nothing, such as a launcher.
+        has_events: False if it was built from printed messages, which have no times.
+        guessed: The ranks that were put in this run by their times alone.
     """
 
-    def __init__(self, process: Process, *, is_timed: bool = True) -> None:
+    def __init__(self, process: Process, *, has_events: bool = True) -> None:
         self.ranks = {process.rank: process}
-        self.helpers: list[Process] = []
-        self.is_timed = is_timed
+        self.bystanders: list[Process] = []
+        self.has_events = has_events
         self.guessed: set[int] = set()
         self.start, self.end = process.start, process.end
         self._peers = set(process.peers)
-        self._ballots = {ballot for ballot, each in process.decisions.items() if each.decider}
+        self._vote_keys = {key for key, vote in process.vote_results.items() if vote.decider}
 
     @property
     def processes(self) -> list[Process]:
-        return [self.ranks[rank] for rank in sorted(self.ranks)] + self.helpers
+        return [self.ranks[rank] for rank in sorted(self.ranks)] + self.bystanders
 
     @property
     def missing(self) -> set[int]:
@@ -41,151 +41,152 @@ class Run:
     def overlaps(self, other: "Run") -> bool:
         return self.start <= other.end and other.start <= self.end
 
-    def suits(self, other: "Run") -> bool:
-        """Two that have each settled the same ballot, unknown to the other, are two attempts."""
-        if self.ranks.keys() & other.ranks.keys() or not self._ballots.isdisjoint(other._ballots):
+    def can_merge(self, other: "Run") -> bool:
+        """Return whether both may be one run. Separate results of one vote mean two attempts."""
+        if self.ranks.keys() & other.ranks.keys() or self._vote_keys & other._vote_keys:
             return False
         is_awaited = self._peers & other.ranks.keys() or other._peers & self.ranks.keys()
         return bool(is_awaited) or self.overlaps(other)
 
-    def absorb(self, other: "Run") -> None:
+    def merge(self, other: "Run") -> None:
         for rank, process in other.ranks.items():
             if self.ranks.setdefault(rank, process) is not process:
-                self.helpers.append(process)
+                self.bystanders.append(process)
         self.guessed |= other.guessed
         self._peers |= other._peers
-        self._ballots |= other._ballots
+        self._vote_keys |= other._vote_keys
         self.start, self.end = min(self.start, other.start), max(self.end, other.end)
 
-    def align(self) -> None:
-        """Ranks hear of an agreement within milliseconds of one another."""
-        first, *others = sorted(self.ranks.values(), key=lambda p: (not p.decisions, p.rank))
-        heard = _agreements(first)
+    def align_clocks(self) -> None:
+        """Set each rank's skew. Ranks read the result of an agreed vote within milliseconds."""
+        first, *others = sorted(self.ranks.values(), key=lambda p: (not p.vote_results, p.rank))
+        reference = _agreement_times(first)
         for process in others:
-            mine = _agreements(process)
-            gaps = [time - heard[ballot] for ballot, time in mine.items() if ballot in heard]
+            mine = _agreement_times(process)
+            gaps = [time - reference[key] for key, time in mine.items() if key in reference]
             apart = max(process.start - first.end, first.start - process.end)
             if gaps:
-                process.ahead = median(gaps)
+                process.skew = median(gaps)
             elif process.rank in first.peers and apart > first.timeout > 0:
-                process.ahead = process.start - first.start
-            heard = {ballot: time - process.ahead for ballot, time in mine.items()} | heard
-        self.start = min(process.start - process.ahead for process in self.ranks.values())
-        self.end = max(process.end - process.ahead for process in self.ranks.values())
+                process.skew = process.start - first.start
+            reference = {key: time - process.skew for key, time in mine.items()} | reference
+        self.start = min(process.start - process.skew for process in self.ranks.values())
+        self.end = max(process.end - process.skew for process in self.ranks.values())
 
 
-def load(sources: Sequence[Source]) -> list[Run]:
-    """Oldest first."""
-    if processes := _processes(sources):
-        runs = _join_by_time(_join_by_decisions([p for p in processes if p.spans]))
+def load(logs: Sequence[LogFile]) -> list[Run]:
+    """Read the logs, and return their runs, oldest first."""
+    if processes := _processes(logs):
+        runs = _join_by_time(_join_by_votes([p for p in processes if p.spans]))
         for run in runs:
-            run.align()
-        runs += _attach([p for p in processes if not p.spans], runs)
-        return _with_untold(sorted(runs, key=lambda run: run.start), sources)
-    if told := _from_remarks(remark for source in sources for remark in source.remarks):
-        return [told]
-    raise Unreadable(
-        f"there are no events in {', '.join(str(source.path) for source in sources[:5])}. Start "
+            run.align_clocks()
+        runs += _attach_idle([p for p in processes if not p.spans], runs)
+        return _with_printed_run(sorted(runs, key=lambda run: run.start), logs)
+    if printed := _from_printed(message for log in logs for message in log.printed):
+        return [printed]
+    raise ReportError(
+        f"there are no events in {', '.join(str(log.path) for log in logs[:5])}. Start "
         "the program with GRAPHLIFE_LOG_DIR set to a folder, or to - for its own output."
     )
 
 
-def _processes(sources: Sequence[Source]) -> list[Process]:
-    """What an earlier file had is passed over, so a log may come with its copy."""
+def _processes(logs: Sequence[LogFile]) -> list[Process]:
+    """Read all events. Skip those that an earlier file had, so a log may come with its copy."""
     found: dict[str, Process] = {}
-    for source in sources:
+    for log in logs:
         read_until = {key: process.sequence for key, process in found.items()}
-        for event in source.events():
+        for event in log.events():
             key = event.process or f"{event.host}/{event.pid}"
             if (process := found.get(key)) is None:
                 process = found[key] = Process(key, event)
             elif event.sequence is not None and event.sequence <= read_until.get(key, -1):
                 continue
-            process.take(event)
+            process.add(event)
     return list(found.values())
 
 
-def _with_untold(runs: list[Run], sources: Sequence[Source]) -> list[Run]:
-    """An error that was printed, and is in no event, is of a run whose events were not logged."""
-    gists = {t.gist for run in runs for process in run.processes for t in process.troubles.values()}
+def _with_printed_run(runs: list[Run], logs: Sequence[LogFile]) -> list[Run]:
+    """Add a run for printed errors that match no event, since its events were not logged."""
+    signatures = {i.signature for run in runs for p in run.processes for i in p.incidents.values()}
 
     @functools.cache
-    def is_logged(printed: str) -> bool:
-        return printed in gists or any(gist.startswith(printed) for gist in gists)
+    def is_logged(text: str) -> bool:
+        return text in signatures or any(signature.startswith(text) for signature in signatures)
 
-    untold = [
-        (source, remark)
-        for source in sources
-        for remark in source.remarks
-        if remark.level != "warning" and not is_logged(gist_of(remark.error or remark.message))
+    unlogged = [
+        (log, event)
+        for log in logs
+        for event in log.printed
+        if event.level != "warning" and not is_logged(signature_of(event.error or event.message))
     ]
-    if not (told := _from_remarks(remark for _, remark in untold)):
+    if not (printed := _from_printed(event for _, event in unlogged)):
         return runs
-    is_older = all(source.written() < runs[-1].start for source, _ in untold)
-    return [told, *runs] if is_older else [*runs, told]
+    is_older = all(log.modified_time() < runs[-1].start for log, _ in unlogged)
+    return [printed, *runs] if is_older else [*runs, printed]
 
 
-def _from_remarks(remarks: Iterable[Event]) -> Run | None:
+def _from_printed(messages: Iterable[Event]) -> Run | None:
     found: dict[str, Process] = {}
-    for position, remark in enumerate(remarks):
-        remark.time = remark.serial = position
-        found.setdefault(remark.process, Process(remark.process, remark)).take(remark)
-    runs = [Run(process, is_timed=False) for process in found.values()]
+    for position, message in enumerate(messages):
+        message.time = message.serial = position
+        found.setdefault(message.process, Process(message.process, message)).add(message)
+    runs = [Run(process, has_events=False) for process in found.values()]
     for other in runs[1:]:
-        runs[0].absorb(other)
+        runs[0].merge(other)
     return runs[0] if runs else None
 
 
-def _agreements(process: Process) -> dict[str, float]:
-    return {ballot: each.time for ballot, each in process.decisions.items() if each.is_agreed}
+def _agreement_times(process: Process) -> dict[str, float]:
+    return {key: vote.time for key, vote in process.vote_results.items() if vote.is_agreed}
 
 
-def _join_by_decisions(processes: list[Process]) -> list[Run]:
-    """Processes that read a decision of the same process are of one run, for certain."""
+def _join_by_votes(processes: list[Process]) -> list[Run]:
+    """Merge processes that read a result from the same decider, which proves them one run."""
     runs: dict[str, Run] = {}
     for process in processes:
-        keys = {process.key, *filter(None, (each.decider for each in process.decisions.values()))}
+        deciders = (vote.decider for vote in process.vote_results.values() if vote.decider)
+        keys = {process.key, *deciders}
         run, *others = *dict.fromkeys(runs[key] for key in keys if key in runs), Run(process)
         for other in others:
-            run.absorb(other)
+            run.merge(other)
         if len(others) > 1:
-            keys.update(key for key, its in runs.items() if its in others)
+            keys.update(key for key, known in runs.items() if known in others)
         runs.update(dict.fromkeys(keys, run))
     return list(dict.fromkeys(runs.values()))
 
 
 def _join_by_time(runs: list[Run]) -> list[Run]:
-    """For ranks that never got as far as a decision. The nearest are joined first."""
-    shifts = _shifts(process for run in runs for process in run.ranks.values())
-    starts = {run: min(p.start - shifts[rank] for rank, p in run.ranks.items()) for run in runs}
+    """Merge ranks that share no vote's result by their start times, the nearest first."""
+    offsets = _start_offsets(process for run in runs for process in run.ranks.values())
+    starts = {run: min(p.start - offsets[rank] for rank, p in run.ranks.items()) for run in runs}
     ordered = sorted(runs, key=starts.__getitem__)
     pairs = [(a, b) for n, a in enumerate(ordered) for b in ordered[n + 1 : n + 1 + _NEIGHBOURS]]
-    absorbed: dict[Run, Run] = {}
+    merged_into: dict[Run, Run] = {}
     for a, b in sorted(pairs, key=lambda pair: starts[pair[1]] - starts[pair[0]]):
-        while a in absorbed or b in absorbed:
-            a, b = absorbed.get(a, a), absorbed.get(b, b)
-        if a is not b and a.suits(b):
+        while a in merged_into or b in merged_into:
+            a, b = merged_into.get(a, a), merged_into.get(b, b)
+        if a is not b and a.can_merge(b):
             a, b = sorted((a, b), key=lambda run: (-len(run.ranks), min(run.ranks)))
             a.guessed.update(b.ranks)
-            a.absorb(b)
-            absorbed[b] = a
-    return [run for run in runs if run not in absorbed]
+            a.merge(b)
+            merged_into[b] = a
+    return [run for run in runs if run not in merged_into]
 
 
-def _shifts(processes: Iterable[Process]) -> dict[int, float]:
-    """Where two ranks have started equally often, their starts pair up in order."""
+def _start_offsets(processes: Iterable[Process]) -> dict[int, float]:
+    """Estimate each rank's skew. Ranks that started equally often pair their starts in order."""
     starts = collections.defaultdict(list)
     for process in sorted(processes, key=lambda process: process.start):
         starts[process.rank].append(process.start)
-    usual = starts[min(starts)] if starts else []
+    first = starts[min(starts)] if starts else []
     return {
-        rank: median(map(float.__sub__, its, usual)) if len(its) == len(usual) else 0.0
-        for rank, its in starts.items()
+        rank: median(map(float.__sub__, times, first)) if len(times) == len(first) else 0.0
+        for rank, times in starts.items()
     }
 
 
-def _attach(idle: list[Process], runs: list[Run]) -> list[Run]:
-    """Each goes to the first run that had not ended when it began. Returns runs of the rest."""
+def _attach_idle(idle: list[Process], runs: list[Run]) -> list[Run]:
+    """Add each process to the first run that ends after its start. Return runs of the rest."""
     late: list[Run] = []
     by_end = sorted(runs, key=lambda run: run.end)
     for process in sorted(idle, key=lambda process: process.start):
@@ -193,9 +194,9 @@ def _attach(idle: list[Process], runs: list[Run]) -> list[Run]:
             if process.rank in run.missing:
                 run.ranks[process.rank] = process
             else:
-                run.helpers.append(process)
+                run.bystanders.append(process)
         elif late:
-            late[0].absorb(Run(process))
+            late[0].merge(Run(process))
         else:
             late.append(Run(process))
     return late

@@ -11,8 +11,8 @@ _Bytes = Annotated[int, msgspec.Meta(ge=-(1 << 62), le=1 << 62)]
 _Time = Annotated[float, msgspec.Meta(ge=0, le=1e10)]
 
 
-class Unreadable(Exception):
-    """No report can be made. The text says why, and what to do."""
+class ReportError(Exception):
+    """The report cannot be made or written. The message says why, and what to do."""
 
 
 class Event(msgspec.Struct, gc=False):

@@ -1,80 +1,39 @@
-"""A report's content. ``--json`` prints it as it stands, so its names are a format."""
+"""Builds the `Report` of one run."""
 
 import collections
 from collections.abc import Iterator, Sequence
 
-import msgspec
-
 from graphlife.report import fmt, totals, verdict, waits
-from graphlife.report.model import Problem, Remark, Repeat, Wait
-from graphlife.report.reading import Source
+from graphlife.report.model import Diagnosis, RankRow, Report, RunRow
+from graphlife.report.reading import LogFile
 from graphlife.report.runs import Run
-from graphlife.report.schema import Unreadable
-from graphlife.report.totals import GraphRow, ModeRow, OwnerRow, ResourceRow
-
-FORMAT_VERSION = 1
+from graphlife.report.schema import ReportError
 
 _NOTABLE_SKEW = 0.5
 
 
-class RunRow(msgspec.Struct):
-    number: int
-    start: float | None
-    seconds: float | None
-    ranks: list[int]
-    verdict: str
-
-
-class RankRow(msgspec.Struct):
-    rank: int
-    host: str
-    pid: int
-    events: int
-    clock_ahead: float
-    position: str
-
-
-class Report(msgspec.Struct, kw_only=True):
-    graphlife_report: int = FORMAT_VERSION
-    ok: bool
-    verdict: str
-    problems: list[Problem]
-    waits: list[Wait]
-    warnings: list[Remark]
-    repeats: list[Repeat]
-    skipped: list[str]
-    notes: list[str]
-    run: int
-    runs: list[RunRow]
-    ranks: list[RankRow]
-    owners: list[OwnerRow]
-    modes: list[ModeRow]
-    graphs: list[GraphRow]
-    resources: list[ResourceRow]
-
-
-def summarize(runs: list[Run], sources: Sequence[Source], number: int | None) -> Report:
-    """Of the run with that number, or else of `_foremost`."""
+def summarize(runs: list[Run], logs: Sequence[LogFile], number: int | None) -> Report:
+    """Report on run ``number``, counted from 1, or on `_default_run` if it is None."""
     found = [verdict.problems(run) for run in runs]
     if number is None:
-        number = _foremost(runs, found)
+        number = _default_run(runs, found)
     elif not 1 <= number <= len(runs):
-        raise Unreadable(f"there is no run {number}. Pass 1 to {len(runs)}, or none for the last.")
+        raise ReportError(f"there is no run {number}. Pass 1 to {len(runs)}, or none for the last.")
     run, problems = runs[number - 1], found[number - 1]
     rows = [_run_row(n, each, found[n - 1]) for n, each in enumerate(runs, 1)]
-    ranks = [run.ranks[rank] for rank in sorted(run.ranks)] if run.is_timed else []
+    ranks = [run.ranks[rank] for rank in sorted(run.ranks)] if run.has_events else []
     return Report(
         ok=not problems,
         verdict=rows[number - 1].verdict,
         problems=problems,
-        waits=waits.waits(run),
+        waits=waits.find(run),
         warnings=verdict.warnings(run),
         repeats=verdict.repeats(run),
-        skipped=[*filter(None, map(Source.skipped, sources)), *_skipped(run, len(runs))],
+        skipped=[*filter(None, map(LogFile.skipped, logs)), *_skipped(run, len(runs))],
         notes=[*_notes(run)],
         run=number,
         runs=rows,
-        ranks=[RankRow(p.rank, p.host, p.pid, p.events, p.ahead, p.position()) for p in ranks],
+        ranks=[RankRow(p.rank, p.host, p.pid, p.events, p.skew, p.position()) for p in ranks],
         owners=totals.owners(ranks),
         modes=totals.modes(ranks),
         graphs=totals.graphs(ranks),
@@ -82,8 +41,8 @@ def summarize(runs: list[Run], sources: Sequence[Source], number: int | None) ->
     )
 
 
-def _foremost(runs: list[Run], found: list[list[Problem]]) -> int:
-    """The last run, unless one has failed that was not started again: a replica, or a stage."""
+def _default_run(runs: list[Run], found: list[list[Diagnosis]]) -> int:
+    """Choose the last run, unless one failed and was not restarted, such as a replica or stage."""
     restarted: set[int] = set()
     for number, run in reversed([*enumerate(runs, 1)]):
         if found[number - 1] and (run.overlaps(runs[-1]) or restarted.isdisjoint(run.ranks)):
@@ -92,9 +51,9 @@ def _foremost(runs: list[Run], found: list[list[Problem]]) -> int:
     return len(runs)
 
 
-def _run_row(number: int, run: Run, problems: list[Problem]) -> RunRow:
+def _run_row(number: int, run: Run, problems: list[Diagnosis]) -> RunRow:
     text = problems[0].text if problems else f"nothing is wrong on {fmt.ranks(run.ranks)}."
-    start, seconds = (run.start, run.end - run.start) if run.is_timed else (None, None)
+    start, seconds = (run.start, run.end - run.start) if run.has_events else (None, None)
     return RunRow(number, start, seconds, sorted(run.ranks), text)
 
 
@@ -102,14 +61,14 @@ def _skipped(run: Run, runs: int) -> Iterator[str]:
     if run.missing:
         yield f"{fmt.ranks(run.missing)}: no log"
     for process in run.processes:
-        if process.lost:
-            yield f"rank {process.rank}: {fmt.counted(process.lost, 'event')} not in these logs"
+        if lost := process.lost_events:
+            yield f"rank {process.rank}: {fmt.counted(lost, 'event')} not in these logs"
     if runs > 1:
         yield f"{fmt.counted(runs - 1, 'other run')}; choose one with --run"
 
 
 def _notes(run: Run) -> Iterator[str]:
-    if not run.is_timed:
+    if not run.has_events:
         yield (
             "This run has no events, so this is from graphlife's warnings and errors alone, taken "
             "for one run. For more, set GRAPHLIFE_LOG_DIR to a folder, or to -."
@@ -128,6 +87,6 @@ def _notes(run: Run) -> Iterator[str]:
     if run.guessed:
         yield f"No shared decision ties {fmt.ranks(run.guessed)} to this run: only the times do."
     for rank, process in sorted(run.ranks.items()):
-        if abs(process.ahead) >= _NOTABLE_SKEW:
-            way = f"{fmt.duration(abs(process.ahead))} {'ahead' if process.ahead > 0 else 'behind'}"
-            yield f"The clock of rank {rank} is {way}, and its times are corrected."
+        if abs(process.skew) >= _NOTABLE_SKEW:
+            offset, way = fmt.duration(abs(process.skew)), "ahead" if process.skew > 0 else "behind"
+            yield f"The clock of rank {rank} is {offset} {way}, and its times are corrected."

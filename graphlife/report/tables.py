@@ -1,4 +1,4 @@
-"""A report as sentences and tables, for both the terminal and the page."""
+"""Turns a report into the sentences and tables that both the terminal and the page show."""
 
 import collections
 import datetime
@@ -7,12 +7,10 @@ from typing import NamedTuple
 
 from graphlife.report import fmt, labels
 from graphlife.report.fmt import duration, size
-from graphlife.report.model import Repeat, Wait
-from graphlife.report.summary import Report, RunRow
-from graphlife.report.totals import GraphRow, ModeRow
+from graphlife.report.model import GraphRow, ModeRow, Repeat, Report, RunRow, Wait
 
-_MOST_LINES = 8
-_MOST_UNGROUPED = 20
+_MAX_LINES = 8
+_MAX_UNGROUPED = 20
 
 
 class Line(NamedTuple):
@@ -21,13 +19,10 @@ class Line(NamedTuple):
 
 
 class Table(NamedTuple):
-    """The first ``names`` columns hold words, and the rest figures.
-
-    One that ``is_detail`` only adds to the table before it, and the page folds it away.
-    """
+    """The first ``text_columns`` hold text and the rest figures. The page collapses a detail."""
 
     title: str
-    names: int
+    text_columns: int
     header: tuple[str, ...]
     rows: Sequence[tuple[str, ...]]
     is_detail: bool = False
@@ -38,30 +33,28 @@ def headline(report: Report) -> Line:
 
 
 def lines(report: Report) -> Iterator[Line]:
-    """What follows the headline."""
+    """Yield the lines below the headline."""
     if report.problems and report.problems[0].remedy:
         yield Line("Next", report.problems[0].remedy)
-    yield from _some("Waiting", [*map(_wait, report.waits)])
+    yield from _capped("Waiting", [*map(_wait, report.waits)])
     problems = [(problem.text, problem.topic) for problem in report.problems]
-    yield from _some("Also", [*_folded(problems, report.repeats)][1:])
+    yield from _capped("Also", [*_without_repeats(problems, report.repeats)][1:])
     warnings = [(f"on {fmt.ranks(w.ranks)}, {w.text}", w.topic) for w in report.warnings]
-    yield from _some("Warning", [*_folded(warnings, report.repeats)])
-    yield from _some("Skipped", report.skipped)
-    yield from _some("Note", report.notes)
+    yield from _capped("Warning", [*_without_repeats(warnings, report.repeats)])
+    yield from _capped("Skipped", report.skipped)
+    yield from _capped("Note", report.notes)
 
 
-def tables(report: Report, most: int, most_details: int) -> Iterator[Table]:
-    """Each with at most ``most`` rows, or ``most_details`` if it is a detail."""
-    for table in _tables(report, most, most_details):
-        if table.rows:
-            yield table
+def tables(report: Report, limit: int, detail_limit: int) -> Iterator[Table]:
+    """Return the tables that have rows, cut to ``limit`` rows, or a detail to ``detail_limit``."""
+    return (table for table in _tables(report, limit, detail_limit) if table.rows)
 
 
-def _tables(report: Report, most: int, most_details: int) -> Iterator[Table]:
-    def title(name: str, rows: Sequence[object], which: str, most: int = most) -> str:
-        return name if len(rows) <= most else f"{name}: the {which} {most} of {len(rows):,}"
+def _tables(report: Report, limit: int, detail_limit: int) -> Iterator[Table]:
+    def title(name: str, rows: Sequence[object], which: str, limit: int = limit) -> str:
+        return name if len(rows) <= limit else f"{name}: the {which} {limit} of {len(rows):,}"
 
-    runs = [_run(row, row.number == report.run) for row in report.runs[-most:] if row.start]
+    runs = [_run(row, row.number == report.run) for row in report.runs[-limit:] if row.start]
     header = "run", "started (UTC)", "lasted", "ranks", "verdict"
     yield Table(title("Runs", report.runs, "last"), 5, header, runs)
 
@@ -69,7 +62,7 @@ def _tables(report: Report, most: int, most_details: int) -> Iterator[Table]:
     for rank in report.ranks:
         places[rank.host, rank.position].append(rank.rank)
     ends = [(fmt.numbers(ranks), *place) for place, ranks in places.items()]
-    yield Table(title("Ranks", ends, "first"), 3, ("ranks", "host", "log ends"), ends[:most])
+    yield Table(title("Ranks", ends, "first"), 3, ("ranks", "host", "log ends"), ends[:limit])
 
     owners = [
         (
@@ -77,37 +70,31 @@ def _tables(report: Report, most: int, most_details: int) -> Iterator[Table]:
             *map(size, (row.peak_bytes, row.held_bytes)),
             *map(duration, (row.open_seconds, row.capture_seconds, row.vote_seconds)),
         )
-        for row in report.owners[:most]
+        for row in report.owners[:limit]
     ]
     columns = "owner state graphs resources peak held open capturing voting"
     yield Table(title("Owners", report.owners, "first"), 2, tuple(columns.split()), owners)
 
     has_driver = any(row.driver_nbytes for row in report.modes)
     costs = "nodes", "memory", *["of it driver's"] * has_driver, "capture"
-    if is_grouped := len(report.graphs) > max(_MOST_UNGROUPED, len(report.modes)):
+    if is_grouped := len(report.graphs) > max(_MAX_UNGROUPED, len(report.modes)):
         modes = [
             (
                 *(row.owner, row.mode, labels.size_range(row.sizes), f"{row.graphs:,}"),
                 *_costs(row, has_driver),
             )
-            for row in report.modes[:most]
+            for row in report.modes[:limit]
         ]
         name = title("Graphs by mode", report.modes, "slowest")
         yield Table(name, 3, ("owner", "mode", "sizes", "graphs", *costs), modes)
-    shown = most_details if is_grouped else most
+    shown = detail_limit if is_grouped else limit
     graphs = [(row.owner, row.graph, *_costs(row, has_driver)) for row in report.graphs[:shown]]
     name = title("Graphs", report.graphs, "slowest", shown)
     yield Table(name, 2, ("owner", "graph", *costs), graphs, is_detail=is_grouped)
 
     resources = [
-        (
-            row.kind,
-            f"{row.recorded:,}",
-            size(row.recorded_bytes),
-            f"{row.held:,}",
-            size(row.held_bytes),
-        )
-        for row in report.resources[:most]
+        (r.kind, f"{r.recorded:,}", size(r.recorded_bytes), f"{r.held:,}", size(r.held_bytes))
+        for r in report.resources[:limit]
     ]
     header = "kind", "recorded", "size", "held", "size"
     yield Table(title("Resources", report.resources, "first"), 1, header, resources)
@@ -132,24 +119,25 @@ def _wait(wait: Wait) -> str:
     return f"{fmt.ranks(wait.ranks)} {verb} for {awaited} in {wait.purpose} of {wait.session!r}."
 
 
-def _folded(texts: list[tuple[str, str]], repeats: list[Repeat]) -> Iterator[str]:
-    """Yield the texts; but of a repeated topic only the first, and then its extent."""
-    repeated, told = {repeat.topic: repeat for repeat in repeats}, set()
+def _without_repeats(texts: list[tuple[str, str]], repeats: list[Repeat]) -> Iterator[str]:
+    """Yield the texts. For a repeated topic, yield only the first text and a summary."""
+    repeated, summarized = {repeat.topic: repeat for repeat in repeats}, set()
     for text, topic in texts:
-        if topic not in told:
+        if topic not in summarized:
             yield text
             if topic in repeated:
-                told.add(topic)
-                yield _extent(repeated[topic])
+                summarized.add(topic)
+                yield _repeat_summary(repeated[topic])
 
 
-def _extent(repeat: Repeat) -> str:
+def _repeat_summary(repeat: Repeat) -> str:
     buffers = f"{fmt.counted(repeat.buffers, 'buffer')} in " * bool(repeat.buffers)
-    graphs, which = fmt.counted(len(repeat.graphs), "graph"), labels.describe(repeat.graphs)
-    return f"the same goes for {buffers}{graphs} on {fmt.ranks(repeat.ranks)}: {', '.join(which)}."
+    graphs = fmt.counted(len(repeat.graphs), "graph")
+    modes = ", ".join(labels.describe(repeat.graphs))
+    return f"the same goes for {buffers}{graphs} on {fmt.ranks(repeat.ranks)}: {modes}."
 
 
-def _some(label: str, texts: list[str]) -> Iterator[Line]:
-    yield from (Line(label, text) for text in texts[:_MOST_LINES])
-    if rest := texts[_MOST_LINES:]:
+def _capped(label: str, texts: list[str]) -> Iterator[Line]:
+    yield from (Line(label, text) for text in texts[:_MAX_LINES])
+    if rest := texts[_MAX_LINES:]:
         yield Line(label, f"{len(rest):,} more, which --json lists.")

@@ -1,4 +1,4 @@
-"""A report for the terminal."""
+"""Prints a report to the terminal."""
 
 import rich.table
 from rich.console import Console
@@ -6,25 +6,24 @@ from rich.text import Text
 
 from graphlife.report import tables
 from graphlife.report.fmt import printable
-from graphlife.report.summary import Report
+from graphlife.report.model import Report
 
-_MOST_ROWS, _MOST_DETAILS = 20, 5
-_WIDTH_OF_A_FILE = 200
+_MAX_ROWS, _MAX_DETAIL_ROWS = 20, 5
+_REDIRECTED_WIDTH = 200
 
 
 def show(report: Report) -> None:
     console = Console(highlight=False)
     if not console.is_terminal:
-        console.width = _WIDTH_OF_A_FILE
+        console.width = _REDIRECTED_WIDTH
     _print(console, tables.headline(report), "bold green" if report.ok else "bold red")
     for line in tables.lines(report):
         _print(console, line, "bold")
-    for table in tables.tables(report, _MOST_ROWS, _MOST_DETAILS):
+    for table in tables.tables(report, _MAX_ROWS, _MAX_DETAIL_ROWS):
         grid = rich.table.Table(box=None, padding=(0, 0, 0, 2), header_style="dim")
         for number, name in enumerate(table.header):
-            grid.add_column(
-                name, justify="left" if number < table.names else "right", overflow="fold"
-            )
+            is_text = number < table.text_columns
+            grid.add_column(name, justify="left" if is_text else "right", overflow="fold")
         for row in table.rows:
             grid.add_row(*(Text(printable(cell)) for cell in row))
         console.print(Text(f"\n{table.title}", "bold"), grid)

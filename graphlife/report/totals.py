@@ -1,94 +1,53 @@
-"""Counts, bytes and times. Each figure is that of the rank on which it is largest."""
+"""Adds up counts, bytes and times. Each figure is that of the rank on which it is largest."""
 
 import collections
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import astuple
 
 from graphlife.report import labels
+from graphlife.report.model import GraphRow, ModeRow, OwnerRow, ResourceRow
 from graphlife.report.process import Process, Span
 
 _Row = TypeVar("_Row", bound=msgspec.Struct)
 _Cost = tuple[int, int, float, int | None]  # nodes, bytes, seconds and the driver's bytes
 
 
-class OwnerRow(msgspec.Struct):
-    owner: str
-    states: list[str] = msgspec.field(default_factory=list)
-    graphs: int = 0
-    resources: int = 0
-    peak_bytes: int = 0
-    held_bytes: int = 0
-    open_seconds: float = 0.0
-    capture_seconds: float = 0.0
-    vote_seconds: float = 0.0
-
-
-class GraphRow(msgspec.Struct, gc=False):
-    owner: str
-    graph: str
-    nodes: int = 0
-    nbytes: int = 0
-    seconds: float = 0.0
-    driver_nbytes: int | None = None
-
-
-class ModeRow(msgspec.Struct):
-    """The sums over an owner's graphs of one mode."""
-
-    owner: str
-    mode: str
-    sizes: list[int]
-    graphs: int
-    nodes: int
-    nbytes: int
-    seconds: float
-    driver_nbytes: int | None
-
-
-class ResourceRow(msgspec.Struct):
-    kind: str
-    recorded: int = 0
-    recorded_bytes: int = 0
-    held: int = 0
-    held_bytes: int = 0
-
-
 def owners(processes: list[Process]) -> list[OwnerRow]:
-    rows = _largest(map(_owners, processes))
+    rows = _max_over_ranks(map(_owners, processes))
     for row in rows:
         row.states = sorted({p.states[row.owner] for p in processes if row.owner in p.states})
     return rows
 
 
 def graphs(processes: list[Process]) -> list[GraphRow]:
-    """Slowest first. Of a label that a rank captured several times, its latest."""
-    alike = collections.defaultdict(list)
+    """Return a row for the latest capture of each label, slowest first."""
+    groups = collections.defaultdict(list)
     for process in processes:
-        for span in _latest(process):
-            alike[span.session, span.name].append(_cost(span))
-    rows = (GraphRow(owner, graph, *_dearest(each)) for (owner, graph), each in alike.items())
+        for span in _latest_graphs(process):
+            groups[span.session, span.name].append(_cost(span))
+    rows = (GraphRow(owner, name, *_combine(max, each)) for (owner, name), each in groups.items())
     return sorted(rows, key=lambda row: -row.seconds)
 
 
 def modes(processes: list[Process]) -> list[ModeRow]:
-    """The same graphs by owner and mode, slowest first."""
-    alike = collections.defaultdict(list)
+    """Return the sums of those captures by owner and mode, slowest first."""
+    groups = collections.defaultdict(list)
     for process in processes:
-        for key, spans in by_mode(_latest(process)).items():
-            alike[key].append(spans)
+        for key, spans in by_mode(_latest_graphs(process)).items():
+            groups[key].append(spans)
     rows = []
-    for (owner, mode), by_rank in alike.items():
+    for (owner, mode), by_rank in groups.items():
         sizes = labels.sizes_of({span.name for spans in by_rank for span in spans})
-        cost = _dearest([*map(_total, by_rank)])
+        cost = _combine(max, (_combine(sum, map(_cost, spans)) for spans in by_rank))
         rows.append(ModeRow(owner, mode, sizes, max(map(len, by_rank)), *cost))
     return sorted(rows, key=lambda row: -row.seconds)
 
 
 def by_mode(graphs: Iterable[Span]) -> dict[tuple[str, str], list[Span]]:
-    """Keyed by owner and mode."""
+    """Group the graphs by (owner, mode)."""
     groups = collections.defaultdict(list)
     for span in graphs:
         groups[span.session, labels.parse(span.name).mode].append(span)
@@ -96,10 +55,10 @@ def by_mode(graphs: Iterable[Span]) -> dict[tuple[str, str], list[Span]]:
 
 
 def resources(processes: list[Process]) -> list[ResourceRow]:
-    return _largest(map(_resources, processes))
+    return _max_over_ranks(map(_resources, processes))
 
 
-def _latest(process: Process) -> Iterable[Span]:
+def _latest_graphs(process: Process) -> Iterable[Span]:
     return {(span.session, span.name): span for span in process.graphs()}.values()
 
 
@@ -107,19 +66,13 @@ def _cost(span: Span) -> _Cost:
     return span.nodes, span.nbytes, span.end - span.start, span.driver_nbytes
 
 
-def _total(spans: list[Span]) -> _Cost:
-    nodes, nbytes, seconds, driver = zip(*map(_cost, spans), strict=True)
+def _combine(reduce: Callable[[Iterable[Any]], Any], costs: Iterable[_Cost]) -> _Cost:
+    nodes, nbytes, seconds, driver = zip(*costs, strict=True)
     logged = [each for each in driver if each is not None]
-    return sum(nodes), sum(nbytes), sum(seconds), sum(logged) if logged else None
+    return reduce(nodes), reduce(nbytes), reduce(seconds), reduce(logged) if logged else None
 
 
-def _dearest(by_rank: list[_Cost]) -> _Cost:
-    nodes, nbytes, seconds, driver = zip(*by_rank, strict=True)
-    logged = [each for each in driver if each is not None]
-    return max(nodes), max(nbytes), max(seconds), max(logged, default=None)
-
-
-def _largest(by_rank: Iterable[Mapping[Any, _Row]]) -> list[_Row]:
+def _max_over_ranks(by_rank: Iterable[Mapping[Any, _Row]]) -> list[_Row]:
     merged: dict[Any, _Row] = {}
     for rows in by_rank:
         for key, row in rows.items():
@@ -143,7 +96,7 @@ def _owners(process: Process) -> dict[str, OwnerRow]:
             row.open_seconds += seconds
     for resource in process.resources.values():
         rows[resource.owner].resources += 1
-    for _, owner, change in process.memory():
+    for _, owner, change in process.memory_changes():
         row = rows[owner]
         row.held_bytes += change
         if change > 0:

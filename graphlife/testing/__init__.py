@@ -1,6 +1,7 @@
 """Test a runner's graph lifecycle with real processes, on GPUs or without one."""
 
-from graphlife.testing.faults import STEPS, InjectedFault, inject
+from graphlife.core.faults import STEPS
+from graphlife.testing.faults import InjectedFault, inject
 from graphlife.testing.leaks import assert_no_leaks, usage
 from graphlife.testing.ranks import Rank, RanksFailed, run_ranks
 

@@ -7,8 +7,6 @@ from graphlife.core.errors import UsageError
 from graphlife.core.faults import STEPS, hooks
 from graphlife.core.identity import global_rank
 
-__all__ = ["STEPS", "InjectedFault", "inject"]
-
 
 class InjectedFault(RuntimeError):
     """What `inject` raises by default."""
@@ -22,16 +20,16 @@ def inject(
     rank: int | None = None,
     skip: int = 0,
 ) -> Iterator[None]:
-    """Make one fault just before graphlife takes ``step``.
+    """Inject one fault just before graphlife takes ``step``.
 
     Args:
         step: One of `STEPS`.
         action: Called at the step, say to sleep or to exit. By default `InjectedFault` is raised.
-        rank: The global rank to strike; by default every rank.
-        skip: How many times the step passes first.
+        rank: The global rank that gets the fault; by default every rank.
+        skip: How many times the step runs normally before the fault.
 
     Raises:
-        AssertionError: The block ended cleanly and never got that far, so it tested nothing.
+        AssertionError: The block ended cleanly before the fault was due, so it tested nothing.
     """
     if step not in STEPS:
         raise UsageError(f"there is no step {step!r}. Pass one of: {', '.join(STEPS)}.")

@@ -1,4 +1,4 @@
-"""What this process holds, by the ledger's word and by the operating system's and torch's."""
+"""Checks for leaks in graphlife's ledger, the operating system's counts and torch's allocator."""
 
 import collections
 import gc
@@ -18,9 +18,9 @@ class Usage:
 
 
 def usage() -> Usage:
-    """A baseline for `assert_no_leaks`.
+    """Return a baseline for `assert_no_leaks`.
 
-    Take it after one warm-up round: CUDA, cuBLAS and the store keep what their first use takes.
+    Take it after one warm-up: CUDA, cuBLAS and the store keep what their first use allocates.
     """
     gc.collect()
     counts = {"file descriptors": sum(1 for _ in Path("/proc/self/fd").iterdir())}

@@ -28,12 +28,12 @@ from graphlife.core.errors import GraphlifeError, UsageError
 _T = TypeVar("_T")
 
 _LOOPBACK = "127.0.0.1"
-_AFTER_FAILURE = 5.0  # seconds for the other ranks to report what they saw
-_TO_EXIT = 10.0
+_FAILURE_GRACE = 5.0  # seconds for the other ranks to report what they saw
+_EXIT_TIMEOUT = 10.0
 
 
 class RanksFailed(GraphlifeError):
-    """Some ranks of `run_ranks` raised, died or ran out of time. The text has each one's story."""
+    """Some ranks of `run_ranks` raised, died or timed out. The message has each failure."""
 
 
 @attrs.frozen
@@ -47,7 +47,7 @@ class Rank:
 
 
 @attrs.frozen
-class _Plan:
+class _Launch:
     function: bytes
     world_size: int
     device: str
@@ -83,17 +83,17 @@ def run_ranks(
             told not to end the other ranks for that.
 
     Raises:
-        RanksFailed: A rank raised, died unexpectedly or ran out of time.
+        RanksFailed: A rank raised, died unexpectedly or timed out.
     """
     if type(world_size) is not int or world_size < 1:
         raise UsageError(f"the number of ranks is {world_size!r}. Pass 1 or more.")
     if device not in ("cpu", "cuda") or (device == "cuda" and not torch.cuda.device_count()):
         raise UsageError(f"there is no device {device!r} here. Pass 'cpu', or 'cuda' with a GPU.")
     deadline = Deadline(checked_timeout(timeout, "run_ranks"))
-    loader = {name: value for name, value in (env or {}).items() if name.startswith("LD_")}
+    loader_env = {name: value for name, value in (env or {}).items() if name.startswith("LD_")}
     forking = multiprocessing.get_context("forkserver")
     forking.set_forkserver_preload(["graphlife._session"])  # imported once, not once per rank
-    context = multiprocessing.get_context("spawn") if loader else forking
+    context = multiprocessing.get_context("spawn") if loader_env else forking
     processes: list[BaseProcess] = []
     pipes: list[Connection] = []
     try:
@@ -102,29 +102,29 @@ def run_ranks(
             if may_die:
                 environment.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
             port = listener.getsockname()[1]
-            plan = _Plan(payload, world_size, device, backend, timeout, environment, port)
+            launch = _Launch(payload, world_size, device, backend, timeout, environment, port)
             for rank in range(world_size):
-                ours, theirs = context.Pipe()
-                pipes.append(ours)
-                with theirs, _inherited(loader):
-                    arguments = (plan, rank, theirs, None if rank else listener)
-                    process = context.Process(target=_serve, args=arguments, name=f"rank-{rank}")
+                parent_end, child_end = context.Pipe()
+                pipes.append(parent_end)
+                with child_end, _set_environment(loader_env):
+                    args = (launch, rank, child_end, None if rank else listener)
+                    process = context.Process(target=_run_rank, args=args, name=f"rank-{rank}")
                     process.start()
                 processes.append(process)
         return _collect(processes, pipes, deadline, may_die)
     finally:
         for pipe in pipes:
             pipe.close()
-        leaving = Deadline(_TO_EXIT)
+        exit_deadline = Deadline(_EXIT_TIMEOUT)
         for started in processes:
-            started.join(leaving.remaining)
+            started.join(exit_deadline.remaining)
             started.kill()
-            started.join(_TO_EXIT)
+            started.join(_EXIT_TIMEOUT)
 
 
 @contextlib.contextmanager
-def _inherited(variables: dict[str, str]) -> Iterator[None]:
-    """`multiprocessing` cannot give a new interpreter an environment other than our own."""
+def _set_environment(variables: dict[str, str]) -> Iterator[None]:
+    """Set ``variables`` for the block: `multiprocessing` gives a child only our own environment."""
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:
@@ -150,64 +150,65 @@ def _collect(
             try:
                 results[rank], failure = cloudpickle.loads(pipe.recv_bytes())
             except (EOFError, ConnectionError):
-                processes[rank].join(_TO_EXIT)
+                processes[rank].join(_EXIT_TIMEOUT)
                 failure = rank not in may_die and f"died with status {processes[rank].exitcode}"
             if failure:
                 failures.append(f"rank {rank} {failure}")
-                deadline = Deadline(min(deadline.remaining, _AFTER_FAILURE))
+                deadline = Deadline(min(deadline.remaining, _FAILURE_GRACE))
     for rank in running.values():
         failures.append(f"rank {rank} did not finish; its stack is on standard error")
         if (pid := processes[rank].pid) is not None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGUSR1)
     if failures:
-        raise RanksFailed(
-            "\n\n".join(["not every rank succeeded, first failure first:", *failures])
-        )
+        heading = "not every rank succeeded, first failure first:"
+        raise RanksFailed("\n\n".join([heading, *failures]))
     return results
 
 
-def _serve(plan: _Plan, rank: int, parent: Connection, listener: socket.socket | None) -> None:
-    def leave_with_parent() -> None:
-        """A rank that is done stays until all are, since its peers may still talk to it."""
-        parent.poll(plan.timeout + _TO_EXIT)
+def _run_rank(
+    launch: _Launch, rank: int, parent: Connection, listener: socket.socket | None
+) -> None:
+    def exit_with_parent() -> None:
+        """Exit once the parent closes the pipe. Until then, peers may still talk to this rank."""
+        parent.poll(launch.timeout + _EXIT_TIMEOUT)
         sys.stdout.flush()
         os._exit(0)
 
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
-    watchdog = threading.Thread(target=leave_with_parent, daemon=True)
+    watchdog = threading.Thread(target=exit_with_parent, daemon=True)
     watchdog.start()
     try:
-        me = _join_group(plan, rank, listener)
-        report = cloudpickle.dumps((cloudpickle.loads(plan.function)(me), None))
+        me = _join_group(launch, rank, listener)
+        report = cloudpickle.dumps((cloudpickle.loads(launch.function)(me), None))
     except BaseException:  # noqa: BLE001 - the parent raises it
         report = cloudpickle.dumps((None, f"raised:\n{traceback.format_exc()}"))
     parent.send_bytes(report)
-    watchdog.join(plan.timeout + 2 * _TO_EXIT)
+    watchdog.join(launch.timeout + 2 * _EXIT_TIMEOUT)
 
 
-def _join_group(plan: _Plan, rank: int, listener: socket.socket | None) -> Rank:
+def _join_group(launch: _Launch, rank: int, listener: socket.socket | None) -> Rank:
     os.environ.clear()
-    os.environ.update(plan.environment, RANK=str(rank), WORLD_SIZE=str(plan.world_size))
+    os.environ.update(launch.environment, RANK=str(rank), WORLD_SIZE=str(launch.world_size))
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-    torch.set_num_threads(max(1, torch.get_num_threads() // plan.world_size))
+    torch.set_num_threads(max(1, torch.get_num_threads() // launch.world_size))
     device = torch.device("cpu")
-    if plan.device == "cuda":
+    if launch.device == "cuda":
         device = torch.device("cuda", rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
-        if plan.world_size > torch.cuda.device_count():
+        if launch.world_size > torch.cuda.device_count():
             os.environ["NCCL_HOSTID"] = f"rank-{rank}"  # NCCL refuses two ranks on one host's GPU
-    timeout = datetime.timedelta(seconds=plan.timeout)
+    timeout = datetime.timedelta(seconds=launch.timeout)
     store = _torch_compat.TCPStore(
         _LOOPBACK,
-        plan.port,
-        plan.world_size,
+        launch.port,
+        launch.world_size,
         is_master=listener is not None,
         timeout=timeout,
         master_listen_fd=listener.detach() if listener else None,
     )
     dist.init_process_group(
-        plan.backend, store=store, rank=rank, world_size=plan.world_size, timeout=timeout
+        launch.backend, store=store, rank=rank, world_size=launch.world_size, timeout=timeout
     )
-    return Rank(rank, plan.world_size, device, _torch_compat.default_group())
+    return Rank(rank, launch.world_size, device, _torch_compat.default_group())

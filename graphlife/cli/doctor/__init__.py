@@ -1,4 +1,4 @@
-"""``graphlife doctor``: what this machine offers, what it lacks, and how to mend that."""
+"""``graphlife doctor``: checks this machine and its engines, and says how to fix them."""
 
 import argparse
 import functools
@@ -18,16 +18,16 @@ from graphlife.report.fmt import printable
 _STYLES = {"ok": "green", "warning": "yellow", "FAILED": "bold red"}
 
 
-def describe(options: argparse.ArgumentParser) -> None:
-    options.epilog = "Exit status: 1 if a check has failed, else 0."
-    common.add_ranks(options, 2, "one for each visible GPU")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exit status: 1 if a check has failed, else 0."
+    common.add_rank_arguments(parser, 2, "one for each visible GPU")
 
 
-def main(chosen: argparse.Namespace) -> int:
-    configure_logging(None)  # or the last run in the user's log folder would be ours
+def main(args: argparse.Namespace) -> int:
+    configure_logging(None)  # keep our own events out of the user's log folder
     logging.getLogger("graphlife").addHandler(logging.NullHandler())
-    device = common.device_of(chosen)
-    ranks = chosen.ranks or common.one_rank_for_each_gpu(device)
+    device = common.device_of(args)
+    ranks = args.ranks or common.one_rank_for_each_gpu(device)
     sections: dict[str, Callable[[], Iterator[Check]]] = {
         "Versions": machine.versions,
         "GPUs": machine.gpus,

@@ -1,4 +1,4 @@
-"""One line of the doctor's."""
+"""The result of one check, which ``graphlife doctor`` prints as one line."""
 
 from typing import Literal, NamedTuple
 

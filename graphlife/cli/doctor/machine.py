@@ -1,4 +1,4 @@
-"""Versions, GPUs and the paths between them."""
+"""Checks the versions, the GPUs and the PCIe paths between them."""
 
 import collections
 import itertools
@@ -15,12 +15,12 @@ from graphlife.core.errors import summarize
 from graphlife.core.versions import release_of
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
-_READS_GRAPHS = 12040
+_MIN_DRIVER_FOR_AUDIT = 12040
 
 
 def versions() -> Iterator[Check]:
-    ours = release_of("graphlife") or "from source"
-    yield ok(f"graphlife {ours}, Python {platform.python_version()}, torch {torch.__version__}")
+    release = release_of("graphlife") or "from source"
+    yield ok(f"graphlife {release}, Python {platform.python_version()}, torch {torch.__version__}")
     if platform.system() != "Linux":
         yield warning(f"this is {platform.system()}", "The kernels need Linux.")
     if not torch.cuda.device_count():
@@ -33,7 +33,7 @@ def versions() -> Iterator[Check]:
         yield warning("torch has no NCCL", "Install a build with it, for what the kernels leave.")
     number = driver.call(driver.cu.cuDriverGetVersion)
     text = f"a driver for CUDA {number // 1000}.{number % 1000 // 10}"
-    if number >= _READS_GRAPHS:
+    if number >= _MIN_DRIVER_FOR_AUDIT:
         yield ok(f"{text}, torch for {torch.version.cuda}")
     else:
         yield warning(text, "Install one for 12.4 or later, or the audit cannot read kernels.")
@@ -47,31 +47,31 @@ def versions() -> Iterator[Check]:
 def gpus() -> Iterator[Check]:
     if not (count := torch.cuda.device_count()):
         why = "sees no GPU" if torch.version.cuda else "is built without CUDA"
-        cure = "check nvidia-smi and CUDA_VISIBLE_DEVICES"
-        cure = cure if torch.version.cuda else "install a CUDA build of torch"
-        yield warning(f"torch {why}", f"The CPU device works. For CUDA graphs, {cure}.")
+        fix = "check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        fix = fix if torch.version.cuda else "install a CUDA build of torch"
+        yield warning(f"torch {why}", f"The CPU device works. For CUDA graphs, {fix}.")
         return
-    places = []
+    sysfs_paths = []
     for index in range(count):
         gpu: Any = torch.cuda.get_device_properties(index)
         address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
-        places.append((_PCI_DEVICES / address).resolve())
+        sysfs_paths.append((_PCI_DEVICES / address).resolve())
         yield ok(f"GPU {index}: {gpu.name}, compute capability {gpu.major}.{gpu.minor}, {address}")
     pairs = collections.defaultdict(list)
     for a, b in itertools.combinations(range(count), 2):
-        reach = torch.cuda.can_device_access_peer(a, b) and torch.cuda.can_device_access_peer(b, a)
-        pairs[reach, pci_path(places[a], places[b])].append(f"{a}-{b}")
-    for (reach, path), names in pairs.items():
-        text = f"GPUs {', '.join(names)}: {'' if reach else 'no '}peer access; on PCIe, {path}"
+        has_p2p = all(torch.cuda.can_device_access_peer(*pair) for pair in ((a, b), (b, a)))
+        pairs[has_p2p, pci_path(sysfs_paths[a], sysfs_paths[b])].append(f"{a}-{b}")
+    for (has_p2p, path), names in pairs.items():
+        text = f"GPUs {', '.join(names)}: {'' if has_p2p else 'no '}peer access; on PCIe, {path}"
         remedy = (
             "Groups with such a pair use host memory, which is slower. See whether the GPUs "
             "support peer access, and whether ACS or the IOMMU blocks it."
         )
-        yield ok(text) if reach else warning(text, remedy)
+        yield ok(text) if has_p2p else warning(text, remedy)
 
 
 def pci_path(a: Path, b: Path) -> str:
-    """Between two devices in sysfs, where each lies below its bridges."""
+    """Describe the path between two devices in sysfs, where each lies below its bridges."""
     if not (a.exists() and b.exists()):
         return "a path that this system does not show"
     shared = [above for above in a.parents if above in b.parents]

@@ -1,4 +1,4 @@
-"""A short life of a graph on real ranks."""
+"""Captures, rolls back, replays and closes a graph on real ranks."""
 
 import contextlib
 import logging
@@ -14,8 +14,8 @@ from graphlife.core.errors import CaptureAborted
 from graphlife.core.ledger import live_resources
 from graphlife.testing import InjectedFault, Rank, RanksFailed, inject, run_ranks
 
-_PATIENCE = 120
-_BUG = "Run `graphlife demo` with GRAPHLIFE_LOG_DIR set, and `graphlife report` on that folder."
+_TIMEOUT = 120
+_REMEDY = "Run `graphlife demo` with GRAPHLIFE_LOG_DIR set, and `graphlife report` on that folder."
 
 
 def run(ranks: int, device: str) -> Iterator[Check]:
@@ -23,23 +23,23 @@ def run(ranks: int, device: str) -> Iterator[Check]:
     where = f"{ranks} ranks on {'the CPU' if device == 'cpu' else 'shared ' * is_shared + 'GPUs'}"
     env = {"GRAPHLIFE_LOG_DIR": ""}
     try:
-        results = run_ranks(_on_a_rank, ranks, device=device, timeout=_PATIENCE, env=env)
+        results = run_ranks(_run_rank, ranks, device=device, timeout=_TIMEOUT, env=env)
     except RanksFailed as error:
-        yield failed(f"{where}: {str(error).strip().splitlines()[-1]}", _BUG)
+        yield failed(f"{where}: {str(error).strip().splitlines()[-1]}", _REMEDY)
     else:
         yield ok(f"started {where}")
         yield from dict.fromkeys(check for checks in results for check in checks or ())
 
 
-def _on_a_rank(me: Rank) -> list[Check]:
+def _run_rank(me: Rank) -> list[Check]:
     checks: list[Check] = []
 
-    def note(record: logging.LogRecord) -> bool:
+    def collect_warning(record: logging.LogRecord) -> bool:
         if record.levelno == logging.WARNING and me.rank == 0:
             checks.append(warning(record.getMessage().partition("] ")[2], ""))
         return False
 
-    logging.getLogger("graphlife").addFilter(note)
+    logging.getLogger("graphlife").addFilter(collect_warning)
     with contextlib.closing(OneShotAllReduce(me.group, device=me.device)) as reduce:
         checks += _lifecycle(me, reduce)
         if (topology := reduce._topology) and me.device.type == "cuda" and me.rank == 0:
@@ -70,5 +70,5 @@ def _lifecycle(me: Rank, reduce: OneShotAllReduce) -> Iterator[Check]:
         yield _expect(bool(out.eq(3 * me.world_size).all()), f"a captured {what} replays right")
 
 
-def _expect(holds: bool, text: str) -> Check:
-    return ok(text) if holds else failed(f"it is not so that {text}", _BUG)
+def _expect(passed: bool, text: str) -> Check:
+    return ok(text) if passed else failed(f"it is not so that {text}", _REMEDY)
