@@ -246,7 +246,7 @@ class Scope:
         """Tell the peers of ``error``. Return the first abort, which may be another rank's."""
         abort = self.mark_failed(error)
         if not self.is_abort_posted:
-            abort = self.sequence.post_abort(attrs.evolve(abort, scope=self.path))
+            abort = self.sequence.post_abort(attrs.evolve(abort, path=self.path))
             self._propagate_abort(abort, self.sequence)
         return abort
 

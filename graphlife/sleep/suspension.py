@@ -153,11 +153,11 @@ def _vote_yes(scope: Scope, vote: _Vote, manifest: list[Item]) -> Abort | None:
     arguments = (scope.path, vote.purpose, None, manifest, deadline)
     while isinstance(outcome := scope.sequence.agree(*arguments), Abort):
         can_wait = vote.is_first and deadline.remaining and interrupts.held_since() is None
-        if rank in outcome.absent and can_wait:
+        if rank in outcome.timed_out and can_wait:
             has_missed = True
-        elif has_missed and outcome.absent:
+        elif has_missed and outcome.timed_out:
             reason = f"rank {rank} had missed its peers' last call, and then {outcome.reason}"
-            return Abort(outcome.scope, None, reason)
+            return Abort(outcome.path, None, reason)
         else:
             return outcome
     return None
@@ -171,7 +171,7 @@ def _vote_no(scope: Scope, vote: _Vote, error: BaseException) -> None:
     sequence, rank = scope.sequence, scope.store_group.rank
     abort = Abort(scope.path, rank, f"rank {rank} failed with {summarize(error)}")
     deadline = Deadline(scope.timeout if isinstance(error, Exception) else GRACE)
-    while rank in (late := sequence.post_abort(abort).absent) and vote.is_first:
+    while rank in (late := sequence.post_abort(abort).timed_out) and vote.is_first:
         if not sequence.await_any({*sequence.ranks} - {*late}, deadline):
             return
 

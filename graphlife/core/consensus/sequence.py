@@ -25,22 +25,23 @@ from graphlife.core.errors import summarize
 
 Path = tuple[str, ...]
 """The names of a session and of those around it, outermost first."""
+_ABORT_KEYS = ("scope", "rank", "reason", "absent")  # `Abort`'s fields, as the store has them
 
 
 @attrs.frozen
 class Abort:
-    """The decision to roll back one session, and all sessions inside it."""
+    """The decision to roll back the session at ``path``, and all sessions inside it."""
 
-    scope: Path = attrs.field(converter=tuple[str, ...])  # that session's path
+    path: Path = attrs.field(converter=tuple[str, ...])
     rank: int | None  # the rank to blame, if one can be named
     reason: str
-    absent: Ranks = attrs.field(default=(), converter=tuple[int, ...])  # the ranks that timed out
+    timed_out: Ranks = attrs.field(default=(), converter=tuple[int, ...])
 
     def covers(self, path: Path) -> bool:
-        return path[: len(self.scope)] == self.scope
+        return path[: len(self.path)] == self.path
 
     def as_outcome(self) -> Json:
-        return {"abort": attrs.asdict(self)}
+        return {"abort": dict(zip(_ABORT_KEYS, attrs.astuple(self), strict=True))}
 
 
 @attrs.frozen
@@ -114,10 +115,10 @@ class VoteSequence:
                 return Abort(path, rank, reason).as_outcome()
             if (parent := self._parent_abort(path)) is None:
                 return self._timeout_abort(path, purpose, missing, deadline.seconds).as_outcome()
-            if missing and {rank, *missing} <= {*parent.absent}:
+            if missing and {rank, *missing} <= {*parent.timed_out}:
                 # The parent group blames this rank too, but it was only waiting for the others.
                 reason = f"{name_ranks(missing)} had not reached {purpose} when {parent.reason}"
-                return Abort(parent.scope, _culprit(missing), reason, missing).as_outcome()
+                return Abort(parent.path, _culprit(missing), reason, missing).as_outcome()
             return parent.as_outcome()
 
         def tally(votes: dict[int, Json]) -> Json:
@@ -143,21 +144,21 @@ class VoteSequence:
 
     def post_abort(self, abort: Abort) -> Abort:
         """Post ``abort`` without waiting for peers. Return the first abort that covers its path."""
-        self.store_group.timed_out_ranks |= set(abort.absent) - {self.store_group.rank}
+        self.store_group.timed_out_ranks |= set(abort.timed_out) - {self.store_group.rank}
         if len(self.ranks) == 1:
             return abort
         try:
             while True:  # a peer may have aborted nested sessions that this rank never entered
                 store_vote = self._next_vote()
                 first = self._read_abort(outcome := store_vote.propose(abort.as_outcome()))
-                is_ours = first.covers(abort.scope)
+                is_ours = first.covers(abort.path)
                 event = "vote.vetoed" if is_ours else "vote.skipped"
-                where = {"session": "/".join(first.scope), "ballot": store_vote.key}
+                where = {"session": "/".join(first.path), "ballot": store_vote.key}
                 events.info(event, **_event_fields(first, outcome), **where)
                 if is_ours:
                     return first
         except RuntimeError as error:
-            return self._store_lost(abort.scope, error)
+            return self._store_lost(abort.path, error)
 
     def peek_abort(self, path: Path) -> Abort | None:
         """Return a peer's abort of ``path`` from a vote that this rank has not reached yet."""
@@ -185,8 +186,8 @@ class VoteSequence:
         return StoreVote(self.store_group, self.ranks, key, is_read_by_all=self._parent is None)
 
     def _read_abort(self, outcome: Json) -> Abort:
-        abort = Abort(**outcome["abort"])
-        self.store_group.timed_out_ranks |= set(abort.absent) - {self.store_group.rank}
+        abort = _abort_in(outcome)
+        self.store_group.timed_out_ranks |= set(abort.timed_out) - {self.store_group.rank}
         return abort
 
     def _parent_abort(self, path: Path) -> Abort | None:
@@ -209,7 +210,7 @@ class VoteSequence:
         for number in itertools.count(self._votes_used + 1):
             if (outcome := self._vote_at(number).peek()) is None:
                 return
-            yield Abort(**outcome["abort"])  # only an abort is decided without this rank
+            yield _abort_in(outcome)  # only an abort is decided without this rank
 
     def _timeout_abort(self, path: Path, purpose: str, missing: list[int], timeout: float) -> Abort:
         rank, names = self.store_group.rank, name_ranks(missing)
@@ -250,6 +251,10 @@ def name_ranks(ranks: list[int]) -> str:
     return ", ".join(f"rank {rank}" for rank in ranks)
 
 
+def _abort_in(outcome: Json) -> Abort:
+    return Abort(*(outcome["abort"][key] for key in _ABORT_KEYS))
+
+
 def _culprit(ranks: list[int]) -> int | None:
     """Blame a missing rank only if it is the only one. Of several, some may just be waiting."""
     return ranks[0] if len(ranks) == 1 else None
@@ -260,7 +265,7 @@ def _event_fields(abort: Abort, outcome: Json) -> Json:
         "decider": outcome.get("decider"),
         "culprit": abort.rank,
         "reason": abort.reason,
-        "absent": abort.absent,
+        "absent": abort.timed_out,
         "differs": "compare" in outcome,
     }
 
