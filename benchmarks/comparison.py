@@ -68,7 +68,7 @@ class Comparison(contextlib.ExitStack):
             plans[schedule.value] = dict.fromkeys(operations, always(schedule))
         made = {}
         for name, plan in plans.items():
-            with calibration.imposed(plan):
+            with calibration.override(plan):
                 made[name] = self._communicators.enter_context(contextlib.closing(make()))
         return made
 

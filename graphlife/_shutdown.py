@@ -63,7 +63,7 @@ def at_exit(pid: int) -> None:
     """Reset the graphs that use NCCL, whose destructor would wait for them. It needs no peer."""
     if os.getpid() != pid:  # a forked child inherits the handler
         return
-    held = [entry for entry in ledger.live_entries() if entry.ranks] + teardown.holders()
+    held = [entry for entry in ledger.live_entries() if entry.ranks] + teardown.dependents()
     on_gpus = [entry for entry in held if any(s.is_cuda for s in scopes_of([entry]))]
     devices, aborts = teardown.devices_of(on_gpus), {}
     # From 2.14, torch waits for the device as it unloads, so a hung device would block the exit.
@@ -111,12 +111,14 @@ def _release(scopes: list[Scope], timeout: float) -> list[ReleaseFailure]:
 def _destroy_groups(failures: list[ReleaseFailure], timeout: float) -> None:
     """Destroy the groups. If a graph still uses one, keep them, or raise if they were aborted."""
     if not (survivors := groups.graphs_with_collectives()):
-        for entry in teardown.holders():  # a registration ends with its communicator
+        for entry in teardown.dependents():  # a registration ends with its communicator
             entry.close()
         teardown.destroy_all(timeout)
     elif any(map(teardown.is_ending, groups.nccl_backends())):
         why = f"{survivors[0]} could not be released, although the NCCL groups were aborted"
-        raise teardown.give_up(why) from as_error("the process", failures) if failures else None
+        raise teardown.fail_permanently(why) from (
+            as_error("the process", failures) if failures else None
+        )
     else:
         still_held = GraphlifeError(f"{survivors[0]} still holds one")
         failures.append(ReleaseFailure("the process groups", still_held))

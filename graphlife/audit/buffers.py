@@ -10,7 +10,7 @@ import attrs
 from graphlife import _torch_compat
 from graphlife.audit import tensor_index
 from graphlife.core import keepalive
-from graphlife.core.findings import Kind
+from graphlife.core.findings import FindingKind
 from graphlife.core.keepalive import RetainedStorage
 from graphlife.core.storages import StorageRef, address_of
 from graphlife.devices.cpu.graph import count_aliases
@@ -41,7 +41,7 @@ class BufferRef(Hashable, Protocol):
     @property
     def nbytes(self) -> int: ...
 
-    def fault(self, now: CheckCache) -> Kind | None: ...
+    def fault(self, now: CheckCache) -> FindingKind | None: ...
 
     def describe(self, now: CheckCache) -> str: ...
 
@@ -88,10 +88,10 @@ class Retained(NamedTuple):
     def nbytes(self) -> int:
         return self.kept.seen.nbytes
 
-    def fault(self, now: CheckCache) -> Kind | None:
+    def fault(self, now: CheckCache) -> FindingKind | None:
         return self.displacement() or ("orphaned" if self._is_only_ours(now) else None)
 
-    def displacement(self) -> Kind | None:
+    def displacement(self) -> FindingKind | None:
         """Return whether the storage was freed or moved by a resize. It is safe in a finaliser."""
         storage, seen = self.kept.storage, self.kept.seen
         if storage is None or address_of(storage) is None:

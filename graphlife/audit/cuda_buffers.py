@@ -3,7 +3,7 @@
 from typing import NamedTuple, Self
 
 from graphlife.audit.buffers import CheckCache
-from graphlife.core.findings import Kind
+from graphlife.core.findings import FindingKind
 from graphlife.devices.cuda import pages
 from graphlife.devices.cuda.allocator import DEFAULT_POOL, Block, Blocks
 from graphlife.devices.cuda.memory import Allocation, allocations
@@ -22,7 +22,7 @@ class TorchBlock(NamedTuple):
     def nbytes(self) -> int:
         return self.block.requested if self.block.is_active else 0
 
-    def fault(self, now: CheckCache) -> Kind | None:
+    def fault(self, now: CheckCache) -> FindingKind | None:
         then, found = self.block, now.once(Blocks).at(self.address)
         if then.is_active:
             is_there = found == then
@@ -46,7 +46,7 @@ class DriverMemory(NamedTuple):
 
     @classmethod
     def of(cls, allocation: Allocation) -> Self:
-        return cls(allocation, pages.kind_of(allocation.address) is not pages.Kind.FIXED)
+        return cls(allocation, pages.kind_of(allocation.address) is not pages.MemoryKind.FIXED)
 
     @property
     def address(self) -> int:
@@ -56,7 +56,7 @@ class DriverMemory(NamedTuple):
     def nbytes(self) -> int:
         return self.allocation.nbytes
 
-    def fault(self, now: CheckCache) -> Kind | None:
+    def fault(self, now: CheckCache) -> FindingKind | None:
         found = allocations([self.address]).get(self.address)
         return None if found and (self.is_paged or found == self.allocation) else "freed"
 

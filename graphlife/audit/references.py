@@ -8,12 +8,12 @@ import attrs
 from graphlife.audit.buffers import BufferRef, CheckCache, Retained, TraceResult
 from graphlife.core import events
 from graphlife.core.errors import StaleGraph
-from graphlife.core.findings import Finding, Kind
+from graphlife.core.findings import Finding, FindingKind
 from graphlife.core.graph import GraphRecord, live_graphs
 from graphlife.core.scope import Scope
 from graphlife.core.settings import Mode
 
-_EXPLANATIONS: dict[Kind, str] = {
+_EXPLANATIONS: dict[FindingKind, str] = {
     "freed": "which has been freed. Keep it for as long as the graph, or capture the graph again",
     "moved": (
         "which has been resized, and so has moved. Give it its full size before the first "
@@ -92,7 +92,7 @@ class GraphReferences:
         self.is_armed = False
         self.pauses: set[object] = set()
         self._is_strict = self.scope.audit is Mode.STRICT
-        self._findings: dict[tuple[BufferRef, Kind], Finding] = {}
+        self._findings: dict[tuple[BufferRef, FindingKind], Finding] = {}
         record.attached[GraphReferences] = self
         record.on_end.insert(0, self._end)  # while its storages are still retained
         if self._is_strict:
@@ -112,7 +112,7 @@ class GraphReferences:
         keys = ((each, kind) for each in retained if (kind := each.displacement()))
         return [self._findings.get(key) or self._finding(*key, now) for key in keys]
 
-    def report(self, faults: dict[BufferRef, Kind], now: CheckCache) -> list[Finding]:
+    def report(self, faults: dict[BufferRef, FindingKind], now: CheckCache) -> list[Finding]:
         findings = []
         for buffer in sorted(self.uses & faults.keys(), key=lambda buffer: buffer.address):
             key = buffer, faults[buffer]
@@ -124,7 +124,7 @@ class GraphReferences:
             self.check_next_replay()
         return findings
 
-    def _finding(self, buffer: BufferRef, kind: Kind, now: CheckCache) -> Finding:
+    def _finding(self, buffer: BufferRef, kind: FindingKind, now: CheckCache) -> Finding:
         (kernel, is_certain), name = self._source_of(buffer), buffer.describe(now)
         scope, label = self.scope.name, self.record.label
         message = (

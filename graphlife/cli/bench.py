@@ -76,7 +76,7 @@ def _measure(transport: str, me: Rank) -> tuple[Topology, dict[Operation, Plan]]
     probe = OneShotAllReduce(me.group, device=me.device, transport=transport)
     probe.close()
     if (topology := probe._topology) is None:
-        return probe._obstacle
+        return probe._disabled_reason
     console = Console(quiet=me.rank > 0, highlight=False, soft_wrap=True)
     plans = {}
     with Progress(console=console, transient=True) as progress:
@@ -112,7 +112,7 @@ class _Benchmark:
         plans |= {schedule: always(schedule) for schedule in schedules}
         self._communicators: dict[str, OneShotAllReduce | DcpExchange] = {}
         for name, plan in plans.items():
-            with calibration.imposed({operation: plan}, self.backend):
+            with calibration.override({operation: plan}, self.backend):
                 self._communicators[name] = self._new_communicator(transport, max_tokens)
 
     def close(self) -> None:

@@ -65,7 +65,7 @@ _warned: set[str] = set()
 
 
 @contextlib.contextmanager
-def imposed(plans: dict[Operation, Plan], backend: str = "") -> Iterator[None]:
+def override(plans: dict[Operation, Plan], backend: str = "") -> Iterator[None]:
     """Make communicators created in this block use ``plans`` or the defaults, not the file."""
     token = _override.set(Calibration(backend, plans))
     try:

@@ -118,7 +118,7 @@ class Channel:
             "See that rank's log; then close and replace its session or communicator on all ranks.",
             peer,
         )
-        error._is_overdue = failure in (Failure.TIMEOUT, Failure.CANCELLED)
+        error._timed_out = failure in (Failure.TIMEOUT, Failure.CANCELLED)
         if not self._is_reported:
             self._is_reported = True
             cause, fields = _LOGGED_CAUSES.get(failure, "timeout"), self._entry.fields()

@@ -84,7 +84,7 @@ class Communicator(abc.ABC):
         shared = {**settings, "transport": transport}
         agreed = negotiate(self._KIND, store_group, self._device, timeout, shared, kernels)
         self._name, self._topology = agreed.name, agreed.topology
-        self._obstacle = agreed.disabled_reason
+        self._disabled_reason = agreed.disabled_reason
 
         self._plans: dict[Operation, Plan] = {}
         self._limits: dict[Operation, int] = {}
@@ -153,8 +153,8 @@ class Communicator(abc.ABC):
 
     def _open_channel(self, scope: Scope | None = None) -> int:
         """Open the scope's channel and return its size, or zero if no call would use a kernel."""
-        if self._obstacle is not None:
-            self._log_once(self._obstacle)
+        if self._disabled_reason is not None:
+            self._log_once(self._disabled_reason)
         return self._channels.for_call(scope).buffer.nbytes if any(self._limits.values()) else 0
 
     def _stop(self) -> None:
@@ -164,8 +164,8 @@ class Communicator(abc.ABC):
 
     def _route(self, operation: Operation, x: Tensor) -> Route:
         """Route by dtype and shape alone, so that ranks agree. ``torch.compile`` can trace this."""
-        if self._obstacle is not None:
-            return Route("fallback", self._obstacle)
+        if self._disabled_reason is not None:
+            return Route("fallback", self._disabled_reason)
         name = operation.value
         if x.dtype not in self._DTYPES[operation]:
             return Route("fallback", f"the {name} kernel does not take {dtype_name(x.dtype)}")
@@ -226,7 +226,7 @@ class Communicator(abc.ABC):
         if reason in self._logged_reasons:
             return
         self._logged_reasons.add(reason)
-        if reason == self._obstacle and self._world > 1:
+        if reason == self._disabled_reason and self._world > 1:
             message = f"{self._name!r} sends everything through torch.distributed: {reason}."
             events.warning("route.fallback", message, name=self._name, reason=reason)
         else:

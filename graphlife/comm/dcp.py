@@ -190,7 +190,7 @@ class DcpExchange(Communicator):
         return results
 
     def _route(self, operation: Operation, x: Tensor) -> Route:
-        if self._obstacle is None and x.shape[0] > self._max_tokens:
+        if self._disabled_reason is None and x.shape[0] > self._max_tokens:
             return self._too_many
         route = super()._route(operation, x)
         if route.backend == "kernel" and x.shape[2] * x.element_size() % PACK_BYTES:

@@ -66,7 +66,7 @@ class Deadline:
     @property
     def remaining(self) -> float:
         end = self._start + self.seconds
-        if (interrupted := interrupts.held_since()) is not None:
+        if (interrupted := interrupts.deferred_since()) is not None:
             end = min(end, max(interrupted, self._start) + GRACE)
         return max(0.0, end - time.monotonic())
 

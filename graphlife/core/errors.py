@@ -47,7 +47,7 @@ class ChannelBroken(GraphlifeError):
     def __init__(self, message: str, rank: int | None = None) -> None:
         super().__init__(message)
         self.rank = rank
-        self._is_overdue = False  # that rank timed out, as opposed to having left
+        self._timed_out = False  # that rank timed out, as opposed to having left
 
 
 class DeadlineExceeded(GraphlifeError):

@@ -4,7 +4,7 @@ from typing import Literal
 
 import attrs
 
-Kind = Literal["freed", "moved", "orphaned", "leaked", "lost"]
+FindingKind = Literal["freed", "moved", "orphaned", "leaked", "lost"]
 
 
 @attrs.frozen
@@ -16,7 +16,7 @@ class Finding:
         is_proven: False where the matching word might be padding or a number.
     """
 
-    kind: Kind
+    kind: FindingKind
     owner: str
     graph: str
     kernel: str | None

@@ -89,7 +89,7 @@ def wrapping_handlers() -> Iterator[None]:
                     signal.signal(number, wrapper.handler)
 
 
-def held_since() -> float | None:
+def deferred_since() -> float | None:
     """Return when this thread's deferred interrupt arrived, on the monotonic clock, or None."""
     pending = _pending
     return pending[1] if pending is not None and _on_main_thread() else None

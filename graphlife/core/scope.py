@@ -236,7 +236,7 @@ class Scope:
                 self.abort = Abort(self.path, error.rank, error._reason)
             elif isinstance(error, ChannelBroken) and error.rank is not None:
                 reason = f"on rank {rank}, {str(error.args[0]).rstrip('.')}"
-                timed_out = (error.rank,) if error._is_overdue else ()
+                timed_out = (error.rank,) if error._timed_out else ()
                 self.abort = Abort(self.path, error.rank, reason, timed_out)
             else:
                 self.abort = Abort(self.path, rank, f"rank {rank} failed with {summarize(error)}")

@@ -41,7 +41,7 @@ def release_before_destroy(entry: Entry, used: Iterable[ProcessGroup]) -> None:
     entry.on_close += (lambda: _groups_of.pop(entry), unpatch)
 
 
-def holders(group: ProcessGroup | None = None) -> list[Entry]:
+def dependents(group: ProcessGroup | None = None) -> list[Entry]:
     """Return the entries that must be released before ``group``, or before any group."""
     is_default = group is not None and group is dist.group.WORLD
     pairs = _groups_of.copy().items()
@@ -75,7 +75,7 @@ def destroy_all(timeout: float) -> None:
     _wait([_in_background(destroy)], "the process groups", timeout)
 
 
-def give_up(why: str) -> GraphlifeError:
+def fail_permanently(why: str) -> GraphlifeError:
     """Refuse every destroy and abort from now on, and return the error that says so."""
     global failure
     if failure is None:
@@ -148,13 +148,15 @@ def _wait(futures: Iterable[Future[object]], name: str, timeout: float) -> None:
     deadline = Deadline(timeout)
     for future in futures:
         if not deadline.wait(future):
-            raise give_up(
+            raise fail_permanently(
                 f"the destroy or abort of {name} hit its timeout of {timeout:g} s. NCCL waits for "
                 "every graph that captured a group, also one made outside any CaptureSession, and "
                 "a back end may wait for a peer that is still using it"
             )
         if (error := future.exception()) is not None:
-            raise give_up(f"the teardown of {name} failed with {summarize(error)}") from error
+            raise fail_permanently(
+                f"the teardown of {name} failed with {summarize(error)}"
+            ) from error
 
 
 def _release(entries: list[Entry], name: str, timeout: float) -> None:
@@ -165,7 +167,9 @@ def _release(entries: list[Entry], name: str, timeout: float) -> None:
     problems = transaction.release_early(entries, timeout)
     if any(entry.is_live and entry.info.kind == "graph" for entry in entries):
         cause = str(problems[0]).rstrip(".") if problems else "another call is releasing them"
-        raise give_up(f"the graphs that use {name} could not be released, because of {cause}")
+        raise fail_permanently(
+            f"the graphs that use {name} could not be released, because of {cause}"
+        )
     for entry in entries:  # a registration that is left is freed with its communicator
         entry.close()
 
@@ -173,7 +177,7 @@ def _release(entries: list[Entry], name: str, timeout: float) -> None:
 @shielded
 def _tear_down(original: Method, group: ProcessGroup, is_abort: bool) -> None:
     """Abort groups if the device is hung, release their graphs, then destroy or finish aborting."""
-    name, users = groups.describe(group), holders(group) or holders()
+    name, users = groups.describe(group), dependents(group) or dependents()
     timeout = max((scope.timeout for scope in scopes_of(users)), default=DEFAULT_TIMEOUT)
     devices = set() if _is_capturing() else devices_of(users)
     why = f"the device is still busy after {timeout:g} s"
@@ -185,7 +189,7 @@ def _tear_down(original: Method, group: ProcessGroup, is_abort: bool) -> None:
     # As NCCL frees a group's memory, it waits for the kernels of all other groups too.
     if futures and hangs.device_is_hung(devices, timeout):
         futures |= abort_all(why)
-    if entries := list(dict.fromkeys(e for each in (group, *futures) for e in holders(each))):
+    if entries := list(dict.fromkeys(e for each in (group, *futures) for e in dependents(each))):
         _release(entries, name, timeout)
     _wait(futures.values() or [_start(original, group)], name, timeout)
 
@@ -193,8 +197,8 @@ def _tear_down(original: Method, group: ProcessGroup, is_abort: bool) -> None:
 def _destroy_or_abort(original: Method, group: ProcessGroup, *, is_abort: bool) -> None:
     if failure is not None:
         raise GraphlifeError(failure)
-    entries = holders(group)
-    if not (entries or is_ending(group) or (holders() and group in groups.nccl_backends())):
+    entries = dependents(group)
+    if not (entries or is_ending(group) or (dependents() and group in groups.nccl_backends())):
         original(group)
         return
     for scope in scopes_of(entries):

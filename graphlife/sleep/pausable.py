@@ -14,7 +14,7 @@ from graphlife.core.scope import Scope
 from graphlife.devices.cuda import pages
 from graphlife.devices.cuda.allocator import Block, Blocks
 from graphlife.devices.cuda.memory import Allocation, allocations
-from graphlife.devices.cuda.pages import Kind
+from graphlife.devices.cuda.pages import MemoryKind
 from graphlife.nccl import registrations
 from graphlife.nccl.groups import GroupUse
 
@@ -28,28 +28,28 @@ class PageMap:
         for block in self.blocks.all:
             self._pools[block.pool].append(block)
         self._allocations: dict[int, Allocation | None] = {}
-        self._kinds: dict[int, Kind] = {}
+        self._kinds: dict[int, MemoryKind] = {}
 
     def allocation(self, address: int) -> Allocation | None:
         if address not in self._allocations:
             self._allocations[address] = allocations([address]).get(address)
         return self._allocations[address]
 
-    def kind(self, address: int) -> Kind:
+    def kind(self, address: int) -> MemoryKind:
         """Classify an address. One that torch holds and the driver does not know is paused now."""
         if address not in self._kinds:
             block = self.blocks.at(address)
             if block is not None and block.is_expandable:
-                self._kinds[address] = Kind.FIXED
+                self._kinds[address] = MemoryKind.FIXED
             elif block is not None and self.allocation(address) is None:
-                self._kinds[address] = Kind.PAUSABLE
+                self._kinds[address] = MemoryKind.PAUSABLE
             else:
                 self._kinds[address] = pages.kind_of(address)
         return self._kinds[address]
 
     def movable(self, addresses: Iterable[int]) -> list[int]:
         """Return the addresses that can get new pages, and cache their mappings for `has_moved`."""
-        found = [address for address in addresses if self.kind(address) is not Kind.FIXED]
+        found = [address for address in addresses if self.kind(address) is not MemoryKind.FIXED]
         for address in found:
             self.allocation(address)
         return found
@@ -114,7 +114,7 @@ class PausableMemory:
 
     def why_unsafe_to_pause(self) -> str | None:
         for address, cause in self.registered.items():
-            if self.before.kind(address) is Kind.PAUSABLE:
+            if self.before.kind(address) is MemoryKind.PAUSABLE:
                 return (
                     f"{self.record} holds NCCL on pausable memory ({self.describe(address)}), "
                     f"and would hang on the new pages. {cause}."

@@ -6,7 +6,7 @@ from graphlife.audit import references
 from graphlife.core.consensus.manifest import Item
 from graphlife.core.errors import StaleGraph, UsageError
 from graphlife.core.scope import Scope
-from graphlife.devices.cuda.pages import Kind
+from graphlife.devices.cuda.pages import MemoryKind
 from graphlife.nccl import registrations
 from graphlife.sleep.backup import PoolBackup
 from graphlife.sleep.pausable import PageMap, PausableMemory
@@ -24,7 +24,7 @@ class SleepState:
         self._graphs = [PausableMemory.of(s, r, before) for s in scopes for r in s.live_graphs()]
         ours = (r for r in registrations.live() if r.scope in scopes)
         pools = self._pools = {r: before.movable_in(r.pool.id) for r in ours}
-        self._moving = {r for r in pools if Kind.PAUSABLE in map(before.kind, pools[r])}
+        self._moving = {r for r in pools if MemoryKind.PAUSABLE in map(before.kind, pools[r])}
         reasons = [each.why_unsafe_to_pause() for each in self._graphs]
         reasons += (
             f"{user} has captured {registration}, whose pool is pausable. Close that graph's "

@@ -152,7 +152,7 @@ def _vote_yes(scope: Scope, vote: _Vote, manifest: list[Item]) -> Abort | None:
     rank, deadline, has_missed = scope.store_group.rank, Deadline(scope.timeout), False
     arguments = (scope.path, vote.purpose, None, manifest, deadline)
     while isinstance(outcome := scope.sequence.agree(*arguments), Abort):
-        can_wait = vote.is_first and deadline.remaining and interrupts.held_since() is None
+        can_wait = vote.is_first and deadline.remaining and interrupts.deferred_since() is None
         if rank in outcome.timed_out and can_wait:
             has_missed = True
         elif has_missed and outcome.timed_out:

@@ -79,7 +79,7 @@ def test_many_calls_of_mixed_sizes_with_a_skewed_rank(run_together, device, tran
 
     @run_together(4)
     def wrong_values(me):
-        with calibration.imposed({**dict.fromkeys(Operation, heads), Operation.ALL_REDUCE: sums}):
+        with calibration.override({**dict.fromkeys(Operation, heads), Operation.ALL_REDUCE: sums}):
             reduce = communicator(me, transport=transport)
             dcp = exchange(me, transport=transport, max_tokens=256, num_heads=4, head_dim=64)
         # The ranks' inputs, a residual, and the ranks' queries, which are full of reserved words.

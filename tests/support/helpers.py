@@ -78,7 +78,7 @@ def transports(me):
 
 def scheduled(schedule):
     """Communicators made within use ``schedule`` for all that can."""
-    return calibration.imposed({o: always(schedule) for o in Operation if schedule in o.schedules})
+    return calibration.override({o: always(schedule) for o in Operation if schedule in o.schedules})
 
 
 def part(me, size=64, seed=0, dtype=torch.float32, rank=None):

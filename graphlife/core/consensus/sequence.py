@@ -214,7 +214,7 @@ class VoteSequence:
 
     def _timeout_abort(self, path: Path, purpose: str, missing: list[int], timeout: float) -> Abort:
         rank, names = self.store_group.rank, name_ranks(missing)
-        if interrupts.held_since() is not None:
+        if interrupts.deferred_since() is not None:
             return Abort(path, rank, f"rank {rank} was interrupted")
         late = f"{names} did not reach" if missing else "a rank did not finish its vote on"
         reason = (

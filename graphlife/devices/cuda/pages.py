@@ -13,7 +13,7 @@ from graphlife.devices.cuda.allocator import Block
 from graphlife.devices.cuda.driver import call, cu
 
 
-class Kind(enum.Enum):
+class MemoryKind(enum.Enum):
     FIXED = "an ordinary allocation, or none"
     SHAREABLE = "mapped page by page, for other processes too, as NCCL's and torch's own is"
     PAUSABLE = "mapped page by page, for no other reason than to be unmapped"
@@ -31,17 +31,17 @@ class Contents(NamedTuple):
         return self.least == self.greatest == 0
 
 
-def kind_of(address: int) -> Kind:
+def kind_of(address: int) -> MemoryKind:
     status, handle = cu.cuMemRetainAllocationHandle(address)
     if status != cu.CUresult.CUDA_SUCCESS:
-        return Kind.FIXED
+        return MemoryKind.FIXED
     try:
         properties = call(cu.cuMemGetAllocationPropertiesFromHandle, handle)
     except RuntimeError:  # a multicast object, which has no pages of its own
-        return Kind.SHAREABLE
+        return MemoryKind.SHAREABLE
     finally:
         call(cu.cuMemRelease, handle)
-    return Kind.SHAREABLE if int(properties.requestedHandleTypes) else Kind.PAUSABLE
+    return MemoryKind.SHAREABLE if int(properties.requestedHandleTypes) else MemoryKind.PAUSABLE
 
 
 def words_of(block: Block) -> torch.Tensor:
