@@ -14,9 +14,9 @@ from graphlife.comm.backend import Base
 from graphlife.comm.dcp import DcpExchange
 from graphlife.core import events
 from graphlife.core.identity import global_rank
-from graphlife.engine.engine import Engine
+from graphlife.engine.boots import Engine
 from graphlife.engine.features import ALL_REDUCE, CAPTURE, DCP
-from graphlife.engine.seams import Survey
+from graphlife.engine.hook_points import Survey
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _MOST_TOKENS = 256

@@ -7,7 +7,7 @@ from typing import Any
 from graphlife import GraphlifeError
 from graphlife.engine import Hook, Seam, Settings, Survey, is_nvidia, survey
 from graphlife.engine.features import CAPTURE, SLEEP
-from graphlife.engine.saver import SAVER_REMEDY, saver_trouble
+from graphlife.engine.memory_saver import SAVER_REMEDY, saver_trouble
 from graphlife.nccl import configure_graph_registration
 from graphlife_sglang import capture, dispatch, lifecycle, rank, recapture, releases
 

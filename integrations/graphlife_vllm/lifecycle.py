@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from graphlife.engine import Hook
-from graphlife.engine.rescue import LAST_WAIT
+from graphlife.engine.aborter import LAST_WAIT
 from graphlife_vllm import dispatch, rank, releases
 from graphlife_vllm.rank import Rank, its_own
 

@@ -8,7 +8,7 @@ import torch
 from packaging.version import Version
 
 from graphlife import GraphlifeError
-from graphlife.engine import Seam, Settings, seams, survey
+from graphlife.engine import Seam, Settings, hook_points, survey
 from graphlife_sglang import plugin as sglang_plugin
 from graphlife_sglang import releases as sglang
 from graphlife_vllm import plugin as vllm_plugin
@@ -27,7 +27,7 @@ def look_at(monkeypatch):
     def look_at(engine, release):
         found = snapshots.load(engine, release)["seams"]
         monkeypatch.setattr(
-            seams, "parameters_of", lambda path: found[path] and found[path].split()
+            hook_points, "parameters_of", lambda path: found[path] and found[path].split()
         )
         return found
 
@@ -115,13 +115,13 @@ def test_an_unknown_torch_is_named(monkeypatch, caplog):
 
 
 def test_an_unknown_device_switches_everything_off_aloud(caplog):
-    found = seams.Survey("vLLM", False, ["capture"])
+    found = hook_points.Survey("vLLM", False, ["capture"])
     found.refuse_device("xpu")
     assert line_of(found, caplog).endswith(
         ": nothing; the device 'xpu' is unknown, so every feature stays off"
     )
     with pytest.raises(GraphlifeError, match="does not know the device 'xpu'"):
-        seams.Survey("vLLM", True, []).refuse_device("xpu")
+        hook_points.Survey("vLLM", True, []).refuse_device("xpu")
 
 
 def test_an_optional_seam_may_be_absent_but_not_broken(tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from graphlife.engine.seams import parameters_of
+from graphlife.engine.hook_points import parameters_of
 
 FORMAT = 1
 FOLDER = Path(__file__).with_name("engine-snapshots")

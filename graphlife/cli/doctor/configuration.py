@@ -11,7 +11,7 @@ from graphlife.core.errors import UsageError
 from graphlife.core.events import STANDARD_ERROR
 from graphlife.core.settings import default_mode
 from graphlife.engine import Settings
-from graphlife.engine.saver import SAVER_REMEDY, saver_trouble
+from graphlife.engine.memory_saver import SAVER_REMEDY, saver_trouble
 from graphlife.nccl import policy
 
 _ALLOCATOR = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"

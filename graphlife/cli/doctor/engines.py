@@ -13,7 +13,7 @@ from pathlib import Path
 
 from graphlife.cli.doctor.check import Check, failed, ok, warning
 from graphlife.core.versions import release_of
-from graphlife.engine.seams import is_tested
+from graphlife.engine.hook_points import is_tested
 
 _ENGINES = {"vllm": "vLLM", "sglang": "SGLang", "b12x": "b12x"}
 _PLUGINS = {

@@ -25,8 +25,8 @@ from graphlife.core.scope import ENDED, Scope, State, current_scope, innermost
 from graphlife.core.settings import Mode, default_mode
 from graphlife.devices.selection import resolve
 from graphlife.engine import peers
-from graphlife.engine.natives import Natives
-from graphlife.engine.rescue import LAST_WAIT, Rescue
+from graphlife.engine.aborter import LAST_WAIT, Rescue
+from graphlife.engine.communicators import Natives
 from graphlife.engine.settings import Settings
 from graphlife.nccl import teardown
 from graphlife.sleep import suspension

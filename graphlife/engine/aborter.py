@@ -4,7 +4,7 @@ from graphlife.core import events
 from graphlife.core.deadline import in_background
 from graphlife.core.device import Device
 from graphlife.core.scope import Scope
-from graphlife.engine.natives import Natives
+from graphlife.engine.communicators import Natives
 from graphlife.nccl import hangs, teardown
 
 _STUCK = 3.0
