@@ -1,4 +1,4 @@
-"""The communicators that an engine has made for itself."""
+"""Finds the communicators that an engine has made for itself, such as PyNccl."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -6,36 +6,37 @@ from typing import Any
 
 import attrs
 
-_FIELDS = ("_comm", "all2all_manager")
+from graphlife.core.deadline import in_background
+
+_FIELD_SUFFIXES = ("_comm", "all2all_manager")
 
 
 @attrs.frozen
-class Natives:
-    """vLLM and SGLang both keep them in fields of one object for each group.
+class EngineCommunicators:
+    """vLLM and SGLang both keep them in the fields of one holder object for each group.
 
     Attributes:
-        holders: Gives those objects, each with the name of its group.
-        abort: Aborts one of the engine's own NCCL communicators.
-        others: Gives those that it keeps elsewhere, each with a name.
+        holders: Returns each group's name and its holder, or None for a group that has none.
+        abort: Aborts one PyNccl communicator.
+        others: Returns the communicators that belong to no group, each with a name.
     """
 
     holders: Callable[[], Iterable[tuple[str, Any]]]
     abort: Callable[[Any], object]
     others: Callable[[], Iterable[tuple[str, object]]] = list
 
-    def usable(self) -> Iterator[tuple[str, object]]:
-        """One that is ``available`` may be ``disabled`` only outside captures."""
+    def active(self) -> Iterator[tuple[str, object]]:
         for group, holder in self.holders():
-            for native in (v for field, v in vars(holder).items() if field.endswith(_FIELDS)):
-                if getattr(native, "available", not getattr(native, "disabled", native is None)):
-                    yield f"{group}/{type(native).__name__}", native
+            fields = getattr(holder, "__dict__", {})
+            for comm in (v for field, v in fields.items() if field.endswith(_FIELD_SUFFIXES)):
+                # `available` counts first, because SGLang's PyNccl is `disabled` between captures.
+                if getattr(comm, "available", not getattr(comm, "disabled", comm is None)):
+                    yield f"{group}/{type(comm).__name__}", comm
         yield from self.others()
 
-    def take_aborts(self) -> list[Callable[[], object]]:
-        """Each is taken from the engine, which would otherwise use it, or abort it again."""
-        aborts: list[Callable[[], object]] = []
+    def start_aborts(self) -> None:
+        """Abort all PyNccl communicators at once, each on a thread."""
         for _, holder in self.holders():
             if getattr(nccl := getattr(holder, "pynccl_comm", None), "available", False):
-                holder.pynccl_comm = None
-                aborts.append(functools.partial(self.abort, nccl))
-        return aborts
+                holder.pynccl_comm = None  # else the engine would use it, or abort it again
+                in_background(functools.partial(self.abort, nccl))

@@ -1,96 +1,92 @@
-"""Offers an engine's all-reduces and DCP exchanges to our kernels."""
+"""Offers an engine's all-reduces and DCP (decode context parallel) exchanges to our kernels."""
 
 import collections
-import logging
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
 from graphlife.comm.all_reduce import OneShotAllReduce
 from graphlife.comm.backend import Base
 from graphlife.comm.dcp import DcpExchange
-from graphlife.core import events
-from graphlife.core.identity import global_rank
-from graphlife.engine.boots import Engine
-from graphlife.engine.features import ALL_REDUCE, CAPTURE, DCP
-from graphlife.engine.hook_points import Survey
+from graphlife.core.scope import current_scope
+from graphlife.devices.selection import resolve
+from graphlife.engine.features import ALL_REDUCE, DCP, FeatureSet
+from graphlife.engine.settings import EngineSettings
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-_MOST_TOKENS = 256
-"""A channel grows with the batch, and every owner has one."""
+_MAX_TOKENS = 256
+"""Caps the DCP batch, because a channel grows with it and every session has one."""
 
-_SUMS, _GATHERS, _MERGES = "all-reduces", "DCP gathers", "DCP merges"
+_REDUCES, _GATHERS, _MERGES = "all-reduces", "DCP gathers", "DCP merges"
 
 Geometry = tuple[int, int, int]
-"""This rank's heads, and the lengths of a query and an output."""
+"""This rank's number of heads, the length of a query, and the length of an output."""
 
-Attempt = Callable[[], str | None]
-"""Connects a feature, or returns why not."""
+Enabler = Callable[[], str | None]
+"""Enables a feature, or returns why it stays off."""
 
 
 def base_of(is_lse_base_on_e: bool) -> Base:
     return "e" if is_lse_base_on_e else "2"
 
 
-class Group(Protocol):
-    """The ``GroupCoordinator`` of vLLM or SGLang."""
-
-    world_size: int
-    ranks: list[int]
-    device_group: ProcessGroup
-
-
 class Dispatch:
-    """Connecting is collective, and every reason to leave a feature off is the same on all ranks.
+    """Holds graphlife's communicators, each under the ``engine_comm`` whose calls it takes.
 
-    A ``via`` is the engine's object whose calls are taken. Where an offer gives ``None``, the call
-    goes on in the engine.
+    Enabling is collective, and every reason to leave a feature off is the same on all ranks. The
+    boot line names the ``bypasses``: calls that never reach our wrappers. When an offer returns
+    None, the engine runs the call itself. A ``group`` is the engine's ``GroupCoordinator``.
     """
 
-    def __init__(self, engine: Engine, features: Survey) -> None:
-        self._engine = engine
+    def __init__(self, settings: EngineSettings, device: torch.device, features: FeatureSet):
+        self.communicators: list[OneShotAllReduce | DcpExchange] = []
+        self.channel_bytes = 0  # for each session
+        self._max_bytes = settings.all_reduce_max_bytes
+        self._options: dict[str, Any] = {"device": device, "timeout": settings.timeout}
+        self._device = device
+        self._is_capturing = resolve(device, "the engine").is_capturing
         self._features = features
-        self._sums: dict[object, OneShotAllReduce] = {}
+        self._all_reduces: dict[object, OneShotAllReduce] = {}
         self._gathers: dict[tuple[object, tuple[int, ...]], DcpExchange] = {}
         self._merges: dict[tuple[object, tuple[int, ...]], DcpExchange] = {}
         self._taken: collections.Counter[str] = collections.Counter()
 
-    def connect(self, obstacles: Mapping[str, object], sums: Attempt, dcp: Attempt) -> None:
-        """Make each attempt that is wanted, unless one of ``obstacles`` is true."""
-        obstacle = next((reason for reason, holds in obstacles.items() if holds), None)
-        for feature, attempt in ((ALL_REDUCE, sums), (DCP, dcp)):
+    def enable(self, obstacles: Mapping[str, object], all_reduce: Enabler, dcp: Enabler) -> None:
+        """Enable each feature that is wanted, unless one of ``obstacles`` is true."""
+        obstacle = next((reason for reason, is_true in obstacles.items() if is_true), None)
+        for feature, enable in ((ALL_REDUCE, all_reduce), (DCP, dcp)):
             is_due = feature in self._features.on and feature not in self._features.details
-            if is_due and (reason := obstacle or attempt()):
+            if is_due and (reason := obstacle or enable()):
                 self._features.switch_off(feature, reason)
 
-    def connect_sum(self, group: Group, via: object) -> str | None:
+    def enable_all_reduce(
+        self, group: Any, engine_comm: object, bypasses: Sequence[str] = ()
+    ) -> str | None:
         if group.world_size == 1:
             return "there is one tensor-parallel rank"
-        most = self._engine.settings.all_reduce_max_bytes
-        reduce = OneShotAllReduce(group.device_group, max_bytes=most, **self._options())
-        if reason := self._adopt(reduce, ()):
+        reduce = OneShotAllReduce(group.device_group, max_bytes=self._max_bytes, **self._options)
+        if reason := self._adopt_or_close(reduce, ()):
             return reason
-        self._sums[via] = reduce
-        self._features.details[ALL_REDUCE] = f"{group.world_size} ranks"
+        self._all_reduces[engine_comm] = reduce
+        self._describe(ALL_REDUCE, f"{group.world_size} ranks", bypasses)
         return None
 
-    def connect_dcp(
+    def enable_dcp(
         self,
-        group: Group | None,
-        via: object,
-        stage: Group,
+        group: Any,
+        engine_comm: object,
+        tp_group: Any,
         tokens: int | None,
         geometries: Iterable[Geometry],
+        bypasses: Sequence[str] = (),
     ) -> str | None:
-        """Only the ranks of a ``stage`` capture the same graphs."""
         if group is None or group.world_size == 1:
             return "there is one decode-context-parallel rank"
-        if not set(group.ranks) <= set(stage.ranks):
+        if not set(group.ranks) <= set(tp_group.ranks):  # only those capture the same graphs
             return "its group reaches beyond the tensor-parallel group"
-        tokens = min(tokens or _MOST_TOKENS, _MOST_TOKENS)
+        tokens = min(tokens or _MAX_TOKENS, _MAX_TOKENS)
         reason: str | None = "the model has no attention layer"
         for heads, query_dim, head_dim in sorted(set(geometries)):
             rows = heads * group.world_size, head_dim
@@ -100,70 +96,60 @@ class Dispatch:
                 num_heads=rows[0],
                 head_dim=head_dim,
                 query_dim=query_dim,
-                **self._options(),
+                **self._options,
             )
-            if not (reason := self._adopt(exchange, rows)):
-                self._gathers[via, (heads, query_dim)] = self._merges[via, rows] = exchange
+            if not (reason := self._adopt_or_close(exchange, rows)):
+                self._gathers[engine_comm, (heads, query_dim)] = exchange
+                self._merges[engine_comm, rows] = exchange
         if not self._merges:
             return reason
-        self._features.details[DCP] = f"{group.world_size} ranks, up to {tokens} tokens"
+        self._describe(DCP, f"{group.world_size} ranks, up to {tokens} tokens", bypasses)
         return None
 
-    def note_bypass(self, feature: str, what: str) -> None:
-        """Say in the line at boot which calls of a connected feature never come to our hooks."""
-        if feature in self._features.details:
-            self._features.details[feature] += f", but not {what}"
+    def adopt(self, communicator: OneShotAllReduce | DcpExchange) -> None:
+        """Keep it, and open its eager channel now, so that the engine's memory profile sees it."""
+        self.communicators.append(communicator)
+        self.channel_bytes += communicator._open_channel()
 
-    def announce_use(self, logger: logging.Logger) -> None:
-        """Log what the boot has captured, and how many of its calls our kernels took."""
-        on, graphs = self._features.on, self._engine.count_graphs()
-        if CAPTURE not in on:
-            return
-        kinds = [_SUMS] * (ALL_REDUCE in on) + [_GATHERS, _MERGES] * (DCP in on)
-        calls = {kind: self._taken[kind] for kind in kinds}
-        events.info("adapter.booted", graphs=graphs, calls=calls)
-        held = ", ".join(f"{count} in {scope}" for scope, count in graphs.items())
-        taken = ", ".join(f"{count} {kind}" for kind, count in calls.items())
-        logger.log(
-            logging.INFO if graphs and all(calls.values()) else logging.WARNING,
-            "graphlife holds %s on rank %d%s",
-            f"{graphs.total()} graphs ({held})" if graphs else "no graph",
-            global_rank(),
-            f"; in the boot its kernels took {taken}" if calls else "",
-        )
+    def count_calls(self) -> dict[str, int]:
+        """Count the calls that our kernels have taken, for each feature that is on."""
+        on = self._features.on
+        kinds = [_REDUCES] * (ALL_REDUCE in on) + [_GATHERS, _MERGES] * (DCP in on)
+        return {kind: self._taken[kind] for kind in kinds}
 
-    def all_reduce(self, via: object, x: Tensor) -> Tensor | None:
-        reduce = self._sums.get(via) if x.dtype in _FLOATS else None
-        return reduce.all_reduce(x) if reduce and self._takes(reduce, x, _SUMS) else None
+    def all_reduce(self, engine_comm: object, x: Tensor) -> Tensor | None:
+        reduce = self._all_reduces.get(engine_comm) if x.dtype in _FLOATS else None
+        return reduce.all_reduce(x) if reduce and self._takes(reduce, x, _REDUCES) else None
 
-    def all_gather(self, via: object, q: Tensor, dim: int) -> Tensor | None:
-        exchange = self.gatherer(via, q) if dim in (1, -2) else None
+    def all_gather(self, engine_comm: object, q: Tensor, dim: int) -> Tensor | None:
+        exchange = self.for_gather(engine_comm, q) if dim in (1, -2) else None
         return exchange.all_gather_heads(q) if exchange else None
 
-    def gatherer(self, via: object, q: Tensor) -> DcpExchange | None:
-        exchange = self._gathers.get((via, q.shape[1:]))
+    def for_gather(self, engine_comm: object, q: Tensor) -> DcpExchange | None:
+        exchange = self._gathers.get((engine_comm, q.shape[1:]))
         return exchange if exchange and self._takes(exchange, q, _GATHERS) else None
 
-    def merger(self, via: object, out: Tensor, lse: Tensor) -> DcpExchange | None:
-        exchange = self._merges.get((via, out.shape[1:]))
+    def for_merge(self, engine_comm: object, out: Tensor, lse: Tensor) -> DcpExchange | None:
+        exchange = self._merges.get((engine_comm, out.shape[1:]))
         fits = lse.dtype == torch.float32 and lse.shape == out.shape[:2]
         return exchange if exchange and fits and self._takes(exchange, out, _MERGES) else None
 
-    def _options(self) -> dict[str, Any]:
-        return {"device": self._engine.device, "timeout": self._engine.settings.timeout}
+    def _describe(self, feature: str, details: str, bypasses: Sequence[str]) -> None:
+        self._features.details[feature] = ", but not ".join([details, *bypasses])
 
-    def _adopt(
+    def _adopt_or_close(
         self, communicator: OneShotAllReduce | DcpExchange, rows: tuple[int, ...]
     ) -> str | None:
-        nothing = torch.empty(0, *rows, dtype=torch.float16, device=self._engine.device)
-        if (route := communicator.route(nothing)).backend != "kernel":
+        empty = torch.empty(0, *rows, dtype=torch.float16, device=self._device)
+        if (route := communicator.route(empty)).backend != "kernel":
             communicator.close()
             return route.reason
-        self._engine.adopt(communicator)
+        self.adopt(communicator)
         return None
 
     def _takes(self, communicator: OneShotAllReduce | DcpExchange, x: Tensor, kind: str) -> bool:
-        fits = x.device == self._engine.device and communicator.route(x).backend == "kernel"
-        is_taken = fits and self._engine.can_communicate()
+        fits = x.device == self._device and communicator.route(x).backend == "kernel"
+        # A capture outside any session cannot open a channel.
+        is_taken = fits and (current_scope() is not None or not self._is_capturing())
         self._taken[kind] += is_taken
         return is_taken

@@ -1,10 +1,45 @@
-"""What an engine's graphs are called in errors, logs and reports."""
+"""What an adapter does for a graph that the engine captures with its own code."""
 
+import contextlib
+from collections.abc import Callable, Iterator
+
+from torch import Tensor
+
+from graphlife.core import keepalive
 from graphlife.core.capture import naming
+from graphlife.core.graph import ReplayChecks
+from graphlife.core.ledger import ResourceInfo
+from graphlife.core.scope import current_scope, innermost
 
-__all__ = ["label", "naming"]
+
+def labeled(mode: str, size: int, *variants: object) -> contextlib.AbstractContextManager[None]:
+    """Label the graphs inside like ``full/16`` or ``piecewise/64/lora2``, less empty variants."""
+    return naming("/".join([mode.lower(), str(size), *map(str, filter(None, variants))]))
 
 
-def label(mode: str, size: int, *variants: object) -> str:
-    """Such as ``full/16`` or ``piecewise/64/lora2``. Empty variants are left out."""
-    return "/".join([mode.lower(), str(size), *map(str, filter(None, variants))])
+@contextlib.contextmanager
+def outside_sessions() -> Iterator[None]:
+    """Keep the graphs inside out of the open sessions, so that ranks may differ in them."""
+    token = innermost.set(None)
+    try:
+        yield
+    finally:
+        innermost.reset(token)
+
+
+def last_replay_check() -> Callable[[], None]:
+    """Return the checks of the last captured graph, for an engine that bypasses ``replay()``."""
+    scope = current_scope()
+    last = next(reversed(scope.graphs.values()), None) if scope else None
+    return (last.checks if last else ReplayChecks()).run
+
+
+def retain_workspace(name: str, buffer: Tensor) -> None:
+    """Keep ``buffer`` alive as long as the graph that is being captured, if there is one."""
+    if (scope := current_scope()) is None or (capture := scope.capture) is None:
+        return
+    key, where = (scope, id(buffer)), f"{name} at {buffer.data_ptr():#x}"
+    info = ResourceInfo(keepalive.WORKSPACE, where, buffer.nbytes, scope.name)
+    with keepalive.lock:
+        kept = keepalive.find(key) or keepalive.KeepAlive(key, info, scope, [buffer].clear)
+        kept.retain_for(capture)

@@ -1,4 +1,4 @@
-"""Whether the installed torch_memory_saver lets a closed graph's memory be freed."""
+"""Detects a release of torch_memory_saver that cannot free a closed graph's memory."""
 
 from packaging.version import Version
 
@@ -10,7 +10,7 @@ _FIRST_FIXED = Version("0.0.10b1")
 SAVER_REMEDY = 'Run: pip install "torch_memory_saver>=0.0.10"'
 
 
-def saver_trouble() -> str | None:
+def saver_defect() -> str | None:
     release = release_of("torch_memory_saver")
     if release is None or Version(release) >= _FIRST_FIXED:
         return None

@@ -1,4 +1,4 @@
-"""The environment variables that steer every adapter."""
+"""Reads the environment variables that configure every adapter."""
 
 import os
 import re
@@ -24,18 +24,16 @@ _SECONDS = re.compile(r"(\d+(?:\.\d+)?)\s*s?", re.ASCII)
 
 
 @attrs.frozen
-class Settings:
-    """``timeout`` is as long as torch's for gloo, since one rank may compile for all."""
-
+class EngineSettings:
     is_strict: bool = False
     all_reduce: bool = False
     all_reduce_max_bytes: int | None = None
     dcp: bool = False
-    timeout: float = 1800.0
+    timeout: float = 1800.0  # as torch's for gloo, since one rank may compile for all
 
     @classmethod
     def from_environment(cls) -> Self | None:
-        """``None`` unless ``GRAPHLIFE`` is on. An empty variable counts as unset."""
+        """Return None unless ``GRAPHLIFE`` is on. An empty variable counts as unset."""
         if not _switch("GRAPHLIFE"):
             return None
         default_mode()  # so that a bad GRAPHLIFE_AUDIT stops the boot before it loads a model

@@ -1,6 +1,6 @@
-"""One owner's b12x channel as a `graphlife.Resource`, with a vote before each of b12x's exchanges.
+"""Makes a b12x channel a `graphlife.Resource`, with a vote before each of b12x's exchanges.
 
-Those exchanges are collectives of the process group, and nothing calls a rank back out of one.
+Those exchanges are collectives of the process group, which a rank cannot be called back from.
 """
 
 import contextvars
@@ -23,30 +23,25 @@ class Peers:
     device: torch.device
     timeout: float
 
-    def session(self, name: str, *, disposable: bool = False) -> CaptureSession:
-        """Inside another it keeps that one's timeout, and hears of a failure there at once."""
+    def session(self, name: str, **options: Any) -> CaptureSession:
+        """Return a session. A nested one inherits its timeout, and sees outer failures at once."""
         timeout = None if current_session() else self.timeout
         return CaptureSession(
-            name,
-            group=self.group,
-            device=self.device,
-            disposable=disposable,
-            timeout=timeout,
-            audit="off",
+            name, group=self.group, device=self.device, timeout=timeout, audit="off", **options
         )
 
-    def meet(self, purpose: str) -> None:
-        """Go on only if all ranks have come here, with an idle device."""
+    def barrier(self, purpose: str) -> None:
+        """Wait until all ranks are here, with idle devices."""
         with self.session(purpose):
             pass
 
-    def meet_apart(self, purpose: str) -> None:
-        """The same, outside the open sessions: they may be doomed, or differ between ranks."""
+    def barrier_outside_sessions(self, purpose: str) -> None:
+        """Wait outside the open sessions, which may have failed, or differ between ranks."""
         end = time.monotonic() + self.timeout
         peers = self
         while True:
             try:
-                return contextvars.Context().run(peers.meet, purpose)
+                return contextvars.Context().run(peers.barrier, purpose)
             except CaptureAborted as error:
                 # A late rank first reads the attempts that its peers have given up on.
                 remaining = round(end - time.monotonic(), 1)
@@ -56,9 +51,9 @@ class Peers:
 
 
 class Channel:
-    """A pool of its own with one channel in it.
+    """One channel, in a b12x pool of its own.
 
-    A shared pool can give channels back only newest first, and owners end in any order.
+    A shared pool can give channels back only newest first, and sessions end in any order.
 
     Attributes:
         native: b12x's channel, from a successful `open` until the release begins.
@@ -76,11 +71,11 @@ class Channel:
         self.is_released = False
         self._peers = peers
         self._pool: Any = None
-        self._ticket: Any = None
+        self._retryable_setup: Any = None
         self._last_use: tuple[int, torch.cuda.Stream] | None = None
 
     def open(self, make_pool: Callable[[], Any]) -> None:
-        """All ranks must have met, and have recorded it, so that all will come to `release`."""
+        """Open it. Call this after a barrier and after recording it, so all ranks will release."""
         try:
             pool = make_pool()
             try:
@@ -89,14 +84,14 @@ class Channel:
                 pool.close()  # local while it is empty; b12x keeps an unclosed one for ever
                 raise
         except Exception as error:
-            self._ticket = getattr(error, "retryable_setup", None)
+            self._retryable_setup = getattr(error, "retryable_setup", None)
             error.add_note(
                 f"It was raised by the opening of {self.name!r}, on rank {dist.get_rank()}."
             )
             raise
         self._pool = pool
 
-    def admit(self, capture: int, stream: torch.cuda.Stream) -> None:
+    def order_call(self, capture: int, stream: torch.cuda.Stream) -> None:
         """Order a captured call after the last one, even if that was on a forked stream."""
         match self._last_use:
             case (earlier, other) if earlier == capture and other != stream:
@@ -107,11 +102,11 @@ class Channel:
         self.native, self._last_use = None, None
         if self._pool is not None:
             state, undo = "open", self._pool.close
-        elif self._ticket is not None:
-            state, undo = "half open", self._ticket.retry
+        elif self._retryable_setup is not None:
+            state, undo = "half open", self._retryable_setup.retry
         else:
             state, undo = "empty", lambda: None
         # Ranks that would enter different collectives wait under different names, and time out.
-        self._peers.meet_apart(f"release of {self.name}, {state}")
+        self._peers.barrier_outside_sessions(f"release of {self.name}, {state}")
         undo()
-        self._pool, self._ticket, self.is_released = None, None, True
+        self._pool, self._retryable_setup, self.is_released = None, None, True

@@ -1,5 +1,6 @@
-"""b12x's two pools behind the calls of graphlife's communicators, which are also their fallback."""
+"""Gives b12x's two pools the calls of graphlife's communicators, which are also their fallback."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -33,9 +34,7 @@ class AllReduce(Pool[graphlife.OneShotAllReduce]):
         timeout: float = 120.0,
         **options: Any,
     ) -> None:
-        def fallback() -> graphlife.OneShotAllReduce:
-            return graphlife.OneShotAllReduce(group, device=device, timeout=timeout)
-
+        fallback = graphlife.OneShotAllReduce
         super().__init__(releases.ALL_REDUCE, group, device, timeout, options, fallback)
 
     def all_reduce(self, x: Tensor, *, plan: object = None) -> Tensor:
@@ -95,17 +94,8 @@ class DcpExchange(Pool[graphlife.DcpExchange]):
         timeout: float = 120.0,
         **options: Any,
     ) -> None:
-        def fallback() -> graphlife.DcpExchange:
-            return graphlife.DcpExchange(
-                group,
-                max_tokens=max_tokens,
-                num_heads=num_heads,
-                head_dim=head_dim,
-                query_dim=query_dim,
-                device=device,
-                timeout=timeout,
-            )
-
+        sizes: Any = {"max_tokens": max_tokens, "num_heads": num_heads, "head_dim": head_dim}
+        fallback = functools.partial(graphlife.DcpExchange, **sizes, query_dim=query_dim)
         geometry = {
             "max_batch_size": max_tokens,
             "total_heads": num_heads,

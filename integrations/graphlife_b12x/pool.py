@@ -1,4 +1,4 @@
-"""Gives each owner a b12x channel, and settles a call on it before b12x launches a kernel."""
+"""Gives each session a b12x channel, and votes on a call before b12x launches its kernel."""
 
 import contextlib
 import contextvars
@@ -22,8 +22,10 @@ from graphlife_b12x.channel import Channel, Peers
 _Fallback = TypeVar("_Fallback", graphlife.OneShotAllReduce, graphlife.DcpExchange)
 DeviceLike = torch.device | str | int | None
 
-_OURS = {"rank", "world_size", "exchange_group", "process_group", "single_channel"}
+_RESERVED = {"rank", "world_size", "exchange_group", "process_group", "single_channel"}
 """The options of a pool that the adapter sets."""
+
+_HINT = "Pass tensors that fit the pool and, if this release takes one, a plan for that channel."
 
 _log = logging.getLogger("graphlife")
 _numbers: weakref.WeakKeyDictionary[dist.ProcessGroup, Iterator[int]] = weakref.WeakKeyDictionary()
@@ -32,12 +34,12 @@ _numbers: weakref.WeakKeyDictionary[dist.ProcessGroup, Iterator[int]] = weakref.
 class Pool(Generic[_Fallback]):
     def __init__(
         self,
-        kind: releases.Kind,
+        kind: releases.PoolKind,
         group: dist.ProcessGroup,
         device: DeviceLike,
         timeout: float,
         options: dict[str, Any],
-        make_fallback: Callable[[], _Fallback],
+        make_fallback: Callable[..., _Fallback],
     ) -> None:
         making = f"making of b12x {kind.name}"
         if not isinstance(group, dist.ProcessGroup):
@@ -47,33 +49,32 @@ class Pool(Generic[_Fallback]):
             )
         if timeout is None:  # a CaptureSession would take it, and checks every other value
             raise UsageError(f"the timeout of b12x {kind.name} is None. Pass seconds.")
-        if device is None:
-            device = "cuda" if torch.cuda.is_available() else "cpu"
-        with CaptureSession(making, group=group, device=device, timeout=timeout, audit="off"):
-            self._peers = Peers(group, torch.empty(0, device=device).device, timeout)
+        chosen = ("cuda" if torch.cuda.is_available() else "cpu") if device is None else device
+        with CaptureSession(making, group=group, device=chosen, timeout=timeout, audit="off"):
+            self._peers = Peers(group, torch.empty(0, device=chosen).device, timeout)
             self._kind, self._release = kind, kind.check()
             self._takes_plans = kind.takes_plans()
-            self._make_pool = self._checked(kind, options)
+            self._make_pool = self._pool_factory(kind, options)
             numbers = {name: v for name, v in sorted(options.items()) if isinstance(v, int)}
-            self._peers.meet(f"{self._release} with {numbers}")
+            self._peers.barrier(f"{self._release} with {numbers}")
         # Numbers are taken only after a vote, so ranks count alike whatever has failed before.
         self._name = f"b12x {kind.name}#{next(_numbers.setdefault(group, itertools.count()))}"
         self._openings = itertools.count()
         self._channels: dict[Hashable, Channel] = {}
-        self._owned: list[Channel] = []
+        self._held: list[Channel] = []
         self._eager: list[CaptureSession] = []
         # An empty session holds nothing, and shutdown() closes it like any other.
-        self._life = contextvars.Context().run(_empty_session, self._name, self._peers)
+        self._lifetime = contextvars.Context().run(_empty_session, self._name, self._peers)
         self._fallback: _Fallback | None = None
         if group.size() not in (sizes := kind.world_sizes()):
-            self._fallback = make_fallback()
+            self._fallback = make_fallback(group, device=device, timeout=timeout)
             message = (
                 "[rank %d] %r skips b12x for graphlife's communicator: %s takes %s ranks, not %d."
             )
             _log.warning(message, dist.get_rank(), self._name, self._release, sizes, group.size())
 
     def warmup(self) -> Any:
-        """Open the current owner's channel, which cannot be done in a capture.
+        """Open the current session's channel, which cannot be done in a capture.
 
         Returns:
             b12x's own channel, to make plans for or to call directly, but never to close. It is
@@ -86,7 +87,7 @@ class Pool(Generic[_Fallback]):
 
     def close(self) -> None:
         """Release the eager channels. Repeatable; close the sessions that use it first."""
-        if users := [repr(channel.name) for channel in self._owned if not channel.is_released]:
+        if users := [repr(channel.name) for channel in self._held if not channel.is_released]:
             raise UsageError(
                 f"cannot close {self._name!r} while a CaptureSession holds {', '.join(users)}. "
                 "Close that first."
@@ -96,16 +97,16 @@ class Pool(Generic[_Fallback]):
         if self._fallback is not None:
             self._fallback.close()
         with contextlib.ExitStack() as closing:  # one that fails holds back no other
-            for session in (*self._eager, self._life):
+            for session in (*self._eager, self._lifetime):
                 closing.callback(session.close)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._name!r} on {self._peers.device}>"
 
-    def _checked(self, kind: releases.Kind, options: dict[str, Any]) -> Callable[[], Any]:
-        """What makes a pool, once b12x has judged the options without allocating."""
+    def _pool_factory(self, kind: releases.PoolKind, options: dict[str, Any]) -> Callable[[], Any]:
+        """Return a maker of pools, once b12x has checked the options without allocating."""
         group, device = self._peers.group, self._peers.device
-        known = set(inspect.signature(kind.pool()).parameters) - _OURS - {"device"}
+        known = set(inspect.signature(kind.pool()).parameters) - _RESERVED - {"device"}
         if unknown := sorted(set(options) - known):
             raise UsageError(
                 f"b12x {kind.name} does not take {', '.join(unknown)}. Pass only these options of "
@@ -126,29 +127,20 @@ class Pool(Generic[_Fallback]):
                     f"b12x {kind.name} is on {device}, where b12x has no channels. Pass a CUDA "
                     "device, or a channel_factory."
                 )
-            try:
+            pool, remedy = f"of its {kind.name} pool", "Correct them on every rank."
+            with self._refusing(f"the options {pool}", remedy):
                 make_pool(channel_factory=lambda stream: None).close()
-            except (TypeError, ValueError) as error:
-                raise UsageError(
-                    f"{self._release} refuses the options of its {kind.name} pool: {error}. "
-                    "Correct them on every rank."
-                ) from error
-            try:
+            with self._refusing(f"the group {pool}", "Pass an NCCL group.", (RuntimeError,)):
                 releases.GROUP_CHECK.find()(group)
-            except RuntimeError as error:
-                raise UsageError(
-                    f"{self._release} refuses the group of its {kind.name} pool: {error}. "
-                    "Pass an NCCL group."
-                ) from error
         return make_pool
 
     def _channel(self) -> Channel:
-        if self._life.state != "committed":
+        if self._lifetime.state != "committed":
             raise UsageError(f"{self._name!r} is closed. Make a new {type(self).__name__}.")
-        owner, device = current_session(), self._peers.device
+        session, device = current_session(), self._peers.device
         key: Hashable = None
-        if owner is not None:
-            key = weakref.ref(owner)
+        if session is not None:
+            key = weakref.ref(session)
         elif _is_capturing(device):
             raise UsageError(
                 f"{self._name!r} is being captured outside any CaptureSession of this thread, so "
@@ -158,28 +150,28 @@ class Pool(Generic[_Fallback]):
             key = torch.cuda.current_stream(device).cuda_stream
         channel = self._channels.get(key)
         if channel is None or channel.native is None:
-            channel = self._open(owner)
+            channel = self._open(session)
             self._channels = {k: c for k, c in self._channels.items() if c.native is not None}
             self._channels[key] = channel
         return channel
 
-    def _open(self, owner: CaptureSession | None) -> Channel:
-        """The channel is in a session of its own: within ``owner``, or else closed by `close`."""
-        whose = owner.name if owner else "eager"
+    def _open(self, session: CaptureSession | None) -> Channel:
+        """Open a channel in its own session: nested in ``session``, or else closed by `close`."""
+        whose = session.name if session else "eager"
         if _is_capturing(self._peers.device):
             raise UsageError(
                 f"{whose!r} has no channel of {self._name!r}, and b12x cannot open one during a "
                 "capture. Call warmup() in that CaptureSession before it."
             )
         holder = self._peers.session(self._name)
-        if owner is None:
+        if session is None:
             self._eager.append(holder)
         with holder:
-            self._peers.meet("opening")
+            self._peers.barrier("opening")
             channel = Channel(f"{self._name}/{whose}#{next(self._openings)}", self._peers)
             holder.record(channel)
-            if owner is not None:
-                self._owned = [*(c for c in self._owned if not c.is_released), channel]
+            if session is not None:
+                self._held = [*(c for c in self._held if not c.is_released), channel]
             channel.open(self._make_pool)
         return channel
 
@@ -189,9 +181,9 @@ class Pool(Generic[_Fallback]):
         inputs: dict[str, Tensor],
         outputs: Callable[[], dict[str, Sequence[int]]],
         plan: object,
-        **settings: object,
+        **keywords: object,
     ) -> Any:
-        """``outputs`` gives their keywords and shapes. They have the first input's dtype."""
+        """Call b12x. ``outputs`` gives each output's keyword and shape, in the input's dtype."""
         for role, tensor in inputs.items():
             if not isinstance(tensor, Tensor):
                 raise UsageError(f"{role} of {self._name!r} is {type(tensor)}. Pass a tensor.")
@@ -200,25 +192,25 @@ class Pool(Generic[_Fallback]):
         vote: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         if current_session() is not None and not is_captured:
             # b12x's kernels wait for ever, so none starts unless its peers will start theirs. What
-            # b12x goes on to check must be in this name, or be settled in the block.
+            # b12x goes on to check must be in this name, or be checked in the block.
             terms = [f"{tensor.dtype}{list(tensor.shape)}" for tensor in inputs.values()]
-            terms += [f"{name}={value}" for name, value in settings.items()]
+            terms += [f"{name}={value}" for name, value in keywords.items()]
             name = f"{self._name}.{method}({', '.join(terms)})"
             if self._release not in releases.SAME_PROTOCOL_IN_CAPTURE:
                 name += channel.history
             vote = self._peers.session(name, disposable=True)
         with vote:
-            with self._refusals(method, channel):
-                settings |= self._checked_plan(plan, channel)
+            with self._refusing(f"{method} on {channel.name!r}", _HINT):
+                keywords |= self._checked_plan(plan, channel)
                 packed = [_packed(role, tensor, device) for role, tensor in inputs.items()]
-            settings |= {name: packed[0].new_empty(shape) for name, shape in outputs().items()}
+            keywords |= {name: packed[0].new_empty(shape) for name, shape in outputs().items()}
         if is_captured:
             if device.type == "cuda":
                 stream = torch.cuda.current_stream(device)
-                channel.admit(_capture_id(stream), stream)
+                channel.order_call(_capture_id(stream), stream)
             channel.history = channel.history or " after a failed captured call"
-        with self._refusals(method, channel):
-            result = getattr(channel.native, method)(*packed, **settings)
+        with self._refusing(f"{method} on {channel.name!r}", _HINT):
+            result = getattr(channel.native, method)(*packed, **keywords)
         if is_captured:
             channel.history = " after a captured call"
         return result
@@ -232,14 +224,13 @@ class Pool(Generic[_Fallback]):
         return {"plan": plan}
 
     @contextlib.contextmanager
-    def _refusals(self, method: str, channel: Channel) -> Iterator[None]:
+    def _refusing(
+        self, what: str, remedy: str, errors: tuple[type[Exception], ...] = (TypeError, ValueError)
+    ) -> Iterator[None]:
         try:
             yield
-        except (TypeError, ValueError) as error:
-            raise UsageError(
-                f"{self._release} refuses {method} on {channel.name!r}: {error}. Pass tensors that "
-                "fit the pool and, if this release takes one, a plan for that channel."
-            ) from error
+        except errors as error:
+            raise UsageError(f"{self._release} refuses {what}: {error}. {remedy}") from error
 
 
 def _empty_session(name: str, peers: Peers) -> CaptureSession:
@@ -250,12 +241,12 @@ def _empty_session(name: str, peers: Peers) -> CaptureSession:
 
 
 def _packed(role: str, tensor: Tensor, device: torch.device) -> Tensor:
-    """b12x lets a transposed or misaligned tensor through, to kernels that read flat packs."""
+    """Copy a transposed or misaligned tensor, which b12x would pass to kernels that read flat."""
     if tensor.device != device:
         raise ValueError(f"{role} is on {tensor.device}, not {device}")
     if not tensor.is_contiguous() or tensor.data_ptr() % 16:
         tensor = tensor.clone(memory_format=torch.contiguous_format)
-    return tensor.flatten().view(tensor.shape)  # b12x judges even the stride of a dimension of 1
+    return tensor.flatten().view(tensor.shape)  # b12x checks even the stride of a dimension of 1
 
 
 def _capture_id(stream: torch.cuda.Stream) -> int:

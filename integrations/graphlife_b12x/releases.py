@@ -1,16 +1,15 @@
-"""Every place in b12x that the adapter touches."""
+"""The tested b12x releases, and the functions of b12x that the adapter calls."""
 
 import importlib
 import importlib.metadata
 import importlib.util
-import inspect
 from typing import Any
 
 import attrs
 import torch
 
 from graphlife import GraphlifeError
-from graphlife.engine import Seam
+from graphlife.engine.hook_points import HookPoint
 
 TESTED = ("1.1.0", "1.5.1")
 TESTED_COPIES = ("of FlashInfer 0.7.8",)
@@ -19,7 +18,7 @@ TESTED_COPIES = ("of FlashInfer 0.7.8",)
 _ONE_SHOT = "b12x.comm.pcie.pcie_oneshot"
 _DCP = "b12x.comm.pcie.pcie_dcp_a2a"
 
-GROUP_CHECK = Seam("group", f"{_ONE_SHOT}:_object_broadcast_device", "group")
+GROUP_CHECK = HookPoint("group", f"{_ONE_SHOT}:_object_broadcast_device", parameters="group")
 """Raises for a group that b12x cannot exchange handles over."""
 
 SAME_PROTOCOL_IN_CAPTURE = ("b12x 1.1.0",)
@@ -30,37 +29,34 @@ MAX_FUSED_ROWS = 36
 
 
 @attrs.frozen
-class Kind:
-    """One of b12x's pools, and the methods of its channels with their first parameters."""
+class PoolKind:
+    """One of b12x's pools. ``calls`` has its channels' methods, with their first parameters."""
 
     name: str
     module: str
     channel: str
     calls: dict[str, str]
 
-    def seams(self) -> list[Seam]:
+    def hook_points(self) -> list[HookPoint]:
         return [
-            self._pool_seam(".__init__", "self rank world_size device"),
-            self._pool_seam(".for_stream", "self"),
-            self._pool_seam(".close", "self"),
+            self._member("Pool.__init__", "self rank world_size device"),
+            self._member("Pool.for_stream"),
+            self._member("Pool.close"),
             GROUP_CHECK,
-            *(
-                Seam(self.name, f"{self.module}:{self.channel}.{method}", f"self {parameters}")
-                for method, parameters in self.calls.items()
-            ),
+            *(self._member(f".{name}", f"self {first}") for name, first in self.calls.items()),
         ]
 
     def check(self) -> str:
-        """Names the installed release, or raises with all that it lacks."""
+        """Return the name of the installed release, or raise with all that it lacks."""
         version = installed()
         release = f"b12x {version}{'' if version in TESTED + TESTED_COPIES else ' (untested)'}"
-        troubles = [trouble for seam in self.seams() if (trouble := seam.trouble())]
-        if not troubles and self.takes_plans() and (trouble := self._plan_seam().trouble()):
-            troubles = [trouble]
-        if not troubles and not self.world_sizes():
-            troubles = [f"{self.module}:SUPPORTED_WORLD_SIZES is missing"]
-        if troubles:
-            listed = "".join(f"\n  - {trouble}" for trouble in troubles)
+        reasons = [why for point in self.hook_points() if (why := point.missing_reason())]
+        if not reasons and self.takes_plans() and (why := self._plan_point().missing_reason()):
+            reasons = [why]
+        if not reasons and not self.world_sizes():
+            reasons = [f"{self.module}:SUPPORTED_WORLD_SIZES is missing"]
+        if reasons:
+            listed = "".join(f"\n  - {reason}" for reason in reasons)
             raise GraphlifeError(
                 f"{release} lacks what graphlife needs of its {self.name} pool. "
                 f"Install {' or '.join(TESTED)}.{listed}"
@@ -68,47 +64,44 @@ class Kind:
         return release
 
     def pool(self) -> Any:
-        return self._pool_seam("", "").find()
+        return self._member("Pool").find()
 
     def world_sizes(self) -> tuple[int, ...]:
         return tuple(getattr(importlib.import_module(self.module), "SUPPORTED_WORLD_SIZES", ()))
 
     def takes_plans(self) -> bool:
-        call = Seam(self.name, f"{self.module}:{self.channel}.{next(iter(self.calls))}")
-        return "plan" in inspect.signature(call.find()).parameters
+        return self._member(f".{next(iter(self.calls))}").takes("plan")
 
     def check_plan(self, plan: object, native: object, device: torch.device) -> None:
-        """b12x's own test that ``plan`` is prepared, and for this channel. It launches nothing."""
+        """Run b12x's test that ``plan`` is prepared for this channel. It launches nothing."""
         gpu = device if device.type == "cuda" else None
-        self._plan_seam().find()(plan, "comm.pcie", gpu).require_runtime(native)
+        self._plan_point().find()(plan, "comm.pcie", gpu).require_runtime(native)
 
-    def _plan_seam(self) -> Seam:
-        return Seam(self.name, f"{self.module}:require_prepared", "plan")
+    def _plan_point(self) -> HookPoint:
+        return HookPoint(self.name, f"{self.module}:require_prepared", parameters="plan")
 
-    def _pool_seam(self, member: str, parameters: str) -> Seam:
-        return Seam(self.name, f"{self.module}:{self.channel}Pool{member}", parameters)
+    def _member(self, suffix: str, parameters: str = "self") -> HookPoint:
+        return HookPoint(self.name, f"{self.module}:{self.channel}{suffix}", parameters=parameters)
 
 
-ALL_REDUCE = Kind(
+ALL_REDUCE = PoolKind(
     "all_reduce",
     _ONE_SHOT,
     "PCIeOneshotAllReduce",
     {"all_reduce": "inp", "all_reduce_fused_add_rms_norm": "inp residual weight epsilon"},
 )
-DCP = Kind(
+DCP = PoolKind(
     "dcp",
     _DCP,
     "PCIeDCPA2A",
     {"all_gather_heads": "local_input", "lse_reduce_scatter": "partial_output partial_lse"},
 )
 
-
-def all_seams() -> list[Seam]:
-    return list(dict.fromkeys(ALL_REDUCE.seams() + DCP.seams()))
+ALL_HOOK_POINTS = list(dict.fromkeys(ALL_REDUCE.hook_points() + DCP.hook_points()))
 
 
 def installed() -> str:
-    """b12x's release; or FlashInfer's, if ``import b12x`` gives the copy that ships in that."""
+    """Return b12x's release, or FlashInfer's if ``import b12x`` gives the copy that it ships."""
     if importlib.util.find_spec("b12x") is None:
         raise GraphlifeError(f"b12x is not installed. Install {' or '.join(TESTED)}.")
     if "/flashinfer/experimental/b12x/" in str(importlib.import_module("b12x").__file__):

@@ -1,30 +1,28 @@
-"""Follows a scheduler through the release of its memory, and its shutdown."""
+"""Wraps the release of a scheduler's memory, and its shutdown."""
 
 from typing import Any
 
-from graphlife.engine import Hook
+from graphlife.engine.hook_points import Function
 from graphlife_sglang import rank
-from graphlife_sglang.rank import Rank, once_started
+from graphlife_sglang.rank import SchedulerState, for_scheduler
 
 
-@once_started
-def _pause(here: Rank, original: Hook, saver: Any, tag: str) -> Any:
-    """A tag that covers no memory need never be resumed, so the graphs do not wait for it."""
-    if tag != "cuda_graph" or here.has_pausable_pool:
-        here.engine.pause([tag])
+@for_scheduler
+def pause(state: SchedulerState, original: Function, saver: Any, tag: str) -> Any:
+    """Suspend the graphs, except for a tag that covers no memory and may never be resumed."""
+    if tag != "cuda_graph" or state.has_pausable_pool:
+        state.sleep.pause([tag])
     return original(saver, tag)
 
 
-@once_started
-def _resume(here: Rank, original: Hook, saver: Any, tag: str) -> Any:
+@for_scheduler
+def resume(state: SchedulerState, original: Function, saver: Any, tag: str) -> Any:
     result = original(saver, tag)
-    here.engine.wake([tag])
+    state.sleep.wake([tag])
     return result
 
 
-@once_started
-def _shutdown(here: Rank, original: Hook, *args: Any, **kwargs: Any) -> Any:
-    return rank.forget(here).close_before(lambda: original(*args, **kwargs))
-
-
-HOOKS = {"pause": _pause, "resume": _resume, "shutdown": _shutdown}
+@for_scheduler
+def shutdown(state: SchedulerState, original: Function, *args: Any, **kwargs: Any) -> Any:
+    rank.current = None
+    return state.shutdown.close_before(lambda: original(*args, **kwargs))

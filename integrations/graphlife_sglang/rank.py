@@ -1,86 +1,70 @@
-"""The scheduler of this process, and its groups."""
+"""Keeps the state of this process's scheduler, and hands it to the wrappers."""
 
 import ctypes
+import functools
+import importlib
 import logging
-import weakref
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
-import attrs
 import torch
 
 from graphlife import CaptureSession
-from graphlife.engine import Dispatch, Engine, Hook, Natives, Settings, Survey
-from graphlife_sglang import releases
+from graphlife.engine.communicators import EngineCommunicators
+from graphlife.engine.features import FeatureSet
+from graphlife.engine.hook_points import Function, Wrapper
+from graphlife.engine.rank import RankState
+from graphlife.engine.settings import EngineSettings
 
 logger = logging.getLogger("sglang.graphlife")
 
 
-@attrs.define(eq=False)
-class Rank:
-    """What the hooks share.
-
-    Attributes:
-        stage: The tensor-parallel group. Pipeline stages get a request one after the other, so
-            they could not wait for one another's votes.
-        dtype: The model's.
-        owners: By graph runner.
-        stream: From the first recapture on, that of the graphs which were last replaced.
-    """
-
-    engine: Engine
-    dispatch: Dispatch
-    stage: Any
-    dtype: torch.dtype
-    has_pausable_pool: bool
-    owners: weakref.WeakKeyDictionary[Any, CaptureSession] = attrs.Factory(
-        weakref.WeakKeyDictionary
-    )
-    stream: Any = None
+class SchedulerState(RankState):
+    def __init__(
+        self, settings: EngineSettings, features: FeatureSet, model_runner: Any, is_pausable: bool
+    ) -> None:
+        is_gpu = model_runner.device == "cuda"
+        device = torch.device(f"cuda:{torch.cuda.current_device()}" if is_gpu else "cpu")
+        super().__init__(settings, features, device, EngineCommunicators(_groups, _abort))
+        # Only this group votes, since pipeline stages get a request one after the other.
+        self.tp_group = parallel_state().get_tp_group()
+        self.dtype: torch.dtype = model_runner.dtype
+        self.has_pausable_pool = is_pausable
+        self.sessions: WeakKeyDictionary[Any, CaptureSession] = WeakKeyDictionary()  # by runner
+        self.stream: Any = None  # that of the graphs which a recapture last replaced
 
 
-current: Rank | None = None
+current: SchedulerState | None = None
 
 
-def start(settings: Settings, features: Survey, model_runner: Any, has_pausable_pool: bool) -> Rank:
-    global current
-    is_gpu = model_runner.device == "cuda"
-    device = torch.device("cuda", torch.cuda.current_device()) if is_gpu else torch.device("cpu")
-    engine = Engine(settings, device, Natives(_groups, _abort))
-    stage = parallel_state().get_tp_group()
-    current = Rank(engine, Dispatch(engine, features), stage, model_runner.dtype, has_pausable_pool)
-    return current
+def for_scheduler(wrapper: Wrapper) -> Wrapper:
+    """Pass the state. Compiled code keeps SGLang's operators, which reach a wrapper as they run."""
 
-
-def forget(here: Rank) -> Engine:
-    global current
-    current = None
-    return here.engine
-
-
-def once_started(hook: Hook) -> Hook:
-    """Compiled code keeps SGLang's own operators, which come to a hook when they run."""
-
-    def hooked(original: Hook, *args: Any, **kwargs: Any) -> Any:
+    def with_state(original: Function, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or current is None:
             return original(*args, **kwargs)
-        return hook(current, original, *args, **kwargs)
+        return wrapper(current, original, *args, **kwargs)
 
-    return hooked
+    return with_state
+
+
+@functools.cache
+def srt(module: str) -> Any:
+    return importlib.import_module(f"sglang.srt.{module}")
 
 
 def parallel_state() -> Any:
-    return releases.module("distributed.parallel_state")
+    return srt("distributed.parallel_state")
 
 
 def _groups() -> Iterator[tuple[str, Any]]:
     for name, reference in list(parallel_state()._groups.items()):
-        if (group := reference()) is not None:
-            yield name, group
+        yield name, reference()
 
 
 def _abort(communicator: Any) -> None:
-    """SGLang's binding has no such call, so it is made on the library that SGLang has loaded."""
+    """Call ``ncclCommAbort`` in the library that SGLang has loaded, whose binding lacks it."""
     torch.cuda.set_device(communicator.device)  # else this thread would make a context on GPU 0
     nccl = communicator.nccl
     abort = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(("ncclCommAbort", nccl.lib))

@@ -1,63 +1,80 @@
 """Replaces the decode graphs of a running engine, which goes on serving if that fails."""
 
+import contextlib
 import gc
 from typing import Any
 
 from graphlife import CaptureSession, current_session
-from graphlife.engine import Hook
-from graphlife_sglang import releases
+from graphlife.engine.hook_points import Function
+from graphlife.engine.votes import graphs_are_valid
 from graphlife_sglang.capture import transaction
-from graphlife_sglang.rank import Rank, logger, once_started
+from graphlife_sglang.rank import SchedulerState, for_scheduler, logger, srt
 
-_Memento = dict[int, tuple[Any, Any]]
+_DECODE_PHASES = ("decode", "target_verify", "draft_decode")
+"""The keys under which a model runner notes the memory of its decode graphs."""
+
+_Saved = dict[int, tuple[Any, Any]]
 """Dictionaries and lists by their ``id``, each with a copy of it."""
 
 
-@once_started
-def _recapture(here: Rank, original: Hook, model_runner: Any) -> None:
+@for_scheduler
+def recapture(state: SchedulerState, original: Function, model_runner: Any) -> None:
     if current_session() is not None:
         original(model_runner)
         return
-    engine, group = here.engine, here.stage.cpu_group
-    old = model_runner.decode_cuda_graph_runner
+    group, old = state.tp_group.cpu_group, model_runner.decode_cuda_graph_runner
     if model_runner.is_draft_worker and old in (None, model_runner.eager_runner):
         return  # its worker has captured its graphs in another way, and 0.5.17 would raise
-    owner = None if old is None else here.owners.get(old)
-    here.stream = getattr(old, "stream", here.stream)
-    can_keep = _has_room(model_runner) and engine.vouches_for(owner)
-    is_kept = engine.is_unanimous("keeping the old graphs", group, can_keep)
-    memento = _remember(model_runner, old) if is_kept else {}
-    if owner is not None:
+    session = None if old is None else state.sessions.get(old)
+    state.stream = getattr(old, "stream", state.stream)
+    can_keep = _has_room(model_runner) and graphs_are_valid(session)
+    is_kept = state.votes.is_unanimous("keeping the old graphs", group, can_keep)
+    saved = _save_backends(model_runner, old) if is_kept else {}
+    if session is not None:
         model_runner.decode_cuda_graph_runner = None  # so that SGLang finds nothing to free
     if not is_kept:
-        _release(owner)
+        _release(session)
 
-    if not _succeeds(here, original, model_runner):
-        releases.serve_with(model_runner, None)
-        _restore(memento)
+    if not _try_capture(state, original, model_runner):
+        _serve_with(model_runner, None)
+        _restore(saved)
         _collect_garbage()
-        if engine.recover(group, owner):
-            releases.serve_with(model_runner, old)
+        if state.votes.recover(group, session):
+            _serve_with(model_runner, old)
             return
-    _release(owner)
+    _release(session)
 
 
-@once_started
-def _graph_capture(
-    here: Rank, original: Hook, group: Any, graph_capture_context: Any = None, stream: Any = None
+@for_scheduler
+def graph_capture(
+    state: SchedulerState,
+    original: Function,
+    group: Any,
+    graph_capture_context: Any = None,
+    stream: Any = None,
 ) -> Any:
-    """torch keeps a pool's free blocks, and cuBLAS's scratch, for each stream that it has seen."""
-    return original(group, graph_capture_context, here.stream if stream is None else stream)
+    """Reuse the old stream, since torch keeps free blocks and cuBLAS's workspace for each one."""
+    return original(group, graph_capture_context, state.stream if stream is None else stream)
 
 
-def _release(owner: CaptureSession | None) -> None:
-    if owner is not None:
-        with releases.pool_not_lent():
-            owner.close()
+def _release(session: CaptureSession | None) -> None:
+    if session is not None:
+        # Eager code may have borrowed the graph pool's free space, which ends with its graphs.
+        pool = srt("model_executor.runner_utils.pool")
+        with getattr(pool, "graph_pool_capture_scope", contextlib.nullcontext)():
+            session.close()
+
+
+def _serve_with(model_runner: Any, runner: Any) -> None:
+    """Run decode batches with ``runner``, or eagerly if it is None."""
+    model_runner.decode_cuda_graph_runner = runner
+    if hasattr(model_runner, "decode_cuda_graph_captured"):
+        model_runner.decode_cuda_graph_captured = runner is not None
+        model_runner.decode_cuda_graph_capture_bs = list(getattr(runner, "capture_bs", ()))
 
 
 def _collect_garbage() -> None:
-    """The half-built runner is a cycle, which SGLang may have frozen with the rest of the heap."""
+    """Free the half-built runner: a cycle, which SGLang may have frozen with the whole heap."""
     was_frozen = gc.get_freeze_count()
     gc.unfreeze()
     gc.collect()
@@ -65,9 +82,9 @@ def _collect_garbage() -> None:
         gc.freeze()
 
 
-def _succeeds(here: Rank, original: Hook, model_runner: Any) -> bool:
+def _try_capture(state: SchedulerState, original: Function, model_runner: Any) -> bool:
     try:
-        with transaction(here, "recapture"):
+        with transaction(state, "recapture"):
             original(model_runner)
     except Exception:  # noqa: BLE001 - the vote that follows raises if a rank cannot go on
         logger.exception("graphlife has rolled the recapture back")
@@ -76,34 +93,31 @@ def _succeeds(here: Rank, original: Hook, model_runner: Any) -> bool:
 
 
 def _has_room(model_runner: Any) -> bool:
-    """For as much again as SGLang measured for the old graphs."""
-    taken = sum(model_runner.graph_memory_usage.get(phase, 0) for phase in releases.DECODE_PHASES)
-    free = releases.SEAMS["free_memory"].find()(model_runner.device, model_runner.gpu_id)
+    """Return whether as much memory is free as SGLang measured for the old graphs."""
+    taken = sum(model_runner.graph_memory_usage.get(phase, 0) for phase in _DECODE_PHASES)
+    free = srt("utils").get_available_gpu_memory(model_runner.device, model_runner.gpu_id)
     return bool(free >= taken)
 
 
-def _remember(model_runner: Any, old: Any) -> _Memento:
-    """A new runner gives the backends new buffers to fill, which the old graphs do not read."""
-    backend = releases.module("layers.attention.base_attn_backend").AttentionBackend
+def _save_backends(model_runner: Any, old: Any) -> _Saved:
+    """Copy the backends' state: a new runner gives them buffers that old graphs do not read."""
+    backend = srt("layers.attention.base_attn_backend").AttentionBackend
     lora = getattr(getattr(model_runner, "lora_manager", None), "lora_backend", None)
-    memento: _Memento = {}
+    saved: _Saved = {}
     pending = [found for name, found in vars(model_runner).items() if "attn_backend" in name]
     pending += old.attn_backend, getattr(lora, "__dict__", None)
     while pending:
         if isinstance(found := pending.pop(), backend):
             found = vars(found)
-        if isinstance(found, dict | list) and id(found) not in memento:
-            memento[id(found)] = found, found.copy()
+        if isinstance(found, dict | list) and id(found) not in saved:
+            saved[id(found)] = found, found.copy()
             pending += found.values() if isinstance(found, dict) else found
-    return memento
+    return saved
 
 
-def _restore(memento: _Memento) -> None:
-    """It empties ``memento``, whose references would hide from the audit what is still amiss."""
-    while memento:
-        _, (container, contents) = memento.popitem()
+def _restore(saved: _Saved) -> None:
+    """Restore and empty ``saved``, whose references would hide lost buffers from the audit."""
+    while saved:
+        _, (container, contents) = saved.popitem()
         container.clear()
         (container.update if isinstance(container, dict) else container.extend)(contents)
-
-
-HOOKS = {"recapture": _recapture, "graph_capture": _graph_capture}

@@ -4,7 +4,7 @@ import os
 
 
 def register() -> None:
-    """vLLM calls this in each of its processes. Only a GPU worker goes on to be hooked."""
+    """vLLM calls this in each of its processes. Only a GPU worker gets the wrappers."""
     if os.environ.get("GRAPHLIFE", "").strip():
         from graphlife_vllm import plugin
 

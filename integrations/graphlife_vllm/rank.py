@@ -1,97 +1,92 @@
-"""The workers of this process, and their groups."""
+"""Keeps the state of each worker in this process, and hands it to the wrappers."""
 
 import contextlib
 import importlib
 import logging
+import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import attrs
-
-from graphlife.engine import Dispatch, Engine, Hook, Natives, Settings, Survey
-from graphlife_vllm import releases
+from graphlife.engine.communicators import EngineCommunicators
+from graphlife.engine.features import FeatureSet
+from graphlife.engine.hook_points import Function, Wrapper
+from graphlife.engine.rank import RankState
+from graphlife.engine.settings import EngineSettings
 
 logger = logging.getLogger("vllm.graphlife")  # which vLLM's handlers print
 
 
-@attrs.define(eq=False)
-class Rank:
-    """What the hooks share.
-
-    Attributes:
-        worker: A weak reference, since the worker leads to the weights and caches.
-        profile: While vLLM profiles, what ends the transaction that its capture opens.
-    """
-
-    engine: Engine
-    worker: Callable[[], Any]
-    features: Survey
-    dispatch: Dispatch
-    profile: contextlib.ExitStack | None = None
+class WorkerState(RankState):
+    def __init__(self, settings: EngineSettings, worker: Any, features: FeatureSet) -> None:
+        communicators = EngineCommunicators(_holders, lambda nccl: nccl.destroy(), _flashinfer)
+        super().__init__(settings, features, worker.device, communicators)
+        self.worker: Function = weakref.ref(worker)  # else we would keep its weights alive
+        self.profile: contextlib.ExitStack | None = None  # ends a running profile's transaction
 
     @property
     def config(self) -> Any:
         return self.worker().vllm_config
 
     @property
-    def everyone(self) -> Any:
+    def world(self) -> Any:
         """The group that commits together. Elastic engines change in number, so each is alone."""
-        state, is_elastic = parallel_state(), self.config.parallel_config.enable_elastic_ep
-        return (state.get_tp_group() if is_elastic else state.get_world_group()).cpu_group
+        groups, is_elastic = parallel_state(), self.config.parallel_config.enable_elastic_ep
+        return (groups.get_tp_group() if is_elastic else groups.get_world_group()).cpu_group
 
 
-_ranks: list[Rank] = []
-"""A process may hold several engines. The last is the one whose worker acted most recently."""
+states: list[WorkerState] = []
+"""A process may hold several engines. The last state is that of the active worker."""
 
 
-def start(settings: Settings, worker: Any, features: Survey) -> Rank:
-    natives = Natives(_device_communicators, lambda n: n.destroy(), releases.flashinfer_workspaces)
-    engine = Engine(settings, worker.device, natives)
-    _ranks.append(Rank(engine, weakref.ref(worker), features, Dispatch(engine, features)))
-    return _ranks[-1]
-
-
-def forget(here: Rank) -> Engine:
-    _ranks.remove(here)
-    return here.engine
-
-
-def stop_the_dropped() -> None:
+def close_deleted_workers() -> None:
     """A program may free an engine by deleting it, which calls no ``shutdown()``."""
-    for here in [here for here in _ranks if here.worker() is None]:
-        forget(here).close()
+    for state in [state for state in states if state.worker() is None]:
+        states.remove(state)
+        state.shutdown.close()
 
 
-def latest(hook: Hook) -> Hook:
-    """For a method that belongs to no worker: it serves the one that is at work."""
+def for_worker(wrapper: Wrapper) -> Wrapper:
+    """Pass the state of the worker or runner whose method is called, and make it the active one."""
 
-    def hooked(original: Hook, *args: Any, **kwargs: Any) -> Any:
-        return hook(_ranks[-1], original, *args, **kwargs) if _ranks else original(*args, **kwargs)
+    def with_state(original: Function, this: Any, *args: Any, **kwargs: Any) -> Any:
+        for state in states:
+            worker = state.worker()
+            if this is worker or this is getattr(worker, "model_runner", None):
+                states.remove(state)
+                states.append(state)
+                return wrapper(state, original, this, *args, **kwargs)
+        return original(this, *args, **kwargs)
 
-    return hooked
+    return with_state
 
 
-def its_own(hook: Hook) -> Hook:
-    """For a method of a worker, or of its runner."""
+def for_active_worker(wrapper: Wrapper) -> Wrapper:
+    """Pass the active worker's state, for a function that belongs to no worker."""
 
-    def hooked(original: Hook, subject: Any, *args: Any, **kwargs: Any) -> Any:
-        for here in _ranks:
-            worker = here.worker()
-            if subject is worker or subject is getattr(worker, "model_runner", None):
-                _ranks.remove(here)
-                _ranks.append(here)
-                return hook(here, original, subject, *args, **kwargs)
-        return original(subject, *args, **kwargs)
+    def with_state(original: Function, *args: Any, **kwargs: Any) -> Any:
+        if not states:
+            return original(*args, **kwargs)
+        return wrapper(states[-1], original, *args, **kwargs)
 
-    return hooked
+    return with_state
 
 
 def parallel_state() -> Any:
     return importlib.import_module("vllm.distributed.parallel_state")
 
 
-def _device_communicators() -> Iterator[tuple[str, Any]]:
+def envs() -> Any:
+    return importlib.import_module("vllm.envs")
+
+
+def _holders() -> Iterator[tuple[str, Any]]:
     for name, reference in list(parallel_state()._groups.items()):
-        if (communicator := getattr(reference(), "device_communicator", None)) is not None:
-            yield name, communicator
+        yield name, getattr(reference(), "device_communicator", None)
+
+
+def _flashinfer() -> list[tuple[str, object]]:
+    """Return the workspaces of the fused all-reduce and norm, which belong to no group."""
+    module = sys.modules.get("vllm.distributed.device_communicators.flashinfer_all_reduce")
+    found = (getattr(module, name, None) for name in ("_fi_ar_workspace", "_fi_ar_quant_workspace"))
+    return [(f"flashinfer/{type(each).__name__}", each) for each in found if each is not None]

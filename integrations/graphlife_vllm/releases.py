@@ -1,129 +1,104 @@
-"""Every place in vLLM that the adapter touches. What differs between releases is only here."""
+"""The tested vLLM releases, and the table of the functions that the adapter wraps or calls."""
 
 import functools
-import importlib
 import importlib.metadata
-import sys
 from typing import Any
 
-from graphlife.engine import Seam
-from graphlife.engine.features import (
-    ALL_REDUCE,
-    CAPTURE,
-    CUSTOM_ALL_REDUCE,
-    DCP,
-    PROFILING,
-    SHUTDOWN,
-    SLEEP,
-)
+from graphlife.engine import wrappers
+from graphlife.engine.features import ALL_REDUCE, AR_GUARD, CAPTURE, DCP, PROFILING, SHUTDOWN, SLEEP
+from graphlife.engine.hook_points import HookPoint, Wrapper
+from graphlife_vllm import capture, dispatch, lifecycle
+from graphlife_vllm.rank import for_active_worker
 
 TESTED = (
     *("0.26.0", "0.27.0", "0.27.1", "0.28.0", "0.29.0", "0.30.0"),
     *("0.31.0", "0.32.0", "0.33.0", "0.34.0", "0.35.0", "0.36.0"),
 )
+installed = functools.partial(importlib.metadata.version, "vllm")
 
-V1_CAPTURE = "V1 capture"
 ENCODER = "encoder graphs"
-BREAKABLE = "breakable graphs"
-WORKSPACE = "workspace"
-
-SLEEP_TAGS = ("weights", "kv_cache")
-"""What ``sleep()`` pauses, by the names that ``wake_up()`` takes."""
 
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
-_V2 = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
-_V1 = "vllm.v1.worker.gpu_model_runner:GPUModelRunner"
-_COMMUNICATORS = "vllm.distributed.device_communicators"
-_CUDA = f"{_COMMUNICATORS}.cuda_communicator:CudaCommunicator"
+_RUNNER = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
+_MANAGER = "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager"
 _ENCODER = "vllm.v1.worker.encoder_cudagraph:EncoderCudaGraphManager"
+_BREAKABLE = "vllm.compilation.breakable_cudagraph:BreakableCUDAGraphCapture"
 _WORKSPACE = "vllm.v1.worker.workspace"
+_SCRATCH = f"{_WORKSPACE}:WorkspaceManager"
+_COMMS = "vllm.distributed.device_communicators"
+_CUDA = f"{_COMMS}.cuda_communicator:CudaCommunicator"
+_CUSTOM = f"{_COMMS}.custom_all_reduce:CustomAllreduce"
 _COMBINE = "cp_attn_out cp_attn_lse cp_group ctx return_lse is_lse_base_on_e"
 
-ENTRY = Seam("start", "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device")
+
+def _v1(method: str, wrapper: Wrapper, parameters: str = "self") -> HookPoint:
+    """Return a method of the V1 runner, which is gone from 0.34."""
+    path = f"vllm.v1.worker.gpu_model_runner:GPUModelRunner.{method}"
+    return HookPoint("V1 capture", path, wrapper, parameters, is_optional=True)
 
 
-def _dcp(name: str, older_module: str, parameters: str, *, is_optional: bool = False) -> Seam:
-    new, old = (f"vllm.v1.attention.ops.{module}:{name}" for module in ("dcp", older_module))
-    return Seam(DCP, new, parameters, elsewhere=(old,), is_optional=is_optional)
+def _dcp(name: str, older: str, wrapper: Any, parameters: str, optional: bool = False) -> HookPoint:
+    """Return a function that is in ``ops.dcp`` from 0.29, and in the module ``older`` before."""
+    new, old = (f"vllm.v1.attention.ops.{module}:{name}" for module in ("dcp", older))
+    return HookPoint(DCP, new, wrapper, parameters, (old,), optional)
 
 
-def _v1(method: str, parameters: str = "self") -> Seam:
-    return Seam(V1_CAPTURE, f"{_V1}.{method}", parameters, is_optional=True)
+_MASK = _dcp(  # from 0.28
+    "mask_dcp_empty_shards_", "common", None, "lse seq_lens query_start_loc", optional=True
+)
+_guard = for_active_worker(wrappers.custom_all_reduce_capture)
+_all_reduce = for_active_worker(wrappers.all_reduce)
+_all_gather = for_active_worker(wrappers.all_gather)
+_combine = for_active_worker(functools.partial(dispatch.combine, functools.cache(_MASK.find)))
 
+ENTRY = HookPoint("start", "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device")
+"""`plugin` wraps it as it loads, and installs the table when a GPU worker calls it."""
 
-SEAMS = {
-    "load_model": Seam(CAPTURE, f"{_WORKER}.load_model"),
-    "warm_up": Seam(CAPTURE, f"{_WORKER}.compile_or_warm_up_model"),
-    "capture_model": Seam(CAPTURE, f"{_V2}.capture_model"),
-    "capture_manager": Seam(
-        CAPTURE,
-        "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager.capture",
-        "self create_forward_fn",
+HOOK_POINTS = {
+    "load_model": HookPoint(CAPTURE, f"{_WORKER}.load_model", lifecycle.load_model),
+    "warm_up": HookPoint(CAPTURE, f"{_WORKER}.compile_or_warm_up_model", lifecycle.warm_up),
+    "capture_model": HookPoint(CAPTURE, f"{_RUNNER}.capture_model", capture.capture_model),
+    "capture_manager": HookPoint(
+        CAPTURE, f"{_MANAGER}.capture", capture.capture_manager, "self create_forward_fn"
     ),
-    "abort_nccl": Seam(CAPTURE, f"{_COMMUNICATORS}.pynccl:PyNcclCommunicator.destroy"),
-    "v1_capture_model": _v1("capture_model"),
-    "v1_capture_one": _v1("_warmup_and_capture", "self desc cudagraph_runtime_mode"),
-    "v1_dummy_run": _v1("_dummy_run"),
-    "v1_profile": _v1("profile_cudagraph_memory"),
-    "capture_encoder": Seam(ENCODER, f"{_ENCODER}.capture"),
-    "capture_budget": Seam(ENCODER, f"{_ENCODER}._capture_budget_graph", "self token_budget path"),
-    "end_breakable": Seam(
-        BREAKABLE,
-        "vllm.compilation.breakable_cudagraph:BreakableCUDAGraphCapture.__exit__",
-        "self exc_type exc tb",
+    "abort_nccl": HookPoint(CAPTURE, f"{_COMMS}.pynccl:PyNcclCommunicator.destroy"),
+    "v1_capture_model": _v1("capture_model", capture.v1_capture_model),
+    "v1_capture_one": _v1(
+        "_warmup_and_capture", capture.v1_capture_one, "self desc cudagraph_runtime_mode"
     ),
-    "profile": Seam(PROFILING, f"{_V2}.profile_cudagraph_memory"),
-    "custom_capture": Seam(
-        CUSTOM_ALL_REDUCE, f"{_COMMUNICATORS}.custom_all_reduce:CustomAllreduce.capture"
+    "v1_dummy_run": _v1("_dummy_run", capture.v1_dummy_run),
+    "v1_profile": _v1("profile_cudagraph_memory", capture.v1_profile),
+    "capture_encoder": HookPoint(ENCODER, f"{_ENCODER}.capture", capture.capture_encoder),
+    "capture_budget": HookPoint(
+        ENCODER, f"{_ENCODER}._capture_budget_graph", capture.budget, "self token_budget path"
     ),
-    "workspace": Seam(
-        WORKSPACE, f"{_WORKSPACE}:WorkspaceManager._ensure_workspace_size", "self required_bytes"
+    "end_breakable": HookPoint(
+        "breakable graphs", f"{_BREAKABLE}.__exit__", capture.end_breakable, "self exc_type exc tb"
     ),
-    "make_workspace": Seam(SLEEP, f"{_WORKSPACE}:init_workspace_manager", "device"),
-    "sleep": Seam(SLEEP, f"{_WORKER}.sleep"),
-    "discard": Seam(SLEEP, f"{_WORKER}.discard", "self tags", is_optional=True),
-    "wake_up": Seam(SLEEP, f"{_WORKER}.wake_up", "self tags"),
-    "shutdown": Seam(SHUTDOWN, f"{_WORKER}.shutdown"),
-    "all_reduce": Seam(ALL_REDUCE, f"{_CUDA}.all_reduce", "self input_"),
-    "all_gather": Seam(DCP, f"{_CUDA}.all_gather", "self input_ dim"),
-    "combine": _dcp("cp_lse_ag_out_rs", "common", _COMBINE),
-    "combine_a2a": _dcp("dcp_a2a_lse_reduce", "dcp_alltoall", _COMBINE),
-    "mask": _dcp(
-        "mask_dcp_empty_shards_", "common", "lse seq_lens query_start_loc", is_optional=True
+    "profile": HookPoint(PROFILING, f"{_RUNNER}.profile_cudagraph_memory", capture.profile),
+    "custom_capture": HookPoint(AR_GUARD, f"{_CUSTOM}.capture", _guard),
+    "workspace": HookPoint(
+        "workspace", f"{_SCRATCH}._ensure_workspace_size", capture.workspace, "self required_bytes"
     ),
+    "make_workspace": HookPoint(SLEEP, f"{_WORKSPACE}:init_workspace_manager", None, "device"),
+    "sleep": HookPoint(SLEEP, f"{_WORKER}.sleep", lifecycle.sleep),
+    "discard": HookPoint(  # from 0.31
+        SLEEP, f"{_WORKER}.discard", lifecycle.discard, "self tags", is_optional=True
+    ),
+    "wake_up": HookPoint(SLEEP, f"{_WORKER}.wake_up", lifecycle.wake_up, "self tags"),
+    "shutdown": HookPoint(SHUTDOWN, f"{_WORKER}.shutdown", lifecycle.shutdown),
+    "all_reduce": HookPoint(ALL_REDUCE, f"{_CUDA}.all_reduce", _all_reduce, "self input_"),
+    "all_gather": HookPoint(DCP, f"{_CUDA}.all_gather", _all_gather, "self input_ dim"),
+    "combine": _dcp("cp_lse_ag_out_rs", "common", _combine, _COMBINE),
+    "combine_a2a": _dcp("dcp_a2a_lse_reduce", "dcp_alltoall", _combine, _COMBINE),
+    "mask": _MASK,
 }
-"""By the name of their hook, if they have one."""
+"""Each row has a feature, a function, its wrapper if any, and the parameters that it relies on."""
 
-
-def all_seams() -> list[Seam]:
-    return [ENTRY, *SEAMS.values()]
-
-
-@functools.cache
-def installed() -> str:
-    return importlib.metadata.version("vllm")
+ALL_HOOK_POINTS = [ENTRY, *HOOK_POINTS.values()]
 
 
 def pauses_nccl_buffers(config: Any) -> bool:
-    """Whether sleep mode pauses the workspace, from which MoE sends, and perhaps the graph pool."""
+    """From 0.32, sleep pauses the workspace that MoE sends from, and perhaps the graph pool."""
     is_sleep_mode = getattr(config.model_config, "enable_sleep_mode", False)
-    return is_sleep_mode and SEAMS["make_workspace"].takes("alloc_context")
-
-
-def grace_period(config: Any) -> float | None:
-    """Seconds in which a worker must exit before vLLM signals it, if vLLM has started it."""
-    if config.parallel_config.distributed_executor_backend != "mp":
-        return None
-    return float(importlib.import_module("vllm.envs").VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS)
-
-
-def is_breakable() -> bool:
-    """Whether the V1 runner's graphs are."""
-    return bool(importlib.import_module("vllm.envs").VLLM_USE_BREAKABLE_CUDAGRAPH)
-
-
-def flashinfer_workspaces() -> list[tuple[str, object]]:
-    """Those of the fused all-reduce and norm, which belong to no group."""
-    module = sys.modules.get(f"{_COMMUNICATORS}.flashinfer_all_reduce")
-    found = (getattr(module, name, None) for name in ("_fi_ar_workspace", "_fi_ar_quant_workspace"))
-    return [(f"flashinfer/{type(each).__name__}", each) for each in found if each is not None]
+    return is_sleep_mode and HOOK_POINTS["make_workspace"].takes("alloc_context")

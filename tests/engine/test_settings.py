@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from graphlife.engine import Settings
+from graphlife.engine.settings import EngineSettings
 from tests.support.helpers import refused
 
 
@@ -17,20 +17,20 @@ def read(monkeypatch):
         monkeypatch.setenv("GRAPHLIFE", GRAPHLIFE)
         for name, text in variables.items():
             monkeypatch.setenv(f"GRAPHLIFE_{name}", text)
-        return Settings.from_environment()
+        return EngineSettings.from_environment()
 
     return read
 
 
 @pytest.mark.parametrize("text", ["1", "true", "On", " YES ", "True\r"])
 def test_on(read, text):
-    assert read(text) == Settings()
-    assert read(STRICT=text, ALL_REDUCE=text, DCP=text) == Settings(True, True, None, True)
+    assert read(text) == EngineSettings()
+    assert read(STRICT=text, ALL_REDUCE=text, DCP=text) == EngineSettings(True, True, None, True)
 
 
 @pytest.mark.parametrize("text", ["", " ", "0", "False", "OFF", "no"])
 def test_off(read, text):
-    assert read(DCP=text) == Settings()
+    assert read(DCP=text) == EngineSettings()
     assert read(text, TIMEOUT="not even looked at") is None
 
 

@@ -87,15 +87,15 @@ ATTRIBUTES = {
         f"{_EXECUTOR}.runner_backend.cuda_graph_dedup_mixin:DedupedCudaGraph": "original_graph",
     },
 }
-"""What the hooks read besides their seams, by the module or class that has it."""
+"""What the hooks read besides their hook points, by the module or class that has it."""
 
 
 def releases_of(engine):
     return importlib.import_module(f"graphlife_{engine}.releases")
 
 
-def seam_paths(engine):
-    return [path for seam in releases_of(engine).all_seams() for path in seam.places]
+def hook_point_paths(engine):
+    return [path for point in releases_of(engine).ALL_HOOK_POINTS for path in point.paths]
 
 
 def attribute_paths(engine):
@@ -191,7 +191,7 @@ def take(engine, release, read):
         "format": FORMAT,
         "engine": engine,
         "release": release,
-        "seams": {path: _parameters(source.find(path)) for path in seam_paths(engine)},
+        "seams": {path: _parameters(source.find(path)) for path in hook_point_paths(engine)},
         "missing_attributes": [path for path in attribute_paths(engine) if not source.find(path)],
     }
 
@@ -199,7 +199,7 @@ def take(engine, release, read):
 def differences(engine):
     """Where the installed release, as imported, is not what its snapshot says."""
     stored = load(engine, releases_of(engine).installed())
-    imported = {path: parameters_of(path) for path in seam_paths(engine)}
+    imported = {path: parameters_of(path) for path in hook_point_paths(engine)}
     expected = {path: text and text.split() for path, text in stored["seams"].items()}
     found = {path: names for path, names in imported.items() if names != expected[path]}
     files = importlib.metadata.distribution(engine).locate_file("")

@@ -1,4 +1,4 @@
-"""What the environment and the user's files ask of torch, NCCL and graphlife."""
+"""Checks what the environment and the user's files ask of torch, NCCL and graphlife."""
 
 import os
 import re
@@ -10,8 +10,8 @@ from graphlife.cli.doctor.check import Check, failed, ok, warning
 from graphlife.core.errors import UsageError
 from graphlife.core.events import STANDARD_ERROR
 from graphlife.core.settings import default_mode
-from graphlife.engine import Settings
-from graphlife.engine.memory_saver import SAVER_REMEDY, saver_trouble
+from graphlife.engine.memory_saver import SAVER_REMEDY, saver_defect
+from graphlife.engine.settings import EngineSettings
 from graphlife.nccl import policy
 
 _ALLOCATOR = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"
@@ -32,8 +32,8 @@ def allocator() -> Iterator[Check]:
             yield ok(f"{name}={value}")
     if os.environ.get(_NO_CACHE) == "1":
         yield failed(f"{_NO_CACHE}=1", "Unset it: a capture can allocate only from torch's cache.")
-    if trouble := saver_trouble():
-        yield warning(trouble, SAVER_REMEDY)
+    if defect := saver_defect():
+        yield warning(defect, SAVER_REMEDY)
 
 
 def registration() -> Iterator[Check]:
@@ -46,7 +46,7 @@ def registration() -> Iterator[Check]:
 
 def settings() -> Iterator[Check]:
     try:
-        is_on, audit = Settings.from_environment() is not None, default_mode()
+        is_on, audit = EngineSettings.from_environment() is not None, default_mode()
     except UsageError as error:
         yield failed(error.args[0])
     else:

@@ -1,4 +1,4 @@
-"""Which of the adapters' seams the installed engines have."""
+"""Checks that each installed engine loads the plugin, and has the adapter's hook points."""
 
 import importlib
 import json
@@ -13,14 +13,14 @@ from pathlib import Path
 
 from graphlife.cli.doctor.check import Check, failed, ok, warning
 from graphlife.core.versions import release_of
-from graphlife.engine.hook_points import is_tested
+from graphlife.engine.adapter import is_tested
 
 _ENGINES = {"vllm": "vLLM", "sglang": "SGLang", "b12x": "b12x"}
 _PLUGINS = {
     "vllm": ("vllm.general_plugins", "VLLM_PLUGINS"),
     "sglang": ("sglang.srt.plugins", "SGLANG_PLUGINS"),
 }
-_PATIENCE = 300
+_IMPORT_TIMEOUT = 300
 
 
 def installed() -> Iterator[Check]:
@@ -28,30 +28,30 @@ def installed() -> Iterator[Check]:
         if release_of(package) is None and not (package == "b12x" and find_spec(package)):
             yield ok(f"{name} is not installed")
         else:
-            yield from _loading(package)
-            yield from _apart(package)
+            yield from _check_plugin(package)
+            yield from _check_in_subprocess(package)
 
 
-def seams(package: str) -> Iterator[Check]:
-    """This imports the engine."""
+def hook_points(package: str) -> Iterator[Check]:
+    """Import the engine, and count the hook points that it has."""
     releases = importlib.import_module(f"graphlife_{package}.releases")
     release = releases.installed()
     is_known = is_tested(release, releases.TESTED + getattr(releases, "TESTED_COPIES", ()))
     engine = f"{_ENGINES[package]} {release}{'' if is_known else ', which is untested'}"
-    everything = [seam for seam in releases.all_seams() if seam.is_needed()]
-    troubles = {seam: trouble for seam in everything if (trouble := seam.trouble())}
-    text = f"{engine}: {len(everything) - len(troubles)} of {len(everything)} seams found"
+    points = [point for point in releases.ALL_HOOK_POINTS if point.is_needed()]
+    missing = [(point.feature, reason) for point in points if (reason := point.missing_reason())]
+    text = f"{engine}: {len(points) - len(missing)} of {len(points)} seams found"
     tested = f"{releases.TESTED[0]} or {releases.TESTED[-1]}"
-    if not troubles:
+    if not missing:
         remedy = f"If it fails, install {_ENGINES[package]} {tested}."
         yield ok(text) if is_known else warning(text, remedy)
         return
     yield warning(text, f"Mend what does not import, or install {_ENGINES[package]} {tested}.")
-    for feature, trouble in {seam.feature: trouble for seam, trouble in troubles.items()}.items():
-        yield warning(f"{feature} would be off: {trouble}", "")
+    for feature, reason in dict(missing).items():
+        yield warning(f"{feature} would be off: {reason}", "")
 
 
-def _loading(package: str) -> Iterator[Check]:
+def _check_plugin(package: str) -> Iterator[Check]:
     if package not in _PLUGINS:
         return
     (group, variable), name = _PLUGINS[package], _ENGINES[package]
@@ -64,9 +64,9 @@ def _loading(package: str) -> Iterator[Check]:
         yield failed(f"{variable}={allowed} keeps the plugin out", "Add graphlife to that list.")
 
 
-def _apart(package: str) -> Iterator[Check]:
-    """In a process of its own, since an import of an engine can crash or hang."""
-    trouble = f"{_ENGINES[package]} cannot be imported"
+def _check_in_subprocess(package: str) -> Iterator[Check]:
+    """Run `hook_points` in another process, since an import of an engine can crash or hang."""
+    failure = f"{_ENGINES[package]} cannot be imported"
     remedy = f"Try `python -c 'import {package}'`, and mend that installation."
     with tempfile.TemporaryDirectory() as folder, Path(folder, "output").open("w+b") as output:
         answer = Path(folder, "answer")
@@ -77,18 +77,18 @@ def _apart(package: str) -> Iterator[Check]:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                timeout=_PATIENCE,
+                timeout=_IMPORT_TIMEOUT,
             )
         except subprocess.TimeoutExpired:
-            yield failed(f"{trouble} within {_PATIENCE} s", remedy)
+            yield failed(f"{failure} within {_IMPORT_TIMEOUT} s", remedy)
             return
         if answer.exists():
             yield from (Check(*check) for check in json.loads(answer.read_text()))
             return
         output.seek(0)
         last = output.read().decode(errors="replace").strip().rpartition("\n")[2]
-        yield failed(f"{trouble} (exit status {done.returncode}): {last}", remedy)
+        yield failed(f"{failure} (exit status {done.returncode}): {last}", remedy)
 
 
 def _answer(package: str, path: str) -> None:
-    Path(path).write_text(json.dumps([*seams(package)]))
+    Path(path).write_text(json.dumps([*hook_points(package)]))

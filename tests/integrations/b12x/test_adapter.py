@@ -41,7 +41,7 @@ def assert_in_step(me):
     assert ranks.item() == sum(range(1, me.world_size + 1))
 
 
-def test_the_doctor_finds_every_seam():
+def test_the_doctor_finds_every_hook_point():
     assert ("ok", f"b12x {RELEASE}: 11 of 11 seams found", "") in engines.installed()
 
 
@@ -441,7 +441,7 @@ def test_bad_options_are_refused_before_anything_is_allocated(run):
 
 
 @pytest.mark.cpu
-def test_a_release_that_lacks_a_seam_is_named_on_all_ranks(run):
+def test_a_release_that_lacks_a_hook_point_is_named_on_all_ranks(run):
     @run(2)
     def _(me):
         with pytest.MonkeyPatch.context() as patch:

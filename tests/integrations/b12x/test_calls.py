@@ -171,7 +171,7 @@ def test_the_vote_on_a_call_leaves_nothing_behind(run):
 def test_a_stream_waits_only_for_another_in_the_same_capture():
     channel, left, right = Channel("forked", None), mock.Mock(), mock.Mock()
     for capture, stream in [(1, left), (1, left), (1, right), (2, left)]:
-        channel.admit(capture, stream)
+        channel.order_call(capture, stream)
     left.wait_stream.assert_not_called()
     right.wait_stream.assert_called_once_with(left)
 

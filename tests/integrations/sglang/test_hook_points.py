@@ -1,4 +1,4 @@
-"""The adapter against the real SGLang wheel, without a GPU: loading, seams and NCCL's policy."""
+"""The adapter against the real SGLang wheel, without a GPU: loading, hook points, NCCL's policy."""
 
 import contextlib
 import importlib
@@ -15,8 +15,13 @@ import torch
 from graphlife import CaptureSession, GraphlifeError, StaleGraph, current_session
 from graphlife.cli.doctor import engines
 from graphlife.core.capture import external_label
-from graphlife.engine import Engine, Natives, Settings
+from graphlife.engine.communicators import EngineCommunicators
+from graphlife.engine.features import FeatureSet
+from graphlife.engine.hook_points import is_wrapped
+from graphlife.engine.rank import RankState
+from graphlife.engine.settings import EngineSettings
 from graphlife_sglang import capture, dispatch, rank, releases
+from graphlife_sglang.rank import srt
 from tests.support import snapshots
 from tests.support.engines import sglang_cpu
 from tests.support.forks import forked
@@ -28,7 +33,7 @@ if not importlib.util.find_spec("sglang"):
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="a fork cannot use a GPU")
 
 IS_OLD = releases.installed() == "0.5.17"
-SEAMS = {}
+HOOK_POINTS = {}
 EVERYTHING = {"GRAPHLIFE": "1", "GRAPHLIFE_ALL_REDUCE": "1", "GRAPHLIFE_DCP": "1"}
 NAME, COVERS = "NCCL_GRAPH_REGISTER", {"SGLANG_MEMORY_SAVER_CUDA_GRAPH": "1"}
 SAVER = {"enable_memory_saver": True, "disable_prefill_cuda_graph": True}
@@ -47,30 +52,36 @@ LLAMA = {
 def imported():
     environment = dict(os.environ)
     sglang_cpu.make_importable()
-    every = releases.ENTRIES | releases.SEAMS
-    SEAMS.update({name: seam for name, seam in every.items() if seam.is_needed()})
+    every = releases.ENTRIES | releases.HOOK_POINTS
+    HOOK_POINTS.update({name: point for name, point in every.items() if point.is_needed()})
     yield
     os.environ.clear()
     os.environ.update(environment)
 
 
 def load():
-    releases.module("plugins").load_plugins()
+    srt("plugins").load_plugins()
 
 
 def hook():
-    return importlib.import_module("graphlife_sglang.plugin").hook(Settings.from_environment())
+    return importlib.import_module("graphlife_sglang.plugin").ADAPTER.install(
+        EngineSettings.from_environment()
+    )
 
 
 def hooked():
-    return {name for name, seam in SEAMS.items() if not seam.trouble() and seam.is_hooked()}
+    return {
+        name
+        for name, point in HOOK_POINTS.items()
+        if not point.missing_reason() and is_wrapped(point.find())
+    }
 
 
 def launch(folder, **options):
     """What SGLang's launcher does before it spawns."""
     (folder / "config.json").write_text(json.dumps(LLAMA))
     usual = {"device": "cuda", "attention_backend": "triton", "mem_fraction_static": 0.5}
-    arguments = releases.module("server_args").ServerArgs(str(folder), **usual | options)
+    arguments = srt("server_args").ServerArgs(str(folder), **usual | options)
     if not IS_OLD:
         arguments.resolve_once()
     load()
@@ -79,12 +90,12 @@ def launch(folder, **options):
 
 
 def shape_key(size, **variants):
-    return releases.module("model_executor.runner.shape_key").ShapeKey(size, **variants)
+    return srt("model_executor.runner.shape_key").ShapeKey(size, **variants)
 
 
 def start_a_rank():
-    engine = Engine(Settings(), torch.device("cpu"), Natives(list, print))
-    rank.current = rank.Rank(engine, None, None, torch.float16, False)
+    features, communicators = FeatureSet("SGLang", False, []), EngineCommunicators(list, print)
+    rank.current = RankState(EngineSettings(), features, torch.device("cpu"), communicators)
 
 
 def warnings():
@@ -101,8 +112,8 @@ def test_installed_but_off_it_does_nothing():
         assert hooked() == set() and "graphlife_sglang.plugin" not in sys.modules
 
 
-def test_the_doctor_finds_every_seam():
-    (check,) = engines.seams("sglang")
+def test_the_doctor_finds_every_hook_point():
+    (check,) = engines.hook_points("sglang")
     assert check.status == "ok" and check.text.startswith(f"SGLang {releases.installed()}: ")
 
 
@@ -117,28 +128,28 @@ def test_options_are_read_as_sglang_has_resolved_them(tmp_path):
         assert releases.option(arguments, "device") == "cpu"
 
 
-def test_every_seam_is_there_and_is_hooked():
+def test_every_hook_point_is_there_and_is_hooked():
     @forked(**EVERYTHING)
     def _():
-        backend = releases.module("layers.attention.triton_backend")
+        backend = srt("layers.attention.triton_backend")
         load()
         assert hooked() == releases.ENTRIES.keys()
         found = hook()
         assert found.off == found.unknown == {}
-        assert SEAMS.keys() - hooked() == {"attention", "free_memory"}
-        assert backend.cp_lse_ag_out_rs_mha is releases.SEAMS["merge_mha"].find()
+        assert HOOK_POINTS.keys() - hooked() == {"attention", "free_memory"}
+        assert backend.cp_lse_ag_out_rs_mha is releases.HOOK_POINTS["merge_mha"].find()
         for name in ("eagle_draft", "eagle_draft_extend"):
-            module = releases.module(f"speculative.{name}_cuda_graph_runner")
+            module = srt(f"speculative.{name}_cuda_graph_runner")
             (runner,) = (
                 v for k, v in vars(module).items() if k.startswith("EAGLE") and "Runner" in k
             )
-            assert runner.capture is releases.SEAMS["decode"].find()
+            assert runner.capture is releases.HOOK_POINTS["decode"].find()
 
 
-def test_a_seam_that_has_changed_is_named_and_only_its_feature_stays_off():
+def test_a_hook_point_that_has_changed_is_named_and_only_its_feature_stays_off():
     def change():
-        del releases.module("managers.scheduler").Scheduler.release_host_resources
-        releases.module("layers.dcp.comm").cp_lse_ag_out_rs_mla = lambda out, lse: None
+        del srt("managers.scheduler").Scheduler.release_host_resources
+        srt("layers.dcp.comm").cp_lse_ag_out_rs_mla = lambda out, lse: None
 
     @forked(**EVERYTHING)
     def _():
@@ -158,14 +169,14 @@ def test_a_seam_that_has_changed_is_named_and_only_its_feature_stays_off():
 def test_a_hook_that_other_code_has_replaced_is_named_and_takes_its_feature_along():
     @forked(**EVERYTHING)
     def _():
-        registry = releases.module("plugins.hook_registry")
-        found, group = hook(), releases.module("distributed.parallel_state").GroupCoordinator
-        registry.HookRegistry.register(releases.SEAMS["boot"].path.replace(":", "."), print)
+        registry = srt("plugins.hook_registry")
+        found, group = hook(), srt("distributed.parallel_state").GroupCoordinator
+        registry.HookRegistry.register(releases.HOOK_POINTS["boot"].path.replace(":", "."), print)
         registry.HookRegistry.apply_hooks()
-        found.confirm()
+        found.check_wrappers()
         assert found.off == {}  # that one goes on to call ours
         group.barrier = lambda self: None
-        found.confirm()
+        found.check_wrappers()
         assert "other code has replaced sglang.srt.distributed" in found.off["capture"]
         assert found.off["all-reduce"] == found.off["DCP"] == "it needs capture"
         assert found.off["recapture"] == "it needs capture"
@@ -175,7 +186,7 @@ def test_the_launcher_says_so_if_the_schedulers_will_not_be_hooked(tmp_path):
     @forked(GRAPHLIFE="1")
     def _():
         load()
-        releases.module("managers.scheduler").Scheduler.init_tp_model_worker = lambda self: None
+        srt("managers.scheduler").Scheduler.init_tp_model_worker = lambda self: None
         said = warnings()
         launch(tmp_path)
         assert any("start is off: other code has replaced" in line for line in said)
@@ -191,7 +202,7 @@ def test_the_launcher_says_so_if_the_schedulers_will_not_be_hooked(tmp_path):
 def test_a_refusal_gets_past_the_loader_which_only_logs_exceptions(env, words):
     @forked(**env)
     def _():
-        del releases.module("managers.scheduler").Scheduler.init_tp_model_worker
+        del srt("managers.scheduler").Scheduler.init_tp_model_worker
         with pytest.raises(SystemExit, match=words):
             load()
 
@@ -249,7 +260,7 @@ def test_mla_gathers_its_latent_with_the_rotary_part_and_merges_the_latent(tmp_p
 
     @forked()
     def _():
-        config = releases.module("configs.model_config").ModelConfig(str(tmp_path))
+        config = srt("configs.model_config").ModelConfig(str(tmp_path))
         assert dispatch.geometry_of(config, 2) == (8, 576, 512)
 
 
@@ -257,7 +268,7 @@ def test_code_that_is_compiled_keeps_sglangs_own_path():
     @forked(**EVERYTHING)
     def _():
         hook()
-        kind = releases.module("distributed.parallel_state").GroupCoordinator
+        kind = srt("distributed.parallel_state").GroupCoordinator
         group, x = kind.__new__(kind), torch.ones(4)
         group.world_size = 1
         rank.current = object()
@@ -268,7 +279,7 @@ def test_code_that_is_compiled_keeps_sglangs_own_path():
 def test_an_error_between_the_segments_of_a_breakable_graph_is_not_hidden():
     @forked(GRAPHLIFE="1")
     def _():
-        breakable = releases.module("model_executor.runner_backend_utils.breakable_cuda_graph")
+        breakable = srt("model_executor.runner_backend_utils.breakable_cuda_graph")
         verbs = dict.fromkeys(("capture_begin", "capture_end"), lambda *args, **kwargs: None)
         torch.cuda.CUDAGraph = type("NoGraph", (), verbs)
         start_a_rank()
@@ -287,7 +298,7 @@ def test_an_error_between_the_segments_of_a_breakable_graph_is_not_hidden():
         with pytest.raises(AssertionError):
             capture_one(None, None, attention)
         with pytest.raises(MemoryError):
-            capture.HOOKS["breakable"](capture_one, None, shape_key(4), attention)
+            HOOK_POINTS["breakable"].wrapper(capture_one, None, shape_key(4), attention)
 
 
 def test_graphs_are_named_by_mode_size_and_variant():
@@ -297,7 +308,7 @@ def test_graphs_are_named_by_mode_size_and_variant():
         with CaptureSession("boot", device="cpu") as boot:
             labels = []
             for mode, key in [("full", shape_key(8)), ("breakable", shape_key(64, **LORA))]:
-                capture.HOOKS[mode](
+                HOOK_POINTS[mode].wrapper(
                     lambda *args: labels.append(external_label(boot._scope)), None, key, print
                 )
         assert labels == ["full/8", "breakable/64/lora"]
@@ -311,7 +322,7 @@ def test_flashinfers_autotuning_runs_outside_the_transaction():
             yield current_session()
 
         start_a_rank()
-        tune, tune_v2 = capture.HOOKS["autotune"], capture.HOOKS["autotune_v2"]
+        tune, tune_v2 = capture.autotune, capture.autotune_v2
         with CaptureSession("boot", device="cpu") as boot:
             for entered, expected in [
                 (tune(scope, None, run_lm_head=False), None),
@@ -328,7 +339,7 @@ def test_a_deduplicated_graph_is_checked_before_sglang_launches_it():
     def _():
         hook()
         start_a_rank()
-        dedup = releases.module("model_executor.runner_backend.cuda_graph_dedup_mixin")
+        dedup = srt("model_executor.runner_backend.cuda_graph_dedup_mixin")
         registry = dedup.DedupedCudaGraphRegistry()
         dedup.graph_signature, registry.instantiate = str, int  # which would call the driver
         with CaptureSession("boot", device="cpu") as boot:

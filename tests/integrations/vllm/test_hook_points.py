@@ -1,4 +1,4 @@
-"""The adapter against the real vLLM wheel, without a GPU: loading, and every seam."""
+"""The adapter against the real vLLM wheel, without a GPU: loading, and every hook point."""
 
 import contextlib
 import functools
@@ -16,8 +16,9 @@ import torch
 from graphlife import CaptureSession, GraphlifeError, current_session
 from graphlife.cli.doctor import engines
 from graphlife.core.capture import external_label
-from graphlife.engine import Seam, Settings
-from graphlife_vllm import releases
+from graphlife.engine.hook_points import HookPoint, is_wrapped
+from graphlife.engine.settings import EngineSettings
+from graphlife_vllm import dispatch, plugin, rank, releases
 from tests.support import snapshots
 from tests.support.forks import forked
 from tests.support.helpers import python
@@ -27,7 +28,7 @@ if not importlib.util.find_spec("vllm"):
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="a fork cannot use a GPU")
 
-SEAMS = {}
+HOOK_POINTS = {}
 DCP_OPS = "vllm.v1.attention.ops.dcp"
 ON_CPU = {"TRITON_INTERPRET": "1", "VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
@@ -39,7 +40,9 @@ def imported():
     with pytest.MonkeyPatch.context() as patch:
         for name, value in OFFLINE.items():
             patch.setenv(name, value)
-        SEAMS.update({name: seam for name, seam in releases.SEAMS.items() if seam.is_needed()})
+        HOOK_POINTS.update(
+            {name: point for name, point in releases.HOOK_POINTS.items() if point.is_needed()}
+        )
         yield
 
 
@@ -48,11 +51,20 @@ def load():
 
 
 def hook():
-    return importlib.import_module("graphlife_vllm.plugin").hook(Settings.from_environment())
+    return plugin.ADAPTER.install(EngineSettings.from_environment())
+
+
+def start_a_rank(worker):
+    rank.states.append(rank.WorkerState(EngineSettings.from_environment(), worker, hook().copy()))
+    return rank.states[-1]
 
 
 def hooked():
-    return {name for name, seam in SEAMS.items() if not seam.trouble() and seam.is_hooked()}
+    return {
+        name
+        for name, point in HOOK_POINTS.items()
+        if not point.missing_reason() and is_wrapped(point.find())
+    }
 
 
 def rename_wake_up():
@@ -78,13 +90,16 @@ def test_loading_imports_no_worker_and_starts_no_cuda():
     assert after_loading(answer, **EVERYTHING) == [True, False, False]
 
 
-def test_the_doctor_counts_the_seams_and_names_what_is_missing():
+def test_the_doctor_counts_the_hook_points_and_names_what_is_missing():
     @forked(VLLM_PLUGINS="other")
     def _():
-        (whole,) = engines.seams("vllm")
-        assert whole.status == "ok" and f"{len(SEAMS) + 1} of {len(SEAMS) + 1} seams" in whole.text
+        (whole,) = engines.hook_points("vllm")
+        assert (
+            whole.status == "ok"
+            and f"{len(HOOK_POINTS) + 1} of {len(HOOK_POINTS) + 1} seams" in whole.text
+        )
         rename_wake_up()
-        count, sleep = engines.seams("vllm")
+        count, sleep = engines.hook_points("vllm")
         assert "install vLLM 0.26.0" in count.remedy and "Worker.wake_up is missing" in sleep.text
         assert "VLLM_PLUGINS=other keeps the plugin out" in next(engines.installed()).text
 
@@ -93,18 +108,18 @@ def test_the_snapshot_is_what_this_release_has():
     assert snapshots.differences("vllm") == {}
 
 
-def test_every_seam_is_there_and_is_hooked():
+def test_every_hook_point_is_there_and_is_hooked():
     @forked(**EVERYTHING)
     def _():
         backend = importlib.import_module("vllm.v1.attention.backends.flash_attn")
         load()
         found = hook()
         assert found.off == found.unknown == {}
-        assert SEAMS.keys() - hooked() <= {"abort_nccl", "mask", "make_workspace"}
-        assert backend.cp_lse_ag_out_rs is SEAMS["combine"].find()
+        assert HOOK_POINTS.keys() - hooked() <= {"abort_nccl", "mask", "make_workspace"}
+        assert backend.cp_lse_ag_out_rs is HOOK_POINTS["combine"].find()
 
 
-def test_a_seam_that_has_changed_is_named_and_only_its_feature_stays_off():
+def test_a_hook_point_that_has_changed_is_named_and_only_its_feature_stays_off():
     @forked(GRAPHLIFE="on")
     def _():
         rename_wake_up()
@@ -141,30 +156,26 @@ def test_the_dispatch_hooks_give_the_results_of_vllms_own_functions(run):
         from vllm.distributed.device_communicators import base_device_communicator as base
         from vllm.distributed.parallel_state import GroupCoordinator
 
-        from graphlife_vllm import plugin, rank
-
         InterpretedFunction.constexprs = property(  # vLLM counts those of a compiled kernel
             lambda kernel: [t for t in kernel.fn.__annotations__.values() if "constexpr" in str(t)]
         )
         group = GroupCoordinator([[0, 1]], me.rank, "gloo", use_device_communicator=False)
         via = base.DeviceCommunicatorBase(group.cpu_group, me.device, group.device_group)
         group.device_communicator, group.use_custom_op_call = via, False
-        seams, settings = releases.SEAMS, Settings.from_environment()
-        rank.start(settings, via, plugin.hook(settings).copy())
-        (here,) = rank._ranks
-        assert here.dispatch.connect_sum(group, via) is None
-        assert here.dispatch.connect_dcp(group, via, group, 4, [(2, 64, 64)]) is None
+        points, state = releases.HOOK_POINTS, start_a_rank(via)
+        assert state.dispatch.enable_all_reduce(group, via) is None
+        assert state.dispatch.enable_dcp(group, via, group, 4, [(2, 64, 64)]) is None
 
         torch.manual_seed(me.rank)
         out, lse = torch.randn(3, 4, 64).half(), 3 * torch.randn(3, 4)
         q = out[:, :2].contiguous()
-        assert torch.equal(seams["all_gather"].find()(via, q, 1), via.all_gather(q, 1))
-        assert torch.equal(seams["all_reduce"].find()(via, q), via.all_reduce(q.clone()))
+        assert torch.equal(points["all_gather"].find()(via, q, 1), via.all_gather(q, 1))
+        assert torch.equal(points["all_reduce"].find()(via, q), via.all_reduce(q.clone()))
         variants = [{}, {"is_lse_base_on_e": False}]
-        if seams["mask"].is_needed():  # rank 1 has no keys for the second request
+        if points["mask"].is_needed():  # rank 1 has no keys for the second request
             starts, lengths = torch.tensor([0, 1, 3]), torch.tensor([5, 1 - me.rank])
             variants.append({"seq_lens": lengths, "query_start_loc": starts})
-        ours = seams["combine"].find()
+        ours = points["combine"].find()
         for options in ({"return_lse": True, **variant} for variant in variants):
             expected = inspect.unwrap(ours)(out.clone(), lse.clone(), group, **options)
             for shaped in (lse, lse[..., None]):
@@ -173,24 +184,21 @@ def test_the_dispatch_hooks_give_the_results_of_vllms_own_functions(run):
                     patch.setattr(group, "all_gather", None)
                     found = ours(out, shaped, group, **options)
                 torch.testing.assert_close(found, expected, atol=4e-3, rtol=0)
-        rank.forget(here).close()
+        rank.states.pop().shutdown.close()
 
 
 @pytest.mark.cpu
 def test_mla_merges_its_projected_values_with_our_kernel_at_every_size(run):
-    if not Seam("", f"{DCP_OPS}:dcp_a2a_v_up_proj_lse_reduce").place():
+    if not HookPoint("", f"{DCP_OPS}:dcp_a2a_v_up_proj_lse_reduce").locate():
         pytest.skip("this release projects only after the merge")
 
     @run(3, env=EVERYTHING | ON_CPU)
     def _(me):
         from vllm.distributed.parallel_state import GroupCoordinator
 
-        from graphlife_vllm import dispatch, plugin, rank
-
         group = GroupCoordinator([[0, 1, 2]], me.rank, "gloo", use_device_communicator=False)
         via = group.device_communicator = group
-        settings, ops = Settings.from_environment(), importlib.import_module(DCP_OPS)
-        here = rank.start(settings, via, plugin.hook(settings).copy())
+        state, ops = start_a_rank(via), importlib.import_module(DCP_OPS)
 
         manager = ops.MLADCPManager.__new__(ops.MLADCPManager)
         vars(manager).update(group=group, device=me.device, use_a2a=True, padded_num_heads=None)
@@ -201,7 +209,7 @@ def test_mla_merges_its_projected_values_with_our_kernel_at_every_size(run):
         layers = {"mla": SimpleNamespace(impl=None, dcp_manager=manager, **sizes)}
         config = SimpleNamespace(compilation_config=SimpleNamespace(static_forward_context=layers))
         assert dispatch._dcp_bypasses(config) == []
-        assert not here.dispatch.connect_dcp(group, via, group, 16, dispatch._geometries(config))
+        assert not state.dispatch.enable_dcp(group, via, group, 16, dispatch._geometries(config))
 
         torch.manual_seed(0)
         projection, mine = torch.randn(6, 64, 16).half() / 8, slice(2 * me.rank, 2 * me.rank + 2)
@@ -213,12 +221,12 @@ def test_mla_merges_its_projected_values_with_our_kernel_at_every_size(run):
             merged = (lses.softmax(0)[..., None] * outs).sum(0)
             expected = torch.einsum("bhl,hlv->bhv", merged, projection.float())[:, mine]
             torch.testing.assert_close(found.float(), expected.flatten(1), atol=1e-2, rtol=0)
-        assert here.dispatch._taken["DCP merges"] == 2
+        assert state.dispatch._taken["DCP merges"] == 2
 
         manager.use_a2a = False
         manager.combine = manager._init_combine(2, 64, torch.float16, True, use_pcp=True)
         assert dispatch._dcp_bypasses(config) == ["MLA's merge"]
-        rank.forget(here).close()
+        rank.states.pop().shutdown.close()
 
 
 def unbuilt(path, **fields):
@@ -231,10 +239,8 @@ def unbuilt(path, **fields):
 @contextlib.contextmanager
 def booting():
     """Yields a list, and what adds the owner and label that a graph would get now."""
-    from graphlife_vllm import rank
-
     worker = unbuilt("vllm.v1.worker.gpu_worker:Worker", device=torch.device("cpu"))
-    rank.start(Settings(), worker, hook())
+    start_a_rank(worker)
     names = []
 
     def note(*args, **kwargs):
@@ -246,7 +252,7 @@ def booting():
 
 
 def test_the_v1_runners_graphs_are_named_by_mode_and_size():
-    if "v1_capture_one" not in SEAMS:
+    if "v1_capture_one" not in HOOK_POINTS:
         pytest.skip("this release has no V1 runner")
 
     @forked(GRAPHLIFE="1")
@@ -314,9 +320,9 @@ def test_a_worker_without_an_nvidia_gpu_says_so_and_stops_a_strict_boot():
             "vllm.v1.worker.worker_base:WorkerWrapperBase",
             vllm_config=SimpleNamespace(device_config=SimpleNamespace(device_type="xpu")),
         )
-        from graphlife_vllm import plugin
-
-        plugin._start(Settings.from_environment(), lambda wrapper: said.append("started"), wrapper)
+        plugin._init_device(
+            EngineSettings.from_environment(), lambda wrapper: said.append("started"), wrapper
+        )
         return said
 
     @forked(GRAPHLIFE="1")

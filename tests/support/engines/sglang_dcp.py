@@ -43,15 +43,15 @@ def compare_dcp(scheduler):
 
     from graphlife_sglang.rank import current
 
-    engine, rows = current.engine, []
+    device, rows = current.dispatch._device, []
     layer = scheduler.tp_worker.model_runner.model.model.layers[0].self_attn.attn
-    for name, tokens, hooked, *call in _calls(get_dcp_group(), layer, engine.device):
-        before = epochs(engine)
+    for name, tokens, hooked, *call in _calls(get_dcp_group(), layer, device):
+        before = epochs(current)
         theirs = _results(inspect.unwrap(hooked), *call)
-        between = epochs(engine)
+        between = epochs(current)
         pairs = list(zip(theirs, _results(hooked, *call), strict=True))
         forms = [[[str(t.dtype), [*t.shape], t.is_contiguous()] for t in pair] for pair in pairs]
         error = torch.cat([(a.float() - b.float()).flatten() for a, b in pairs]).abs().max().item()
-        ran = [before != between, between != epochs(engine)]
+        ran = [before != between, between != epochs(current)]
         rows.append({"name": name, "tokens": tokens, "forms": forms, "error": error, "ran": ran})
     Path(f"dcp-{dist.get_rank()}.json").write_text(json.dumps(rows))

@@ -26,12 +26,12 @@ def _model_runner(scheduler):
 def look(scheduler, step):
     from graphlife_sglang.rank import current
 
-    boots = current.engine._boots
+    boots = current.boots.sessions
     seen = {
         "resources": [[r.owner, r.kind, r.name] for r in graphlife.live_resources()],
         "findings": [finding.message for boot in boots for finding in boot.verify()],
         "states": sorted({boot.state for boot in boots}),
-        "epochs": epochs(current.engine),
+        "epochs": epochs(current),
         "replays": _replays,
         "stream": id(getattr(_model_runner(scheduler).decode_cuda_graph_runner, "stream", None)),
         "memory": [0, 0],
@@ -81,7 +81,7 @@ def _counted(replay):
     def counted(backend, *args, **kwargs):
         from graphlife_sglang.rank import current
 
-        owners = (o for runner, o in current.owners.items() if runner.backend is backend)
+        owners = (o for runner, o in current.sessions.items() if runner.backend is backend)
         _replays[next(owners)._scope.name] += 1
         return replay(backend, *args, **kwargs)
 

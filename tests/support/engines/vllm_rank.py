@@ -42,18 +42,18 @@ def generate(llm, prompts, count):
     return [list(request.outputs[0].token_ids) for request in done]
 
 
-def engine():
+def rank_state():
     from graphlife_vllm import rank
 
-    return rank._ranks[-1].engine if rank._ranks else None
+    return rank.states[-1] if rank.states else None
 
 
 def epochs():
-    return watching.epochs(engine()) if engine() else {}
+    return watching.epochs(rank_state()) if rank_state() else {}
 
 
 def states():
-    return [session.state for session in engine()._boots]
+    return [session.state for session in rank_state().boots.sessions]
 
 
 def outgrow_the_workspace():
@@ -81,7 +81,7 @@ def main(options, plan):
     report["answers"].append(generate(llm, plan["prompts"], plan["tokens"]))
     report["resources"] = [[r.owner, r.kind, r.name] for r in graphlife.live_resources()]
     report["findings"] = (
-        [f.message for s in engine()._boots for f in s.verify()] if engine() else []
+        [f.message for s in rank_state().boots.sessions for f in s.verify()] if rank_state() else []
     )
 
     faulthandler.dump_traceback_later(SHUTDOWN, exit=True)

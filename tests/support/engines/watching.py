@@ -6,10 +6,11 @@ from graphlife.comm import kernels_cpu
 from graphlife.comm.channel import STATE_OFFSET
 
 
-def epochs(engine):
+def epochs(state):
     """By channel, the count that its kernels keep of their calls."""
-    channels = (c for each in engine._communicators for c in each._channels._open.values())
-    return {f"{c.name} of {c.scope.name}": _epoch(engine.device, c.buffer) for c in channels}
+    device, ours = state.dispatch._device, state.dispatch.communicators
+    channels = (c for each in ours for c in each._channels._open.values())
+    return {f"{c.name} of {c.scope.name}": _epoch(device, c.buffer) for c in channels}
 
 
 def _epoch(device, buffer):

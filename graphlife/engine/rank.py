@@ -1,0 +1,52 @@
+"""Puts together all that graphlife holds for one rank of an engine, from boot to shutdown."""
+
+import logging
+
+import torch
+
+from graphlife.core import events
+from graphlife.core.identity import global_rank
+from graphlife.engine.aborter import NcclAborter
+from graphlife.engine.boots import Boots
+from graphlife.engine.communicators import EngineCommunicators
+from graphlife.engine.dispatch import Dispatch
+from graphlife.engine.features import CAPTURE, FeatureSet
+from graphlife.engine.settings import EngineSettings
+from graphlife.engine.shutdown import Shutdown
+from graphlife.engine.sleep import Sleep
+from graphlife.engine.votes import Votes
+
+
+class RankState:
+    """What an adapter's wrappers get as ``state``. Each adapter adds its own fields."""
+
+    def __init__(
+        self,
+        settings: EngineSettings,
+        features: FeatureSet,
+        device: torch.device,
+        communicators: EngineCommunicators,
+    ) -> None:
+        aborter = NcclAborter(communicators)
+        self.features = features
+        self.dispatch = Dispatch(settings, device, features)
+        self.boots = Boots(device, settings.timeout, communicators, aborter)
+        self.votes = Votes(device, settings.timeout, self.boots, aborter)
+        self.sleep = Sleep(self.boots)
+        self.shutdown = Shutdown(settings.timeout, self.boots, self.votes, self.dispatch, aborter)
+
+    def log_boot(self, logger: logging.Logger) -> None:
+        """Log what the boot has captured, and how many of its calls our kernels took."""
+        if CAPTURE not in self.features.on:
+            return
+        graphs, calls = self.boots.count_graphs(), self.dispatch.count_calls()
+        events.info("adapter.booted", graphs=graphs, calls=calls)
+        held = ", ".join(f"{count} in {session}" for session, count in graphs.items())
+        taken = ", ".join(f"{count} {kind}" for kind, count in calls.items())
+        logger.log(
+            logging.INFO if graphs and all(calls.values()) else logging.WARNING,
+            "graphlife holds %s on rank %d%s",
+            f"{graphs.total()} graphs ({held})" if graphs else "no graph",
+            global_rank(),
+            f"; in the boot its kernels took {taken}" if calls else "",
+        )

@@ -1,0 +1,49 @@
+"""The wrappers that both engines use: for a group's collectives, and for the custom all-reduce."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from graphlife.core import events
+from graphlife.engine.hook_points import Function
+from graphlife.engine.rank import RankState
+
+
+def all_reduce(
+    state: RankState, original: Function, comm: Any, input_: Any, *args: Any, **kwargs: Any
+) -> Any:
+    total = state.dispatch.all_reduce(comm, input_)
+    return original(comm, input_, *args, **kwargs) if total is None else total
+
+
+def all_gather(
+    state: RankState, original: Function, comm: Any, input_: Any, dim: int = -1, *a: Any, **kw: Any
+) -> Any:
+    has_outputs = any(a) or any(kw.values())  # SGLang's output_tensor_list
+    gathered = None if has_outputs else state.dispatch.all_gather(comm, input_, dim)
+    return original(comm, input_, dim, *a, **kw) if gathered is None else gathered
+
+
+@contextlib.contextmanager
+def custom_all_reduce_capture(state: RankState, original: Function, custom: Any) -> Iterator[None]:
+    """Wrap ``CustomAllreduce.capture()``, whose exit exchanges IPC handles unless it is disabled.
+
+    The ranks vote first, and skip that collective after a failure. The buffers of the failed
+    capture stay on its list, so it is also left out of later captures.
+    """
+    was_disabled = custom.disabled
+    custom.disabled = is_left_out = was_disabled or state.boots.has_failed
+    if is_left_out and not was_disabled:
+        message = "leaving the custom all-reduce out of these graphs, since a capture failed."
+        events.warning("adapter.excluded", message)
+    try:
+        with original(custom):
+            try:
+                yield
+                if not is_left_out:
+                    state.votes.barrier("the registration of the custom all-reduce's buffers")
+            except BaseException:
+                custom.disabled = True
+                raise
+    finally:
+        custom.disabled = was_disabled
