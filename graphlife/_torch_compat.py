@@ -9,9 +9,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from packaging.version import Version
 from torch._C import _distributed_c10d as _c10d
 from torch.distributed import ProcessGroup
 from torch.utils import _python_dispatch, _pytree
+
+
+def is_known_release() -> bool:
+    return (2, 11) <= Version(torch.__version__).release[:2] <= (2, 16)
+
 
 # Process groups
 

@@ -5,14 +5,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 import attrs
 import torch
-from packaging.version import Version
 
+from graphlife import _torch_compat
 from graphlife.engine.features import ALL_REDUCE, DCP, FeatureSet
 from graphlife.engine.hook_points import HookPoint
 from graphlife.engine.settings import EngineSettings
-
-_KNOWN_TORCH = (2, 11), (2, 16)
-"""The oldest and the newest."""
 
 
 @attrs.frozen
@@ -37,8 +34,7 @@ class Adapter:
         found.mark_missing({feature: reason for feature, reason in reasons.items() if reason})
         if not is_tested(self.installed(), self.tested):
             found.mark_unknown(found.engine, "a feature whose hooks have changed stays off")
-        oldest, newest = _KNOWN_TORCH
-        if not oldest <= Version(torch.__version__).release[:2] <= newest:
+        if not _torch_compat.is_known_release():
             what = f"torch {torch.__version__}"
             found.mark_unknown(what, "new ways to capture a graph go unseen")
         return found
