@@ -40,10 +40,13 @@ class Trace:
         _shared_pools.update([backend.pool] if backend.pool else [])
         # Holding them costs no memory, since a capture allocates only from its own pool.
         self._held = self._index.begin(backend.pool, backend.usage)
+        backend.is_audited = True
         native.clear_stack()
 
     def finish(self) -> TraceResult:
         traced, index, backend = self._traced, self._index, self._backend
+        if backend.nodes.error is not None:
+            raise backend.nodes.error
         pool = cast(Pool, backend.pool)
         traced.nodes, traced.gaps, traced.pools = (
             self._backend.nodes.count,
@@ -159,13 +162,13 @@ class Trace:
             return True
         with keepalive.lock:
             if (kept := keepalive.find(key)) is None:
-                let_go = _is_a_graphs(pool) and _torch_compat.retain_pool(block.device, pool)
-                if not let_go:
+                release = _is_graph_pool(pool) and _torch_compat.retain_pool(block.device, pool)
+                if not release:
                     return False
                 info = ResourceInfo(
                     keepalive.RETAINED, f"pool {pool}", bytes_in([pool]), scope.name
                 )
-                kept = keepalive.KeepAlive(key, info, scope, let_go)
+                kept = keepalive.KeepAlive(key, info, scope, release)
             kept.retain_for(self._record)
         self._traced.borrowed.add(pool)
         return True
@@ -208,7 +211,7 @@ def _retain_block(
         kept.retain_for(user.record)
 
 
-def _is_a_graphs(pool: Pool) -> bool:
+def _is_graph_pool(pool: Pool) -> bool:
     """Return whether graphs use this pool. If a graph made it, its id's first number is set."""
     if pool == DEFAULT_POOL:
         return False
@@ -217,7 +220,7 @@ def _is_a_graphs(pool: Pool) -> bool:
 
 def _is_pooled(address: int) -> bool:
     block = Blocks().at(address)
-    return block is not None and _is_a_graphs(block.pool)
+    return block is not None and _is_graph_pool(block.pool)
 
 
 def _source_of(nodes: GraphNodes, buffer: BufferRef) -> tuple[str, bool]:

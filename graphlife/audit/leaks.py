@@ -19,7 +19,7 @@ class CaptureOutputs:
         lineage: The serials of its scope and of those around it.
     """
 
-    scope: str
+    owner: str
     lineage: frozenset[int]
     graph: str
     storages: list[StorageRef]
@@ -31,13 +31,13 @@ class CaptureOutputs:
         return [
             Finding(
                 "leaked",
-                self.scope,
+                self.owner,
                 self.graph,
                 None,
                 str(seen),
                 seen.nbytes,
                 True,
-                f"{seen.nbytes} bytes did not come back from {maker} of {self.scope!r}: the "
+                f"{seen.nbytes} bytes did not come back from {maker} of {self.owner!r}: the "
                 f"program still holds {seen}. Drop it; a local or a traceback may have it.",
             )
             for seen in self.storages

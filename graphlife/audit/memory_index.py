@@ -207,9 +207,9 @@ class MemoryIndex:
         self._pool, self._blocks, self._inside = pool, Blocks(), {}
         used = [block for block in self._blocks.all if block.is_active]
         outside = [block for block in used if block.pool != pool]
-        scopes = self.find(outside, owner_of, search)
-        self._outside = StorageIndex(scopes.values())
-        self.unowned = Blocks.of(block for block in outside if block not in scopes)
+        storages = self.find(outside, owner_of, search)
+        self._outside = StorageIndex(storages.values())
+        self.unowned = Blocks.of(block for block in outside if block not in storages)
         self._add_inside(filter(None, (owner_of(block) for block in used if block.pool == pool)))
         self._remainder = self._remainder_of(usage)
 

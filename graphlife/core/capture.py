@@ -143,6 +143,7 @@ def discard(scope: Scope, record: GraphRecord, error: BaseException) -> None:
             error.add_note(f"The capture of {record.label!r} could not be undone: {failure}")
             scope.mark_failed(failure)
     run_once(record.on_end)
+    record.attached.clear()
 
 
 def locate(device: Device, what: str, resource: str) -> tuple[Scope | None, GraphRecord | None]:

@@ -33,8 +33,8 @@ class GraphBackend(Protocol):
     def end(self) -> Callable[[], None]:
         """End the capture and return its replay function. If this raises, `abort` follows."""
 
-    def nccl_arguments(self) -> set[int]:
-        """Return the addresses that the finished graph passes to NCCL's kernels."""
+    def nccl_arguments(self) -> set[int] | None:
+        """Return the addresses that it passes to NCCL's kernels, or None if that is unknown."""
 
     def abort(self) -> None:
         """Stop the capture in whatever state it is, and repair what its failure left behind."""

@@ -28,12 +28,12 @@ class GroupUse:
     Attributes:
         groups: Empty if the graph has NCCL's kernels from a communicator that is not torch's.
         registered_by: NCCL's registration variables that were on at the capture.
-        arguments: The addresses that its NCCL kernels were passed.
+        arguments: The addresses that its NCCL kernels were passed, or None if that is unknown.
     """
 
     groups: weakref.WeakSet[ProcessGroup]
     registered_by: tuple[str, ...]
-    arguments: set[int]
+    arguments: set[int] | None
 
 
 _backends: weakref.WeakKeyDictionary[ProcessGroup, Any] = weakref.WeakKeyDictionary()
@@ -80,7 +80,7 @@ def record_use(
     record: GraphRecord,
     used: list[ProcessGroup],
     variable_names: list[str],
-    arguments: set[int],
+    arguments: set[int] | None,
 ) -> GroupUse:
     """Put a graph's groups in the ledger, and have the commit compare these variables' values."""
     settings = {name: variables.effective(name) for name in variable_names}

@@ -33,12 +33,13 @@ class NcclGroupsHook(Hook[Scope]):
                 yield
             used = [group for group in used if group.size() > 1]  # one rank's NCCL only copies
         arguments = record.backend.nccl_arguments()
-        if not used and not arguments:
+        may_have_kernels = len(scope.ranks) > 1 if arguments is None else bool(arguments)
+        if not used and not may_have_kernels:
             return
         variable_names = [GRAPH_REGISTER]
         if any(groups.is_nccl2(backends.get(group)) for group in used):
             variable_names.append(LOCAL_REGISTER)
-        if backends or arguments:
+        if backends or may_have_kernels:
             for name in variable_names:
                 variables.mark_cached(name)
         if record.entry is not None:  # else the capture failed

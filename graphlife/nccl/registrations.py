@@ -69,7 +69,9 @@ class Registration:
     def track_use(self, record: GraphRecord, use: GroupUse) -> None:
         """Count a graph as a user if its collectives on this group may touch the pool."""
         if self.group in use.groups and (
-            record.backend.pool == self.pool.id or any(map(self._blocks().at, use.arguments))
+            use.arguments is None
+            or record.backend.pool == self.pool.id
+            or any(map(self._blocks().at, use.arguments))
         ):
             self.users.add(record)
             record.held.add(self.entry.serial)

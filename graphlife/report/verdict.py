@@ -209,7 +209,7 @@ def _leaks(run: Run) -> Iterator[Diagnosis]:
                 dropped[session].append(process)
     for session, (first, *others) in kept.items():
         oldest, *rest = first.kept.values()
-        more = f" So it is with {len(rest)} more." if rest else ""
+        more = f" The same holds for {len(rest)} more." if rest else ""
         ranks = fmt.ranks(process.rank for process in (first, *others))
         text = f"{ranks} {'are' if others else 'is'} {oldest.message.rstrip('.')}.{more}"
         remedy = "Close it again once that is mended, or restart the process."

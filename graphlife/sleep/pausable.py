@@ -90,7 +90,7 @@ class PausableMemory:
 
         registered: dict[int, str] = {}
         if (use := record.attached.find(GroupUse)) and use.registered_by:
-            passed = filter(None, map(before.blocks.at, sorted(use.arguments)))
+            passed = filter(None, map(before.blocks.at, sorted(use.arguments or ())))
             addresses = [*before.movable(block.address for block in passed), *pool]
             registered = dict.fromkeys(addresses, _registered_at_capture(use.registered_by))
         for registration in registrations.live():

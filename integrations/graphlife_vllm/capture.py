@@ -93,7 +93,7 @@ def capture_encoder(state: WorkerState, original: Function, *args: Any, **kwargs
         return original(*args, **kwargs)
 
 
-def budget(
+def capture_budget(
     original: Function, self: Any, token_budget: int, path: str = "default", *args: Any, **kw: Any
 ) -> Any:
     with labeled("full", token_budget, path != "default" and path):
@@ -111,7 +111,7 @@ def end_breakable(original: Function, capture: Any, kind: Any, error: Any, trace
         return None
 
 
-def workspace(original: Function, *args: Any, **kwargs: Any) -> Any:
+def grow_workspace(original: Function, *args: Any, **kwargs: Any) -> Any:
     """Retain the buffer for the graph that uses it, since vLLM frees one that it outgrows."""
     if (buffer := original(*args, **kwargs)) is not None:
         retain_workspace("vLLM's", buffer)

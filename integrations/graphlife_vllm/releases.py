@@ -70,7 +70,10 @@ HOOK_POINTS = {
     "v1_profile": _v1("profile_cudagraph_memory", capture.v1_profile),
     "capture_encoder": HookPoint(ENCODER, f"{_ENCODER}.capture", capture.capture_encoder),
     "capture_budget": HookPoint(
-        ENCODER, f"{_ENCODER}._capture_budget_graph", capture.budget, "self token_budget path"
+        ENCODER,
+        f"{_ENCODER}._capture_budget_graph",
+        capture.capture_budget,
+        "self token_budget path",
     ),
     "end_breakable": HookPoint(
         "breakable graphs", f"{_BREAKABLE}.__exit__", capture.end_breakable, "self exc_type exc tb"
@@ -78,7 +81,10 @@ HOOK_POINTS = {
     "profile": HookPoint(PROFILING, f"{_RUNNER}.profile_cudagraph_memory", capture.profile),
     "custom_capture": HookPoint(AR_GUARD, f"{_CUSTOM}.capture", _guard),
     "workspace": HookPoint(
-        "workspace", f"{_SCRATCH}._ensure_workspace_size", capture.workspace, "self required_bytes"
+        "workspace",
+        f"{_SCRATCH}._ensure_workspace_size",
+        capture.grow_workspace,
+        "self required_bytes",
     ),
     "make_workspace": HookPoint(SLEEP, f"{_WORKSPACE}:init_workspace_manager", None, "device"),
     "sleep": HookPoint(SLEEP, f"{_WORKER}.sleep", lifecycle.sleep),

@@ -1,6 +1,5 @@
 """Checks that each installed engine loads the plugin, and has the adapter's hook points."""
 
-import importlib
 import json
 import os
 import subprocess
@@ -34,7 +33,7 @@ def installed() -> Iterator[Check]:
 
 def hook_points(package: str) -> Iterator[Check]:
     """Import the engine, and count the hook points that it has."""
-    releases = importlib.import_module(f"graphlife_{package}.releases")
+    releases = metadata.entry_points(group="graphlife.adapters")[package].load()
     release = releases.installed()
     is_known = is_tested(release, releases.TESTED + getattr(releases, "TESTED_COPIES", ()))
     engine = f"{_ENGINES[package]} {release}{'' if is_known else ', which is untested'}"

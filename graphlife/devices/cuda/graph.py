@@ -41,6 +41,7 @@ class CudaGraph:
     Attributes:
         pool: Where it allocates. A pool of its own is known only once the capture has ended.
         nodes: Read as the capture ends, for the audit and for the tracking of NCCL.
+        is_audited: Set by the audit, which needs every kernel's arguments and not only NCCL's.
         other_pools: Those that it entered with ``use_mem_pool``, and that torch keeps for it.
         usage: The allocator's totals as the capture began; once it has ended, as it ended.
     """
@@ -49,6 +50,7 @@ class CudaGraph:
         self.nbytes = self.driver_nbytes = 0
         self.pool = as_pool(pool)
         self.nodes = GraphNodes()
+        self.is_audited = False
         self.other_pools: list[Pool] = []
         self.stream: torch.cuda.Stream
         self.usage: Usage
@@ -56,8 +58,8 @@ class CudaGraph:
         self._free = 0
         self._is_end_tried = False
 
-    def nccl_arguments(self) -> set[int]:
-        return self.nodes.nccl_arguments()
+    def nccl_arguments(self) -> set[int] | None:
+        return None if self.nodes.error else self.nodes.nccl_arguments()
 
     def _begin_capture(self, begin: Callable[[Any], None]) -> None:
         self.usage = allocator.usage(self._index)
@@ -66,9 +68,10 @@ class CudaGraph:
 
     def _end_capture(self, graph: Any, end: Callable[[], None]) -> None:
         """Call ``end``, which is ``capture_end`` or ``capture_end_pre``, and read the nodes."""
+        read = functools.partial(read_graph, only_nccl=not self.is_audited)
 
         def read_ended(graph: Any) -> None:
-            self.nodes = read_graph(graph.raw_cuda_graph)
+            self.nodes = read(graph.raw_cuda_graph)
 
         if _torch_compat.HAS_GRAPH_HOOKS:
             unread, self._is_end_tried = self.nodes, True
@@ -78,7 +81,7 @@ class CudaGraph:
                 read_ended(graph)
             self.other_pools = [pool for pool in graph.pools() if pool != graph.pool()]
         else:  # torch destroys the CUgraph as the capture ends
-            self.nodes = read_graph(lambda: capturing_graph(self.stream.cuda_stream))
+            self.nodes = read(lambda: capturing_graph(self.stream.cuda_stream))
             self._is_end_tried = True
             end()
         self.pool = graph.pool()

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphlife.core.errors import summarize
 from graphlife.devices.cuda import native, symbols
 from graphlife.devices.cuda.driver import DriverError, call, cu
 from graphlife.devices.cuda.native import HIGHEST_ADDRESS, MEMORY
@@ -90,10 +89,14 @@ class GraphNodes:
 
     Attributes:
         operands: What copy and fill nodes point at, and which of the two.
-        gaps: What could not be read.
+        gaps: What the driver would not tell.
+        error: What else cut the reading short. The words are then unknown.
+        only_nccl: Whether the arguments of all other kernels were skipped.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, only_nccl: bool = False) -> None:
+        self.only_nccl = only_nccl
+        self.error: Exception | None = None
         self.count = 0
         self.operands: dict[int, str] = {}
         self.gaps: set[str] = set()
@@ -128,17 +131,16 @@ class GraphNodes:
         )
 
 
-def read_graph(find_graph: Callable[[], int]) -> GraphNodes:
+def read_graph(find_graph: Callable[[], int], *, only_nccl: bool = False) -> GraphNodes:
     """Read the ``CUgraph`` that ``find_graph`` gives. What the driver refuses becomes a gap."""
-    nodes = GraphNodes()
+    nodes = GraphNodes(only_nccl)
     parts: list[bytes | memoryview] = []
     try:
         _read_nodes(find_graph(), nodes, parts)
     except DriverError as error:
         nodes.gaps.add(error.args[0])
     except Exception as error:  # noqa: BLE001 - the driver's internals must not fail a capture
-        nodes.gaps.add(f"reading the nodes failed with {summarize(error)}")
-        nodes._launched, parts = [], []
+        nodes.error = error
     words = np.frombuffer(b"".join(parts), np.int64)
     (nodes._positions,) = ((words >= _LOWEST_ADDRESS) & (words < HIGHEST_ADDRESS)).nonzero()
     nodes._words = words[nodes._positions]
@@ -167,7 +169,7 @@ def _read_nodes(graph: int, nodes: GraphNodes, parts: list[bytes | memoryview]) 
                 _read_other(node, nodes, parts)
                 continue
             kernel = kernels.get(function) or kernels.setdefault(function, _kernel(function))
-            if kernel.length:
+            if kernel.length and (kernel.is_nccl or not nodes.only_nccl):
                 parts += kernel.listed(table) if table else kernel.packed(extra)
                 nodes._launched.append(kernel)
         except DriverError as error:
