@@ -1,6 +1,7 @@
 """Which graphs hold which process groups, and the pools that are registered with NCCL."""
 
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -139,6 +140,18 @@ def test_nccl_that_torch_does_not_list_is_found_by_its_kernels(run, audit):
         assert of_kind("group", boot) == ["NCCL outside torch.distributed, graph registration on"]
         boot.close()
         unlisted.shutdown()
+
+
+@pytest.mark.cuda
+def test_a_graph_whose_nodes_cannot_be_read_counts_as_using_nccl(run):
+    @run(2)
+    def _(me):
+        x = part(me)
+        unreadable = mock.patch("graphlife.devices.cuda.nodes._read_nodes", side_effect=KeyError)
+        with session(me, audit="off") as boot, unreadable, boot.capture("step"):
+            x.add_(1)
+        assert of_kind("group", boot) == ["NCCL outside torch.distributed, graph registration on"]
+        boot.close()
 
 
 def test_ranks_whose_registration_differs_do_not_commit(run, device):
