@@ -49,8 +49,11 @@ def read(name: str) -> Setting:
     if not text:
         return Setting(True)
     ctypes.set_errno(0)
-    number = _libc.strtoll(text, None, 0)  # so a word, such as "true", is 0
+    rest = ctypes.c_char_p()
+    number = _libc.strtoll(text, ctypes.byref(rest), 0)
     is_on = number != 0 or ctypes.get_errno() == errno.ERANGE
+    if rest.value == text:  # a word, such as "false": the default from NCCL 2.32, and 0 before
+        is_on = (_torch_compat.nccl_version() or ()) >= (2, 32)
     return Setting(is_on, f"{name}={os.fsdecode(text)!r} in {place}")
 
 

@@ -76,9 +76,11 @@ def test_the_truth_table(case, place, value, files, monkeypatch, caplog):
     assert configure_graph_registration(**options).enabled == decision.enabled
 
 
+REJECTS_WORDS = (_torch_compat.nccl_version() or ()) >= (2, 32)
 SPELLINGS = {
     **dict.fromkeys(["1", "2", "-1", " 1", "0x1", "010", "1 # on", "1\r", "9" * 30], True),
-    **dict.fromkeys(["0", "00", "0x0", "08", "0.5", "true", "on", '"1"', " "], False),
+    **dict.fromkeys(["0", "00", "0x0", "08", "0.5"], False),
+    **dict.fromkeys(["true", "on", '"1"', " "], REJECTS_WORDS),
 }
 
 
@@ -86,6 +88,13 @@ SPELLINGS = {
 def test_a_value_is_a_number_as_c_reads_it(text, monkeypatch):
     monkeypatch.setenv(NAME, text)
     assert configure_graph_registration(pausable_pool=True).enabled == SPELLINGS[text]
+
+
+@pytest.mark.parametrize(("release", "is_on"), [((2, 31, 2), False), ((2, 32, 3), True)])
+def test_a_word_leaves_registration_on_from_nccl_2_32(release, is_on, monkeypatch):
+    monkeypatch.setattr(_torch_compat, "nccl_version", lambda: release)
+    monkeypatch.setenv(NAME, "false")
+    assert configure_graph_registration(pausable_pool=True).enabled == is_on
 
 
 def test_the_first_place_that_has_the_variable_wins(files, monkeypatch):
@@ -164,7 +173,7 @@ def test_nccl_takes_the_same_home_folder(run, tmp_path):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(("text", "number"), [("true", 0), ("0x10", 16)])
+@pytest.mark.parametrize(("text", "number"), [("true", int(REJECTS_WORDS)), ("0x10", 16)])
 def test_nccl_reads_the_file_as_we_do(run, text, number, files, tmp_path):
     files["chosen"].write_text(f"# {NAME}=7\n{NAME}={text}\n{NAME}=9\n")
     log = {
@@ -185,6 +194,8 @@ def test_nccl_reads_the_file_as_we_do(run, text, number, files, tmp_path):
     assert decisions == [bool(number)] * 2
     first, second = (path.read_text() for path in tmp_path.glob("*.log"))
     told = f"{NAME} set by environment to {number}."
+    if text == "true" and REJECTS_WORDS:
+        told = f"Invalid value true for {NAME}, using default 1."
     assert told in first and told in second, first
 
 
