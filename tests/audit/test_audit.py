@@ -344,6 +344,7 @@ def test_bare_torch_keeps_a_surviving_outputs_memory_without_a_word(run):
     @run()
     def _(me):
         x = torch.ones(16 << 20, device="cuda")
+        torch.cuda.empty_cache()
         before = torch.cuda.memory_reserved()
         graph, y = capture_foreign(lambda: x * 2)
         graph.reset()
