@@ -131,7 +131,10 @@ class GraphReferences:
             f"graph {label!r} of {scope!r} {'points' if is_certain else 'seems to point'} at "
             f"{name}, {_EXPLANATIONS[kind]}. The pointer is in {kernel}."
         )
-        return Finding(kind, scope, label, kernel, name, buffer.nbytes, is_certain, message)
+        is_stale = is_certain and kind != "orphaned"
+        return Finding(
+            kind, scope, label, kernel, name, buffer.nbytes, is_certain, message, is_stale
+        )
 
     def _before_replay(self) -> None:
         findings = examine([self])

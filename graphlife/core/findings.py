@@ -4,7 +4,7 @@ from typing import Literal
 
 import attrs
 
-FindingKind = Literal["freed", "moved", "orphaned", "leaked", "lost"]
+FindingKind = Literal["freed", "moved", "orphaned", "leaked", "lost", "broken"]
 
 
 @attrs.frozen
@@ -14,6 +14,7 @@ class Finding:
     Attributes:
         kernel: What points at the buffer. ``None`` for memory that is leaked or lost.
         is_proven: False where the matching word might be padding or a number.
+        is_stale: Whether the graph refuses to replay because of this memory.
     """
 
     kind: FindingKind
@@ -24,3 +25,4 @@ class Finding:
     nbytes: int
     is_proven: bool
     message: str
+    is_stale: bool = False
