@@ -9,8 +9,8 @@ from typing import Self
 import torch
 
 from graphlife._session import HOOKS
-from graphlife.audit import references
-from graphlife.audit.references import GraphReferences, examine, is_fatal
+from graphlife.audit import changes, references
+from graphlife.audit.references import GraphReferences, examine
 from graphlife.core import events
 from graphlife.core.consensus.store_group import single_rank
 from graphlife.core.deadline import DEFAULT_TIMEOUT
@@ -24,14 +24,14 @@ from graphlife.core.settings import Mode, default_mode
 from graphlife.devices.selection import resolve
 
 FAULT_STATUS = 3
+_MOST_LINES = 40  # of the summary
 
 
 class _Summary:
     """Collects the findings, and tells a fault from a stale graph that was then captured again.
 
-    Replays are not checked, except each graph's first after any capture. So a graph that ends
-    with a dangling pointer counts as a fault if it has replayed since the latest capture,
-    unless another capture follows.
+    A resize by C++ code may pass some replays unseen. So a graph that ends with a dangling pointer
+    counts as a fault if it has replayed since the latest capture, unless another capture follows.
     """
 
     def __init__(self) -> None:
@@ -40,16 +40,15 @@ class _Summary:
         self.unattributed: set[str] = set()
         self.findings: dict[Finding, bool] = {}  # whether each is a fault
         self.unreplaced: set[Finding] = set()
+        self._captured_at = changes.count
 
     def captured(self, new: GraphReferences) -> None:
         self.graphs += 1
         self.nodes += new.nodes
         self.unattributed.update(new.unattributed)
+        changes.note()  # each graph's next replay then looks for orphans
+        self._captured_at = changes.count
         self.unreplaced.clear()
-        if new.scope.is_watch:
-            new.check_next_replay()
-        while references.disarmed:
-            references.disarmed.pop().check_next_replay()
 
     def found(self, finding: Finding, *, is_fault: bool) -> None:
         self.findings[finding] = is_fault or self.findings.get(finding, False)
@@ -58,13 +57,14 @@ class _Summary:
         if old.scope.is_watch:
             for finding in old.displaced():
                 self.found(finding, is_fault=False)
-                if is_fatal(finding) and not old.is_armed:
+                if finding.is_proven and old.checked_at >= self._captured_at:
                     self.unreplaced.add(finding)
 
     def print_report(self) -> int:
         """Print the summary, and return the number of faults."""
-        for finding in [*self.unreplaced, *filter(is_fatal, examine(references.live()))]:
-            self.found(finding, is_fault=True)
+        for finding in [*self.unreplaced, *examine(references.live())]:
+            if finding.is_stale and finding.is_proven and finding.kind != "orphaned":
+                self.found(finding, is_fault=True)
         faults = sum(self.findings.values())
         counts = {
             "graphs": self.graphs,
@@ -78,8 +78,10 @@ class _Summary:
         lines = [f"graphlife audit of rank {global_rank()}. {summary}"]
         lines += (
             f"  {'FAULT' if is_fault else 'warning'}, {finding.kind}: {finding.message}"
-            for finding, is_fault in self.findings.items()
+            for finding, is_fault in sorted(self.findings.items(), key=lambda pair: not pair[1])
         )
+        if len(lines) > _MOST_LINES:
+            lines[_MOST_LINES:] = [f"  and {len(lines) - _MOST_LINES} more"]
         print("\n".join(lines), file=sys.stderr, flush=True)
         return faults
 
@@ -145,7 +147,7 @@ def watch(*, strict: bool = False) -> Watch:
     proven fault. It starts no CUDA.
 
     Args:
-        strict: Check before every replay, and raise `StaleGraph` instead of running a bad one.
+        strict: Check all of a graph's memory before every replay, and not only after a change.
     """
     if not isinstance(strict, bool):
         raise UsageError(f"strict of watch() is {strict!r}. Pass True or False.")

@@ -1,5 +1,6 @@
 """``watch()`` and ``graphlife run``, on programs that know nothing of graphlife."""
 
+import gc
 import textwrap
 import threading
 
@@ -34,6 +35,15 @@ PROGRAMS = {  # the program, its exit status, and a line of its summary
         """,
         3,
         "FAULT, moved",
+    ),
+    "a weight replaced": (
+        """
+        layer = torch.nn.Linear(2, 2).cuda().requires_grad_(False)
+        graph = capture(layer.bias); graph.replay()
+        layer.bias.data = layer.bias + 1; graph.replay()
+        """,
+        3,
+        "StaleGraph: [rank 0] cannot replay: graph 'foreign/0' of 'watch' points at 'bias'",
     ),
     "replaced": ("x = ones(); g = capture(x); x = ones(); g.replay()", 3, "FAULT, orphaned"),
     "an output passed on and dropped": (
@@ -136,3 +146,21 @@ def test_a_watch_takes_what_no_session_owns_from_any_thread(run):
             graphs[0].replay()
         assert kinds(watching.verify()) == ["moved"]
         graphs.clear()
+
+
+@pytest.mark.cuda
+def test_graphs_that_come_and_go_under_a_watch_leave_nothing(run):
+    @run()
+    def _(me):
+        def objects_after(graphs):
+            for _ in range(graphs):
+                x = torch.ones(256, device="cuda")
+                graph, _ = capture_foreign(x.exp, pool=torch.cuda.graph_pool_handle())
+                graph.replay()
+            del graph
+            gc.collect()
+            return len(gc.get_objects())
+
+        with watch():
+            before = objects_after(50)
+            assert objects_after(200) - before < 100

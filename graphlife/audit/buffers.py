@@ -1,14 +1,14 @@
 """The buffers that a graph can point at, and how the audit tells that one has gone."""
 
-import collections
 import sys
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import attrs
+import torch
 
 from graphlife import _torch_compat
-from graphlife.audit import tensor_index
+from graphlife.audit import names
 from graphlife.core import keepalive
 from graphlife.core.findings import FindingKind
 from graphlife.core.keepalive import RetainedStorage
@@ -17,21 +17,24 @@ from graphlife.devices.cpu.graph import count_aliases
 
 _T = TypeVar("_T")
 
-_MOST_NAME_SEARCHES = 3  # each search for a buffer's name walks the whole heap
-
 
 class CheckCache:
     """Caches costly questions, such as the allocator's blocks, for one examination."""
 
-    def __init__(self, *, is_brief: bool = False) -> None:
-        self.searches_left = 0 if is_brief else _MOST_NAME_SEARCHES
+    def __init__(self, descriptions: dict["BufferRef", str] | None = None) -> None:
         self._answers: dict[Callable[[], Any], Any] = {}
+        self._descriptions = descriptions or {}
 
     def once(self, question: Callable[[], _T]) -> _T:
         if question not in self._answers:
             self._answers[question] = question()
         answer: _T = self._answers[question]
         return answer
+
+    def describe(self, buffer: "BufferRef") -> str:
+        if buffer not in self._descriptions:
+            self._descriptions[buffer] = buffer.describe(self)
+        return self._descriptions[buffer]
 
 
 class BufferRef(Hashable, Protocol):
@@ -42,6 +45,9 @@ class BufferRef(Hashable, Protocol):
     def nbytes(self) -> int: ...
 
     def fault(self, now: CheckCache) -> FindingKind | None: ...
+
+    def is_stale(self, now: CheckCache) -> bool:
+        """Return whether a replay could go wrong. This is cheaper than `fault`."""
 
     def describe(self, now: CheckCache) -> str: ...
 
@@ -91,25 +97,19 @@ class Retained(NamedTuple):
     def fault(self, now: CheckCache) -> FindingKind | None:
         return self.displacement() or ("orphaned" if self._is_only_ours(now) else None)
 
+    def is_stale(self, now: CheckCache) -> bool:
+        return self.displacement() is not None
+
     def displacement(self) -> FindingKind | None:
-        """Return whether the storage was freed or moved by a resize. It is safe in a finaliser."""
-        storage, seen = self.kept.storage, self.kept.seen
-        if storage is None or address_of(storage) is None:
-            return None
-        if not storage.nbytes():
-            return "freed"
-        is_in_place = storage.data_ptr() == seen.address and storage.nbytes() >= seen.nbytes
-        return None if is_in_place else "moved"
+        return _displacement(self.kept.storage, self.kept.seen)
 
     def describe(self, now: CheckCache) -> str:
         info, storage = self.kept.entry.info, self.kept.storage
         if info.kind == keepalive.WORKSPACE:
             return f"workspace {info.name!r}"
-        if storage is not None and now.searches_left and self.displacement():
-            now.searches_left -= 1
-            if names := tensor_index.names(storage):
-                return f"{' or '.join(map(repr, names))}, {info.name}"
-        return info.name
+        if storage is None or not self.displacement():
+            return info.name
+        return names.prefixed(now.once(names.Names).of(storage), info.name)
 
     def _is_only_ours(self, now: CheckCache) -> bool:
         kept = self.kept
@@ -121,11 +121,37 @@ class Retained(NamedTuple):
         # The Python object is referred to by this call, by torch while a tensor uses it, by each
         # scope, and by whoever else wants it: a workspace, or code that keeps a bare storage.
         # It is read from an attribute, since Python 3.14 counts no reference for a local's use.
-        ours = 1 + bool(tensors) + now.once(_count_retainers)[handle]
-        return sys.getrefcount(kept.storage) <= ours
+        scopes = sum(each.storage is not None for each in keepalive.retainers_of(kept.storage))
+        return sys.getrefcount(kept.storage) <= 1 + bool(tensors) + scopes
 
 
-def _count_retainers() -> collections.Counter[int]:
-    storages = keepalive.retained_storages()
-    retained = (each.storage for each in storages if each.entry.info.kind == keepalive.RETAINED)
-    return collections.Counter(id(storage) for storage in retained if storage is not None)
+class Output(NamedTuple):
+    """A storage that the capture made. If it is resized, the graph writes where nobody reads."""
+
+    seen: StorageRef
+
+    @property
+    def address(self) -> int:
+        return self.seen.address
+
+    @property
+    def nbytes(self) -> int:
+        return self.seen.nbytes
+
+    def fault(self, now: CheckCache) -> FindingKind | None:
+        return _displacement(self.seen.reference(), self.seen)
+
+    def is_stale(self, now: CheckCache) -> bool:
+        return self.fault(now) is not None
+
+    def describe(self, now: CheckCache) -> str:
+        return f"its output {self.seen}"
+
+
+def _displacement(storage: torch.UntypedStorage | None, seen: StorageRef) -> FindingKind | None:
+    """Return whether a live storage was freed or moved by a resize."""
+    if storage is None or (address := address_of(storage)) is None:
+        return None
+    if not (nbytes := storage.nbytes()):
+        return "freed"
+    return None if address == seen.address and nbytes >= seen.nbytes else "moved"

@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection
 from typing import cast
 
 from graphlife.audit.buffers import BufferRef, Retained, TraceResult
-from graphlife.audit.references import GraphReferences
 from graphlife.core import keepalive
 from graphlife.core.graph import GraphRecord
 from graphlife.core.scope import Scope
@@ -34,7 +33,7 @@ class Trace:
         return TraceResult(outputs=self._backend.outputs)
 
 
-def protect_shared_blocks(survivors: list[GraphReferences]) -> Callable[[], None]:
+def protect_shared_blocks(going: Collection[object]) -> Callable[[], None]:
     """Resetting one graph takes nothing from another."""
     return lambda: None
 

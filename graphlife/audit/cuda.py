@@ -1,5 +1,6 @@
 """Traces a CUDA graph: from the words in its nodes to allocations, and from those to tensors."""
 
+import collections
 import functools
 from collections.abc import Callable, Collection, Iterable
 from typing import cast
@@ -7,7 +8,7 @@ from typing import cast
 import torch
 
 from graphlife import _torch_compat
-from graphlife.audit import tensor_index
+from graphlife.audit import references, tensor_index
 from graphlife.audit.buffers import BufferRef, CheckCache, Retained, TraceResult
 from graphlife.audit.cuda_buffers import DriverMemory, TorchBlock
 from graphlife.audit.memory_index import MemoryIndex, Search, owner_of
@@ -25,8 +26,8 @@ from graphlife.devices.cuda.nodes import GraphNodes
 
 _ALIGNMENT = 256  # of every allocation
 
-_shared_pools: set[Pool] = set()
-"""The pools that were passed to a capture, as opposed to a ``MemPool`` for tensors alone."""
+_shared_pools: collections.Counter[Pool] = collections.Counter()
+"""The pools that were passed to a live graph, as opposed to a ``MemPool`` for tensors alone."""
 
 
 class Trace:
@@ -37,7 +38,9 @@ class Trace:
         self._backend = backend = cast(CudaGraph, record.backend)
         self._traced = TraceResult(is_pooled=_is_pooled)
         self._index = MemoryIndex.of(scope)
-        _shared_pools.update([backend.pool] if backend.pool else [])
+        if backend.pool:
+            _shared_pools[backend.pool] += 1
+            record.on_end.append(functools.partial(_unshare, backend.pool))
         # Holding them costs no memory, since a capture allocates only from its own pool.
         self._held = self._index.begin(backend.pool, backend.usage)
         backend.is_audited = True
@@ -151,8 +154,10 @@ class Trace:
         is_pointer = self._backend.nodes.source_of(address, 1).is_certain
         previous = blocks.at(address - 1)
         is_end = previous is not None and previous.is_active
-        if address in self._backend.nodes.operands or (is_pointer and not is_end):
-            self._traced.uses.add(TorchBlock(block._replace(address=address)))
+        is_operand = address in self._backend.nodes.operands
+        if is_operand or (is_pointer and not is_end):
+            is_placeholder = not is_operand and block.pool == DEFAULT_POOL
+            self._traced.uses.add(TorchBlock(block._replace(address=address), is_placeholder))
 
     def _retain_pool(self, block: Block) -> bool:
         """Retain another graph's pool, where cuBLAS may have put the scratch for this stream."""
@@ -174,11 +179,12 @@ class Trace:
         return True
 
 
-def protect_shared_blocks(survivors: list[GraphReferences]) -> Callable[[], None]:
-    """Return what allocates again the blocks of these graphs that a reset of others frees.
+def protect_shared_blocks(going: Collection[object]) -> Callable[[], None]:
+    """Return what allocates again the other graphs' blocks that a reset of ``going`` frees.
 
     From torch 2.12, resetting a graph frees cuBLAS's scratch for its stream, whoever shares it.
     """
+    survivors = [other for other in references.live() if other.record not in going]
     now = CheckCache()
     shared = {t for other in survivors for t in other.uses if isinstance(t, TorchBlock)}
     intact = [t for t in shared if t.block.pool == DEFAULT_POOL and not t.fault(now)]
@@ -209,6 +215,12 @@ def _retain_block(
         kept = keepalive.find(key) or keepalive.KeepAlive(key, info, user.scope, blocks.clear)
         kept.entry.outlasts_checkpoints = True
         kept.retain_for(user.record)
+
+
+def _unshare(pool: Pool) -> None:
+    _shared_pools[pool] -= 1
+    if not _shared_pools[pool]:
+        del _shared_pools[pool]
 
 
 def _is_graph_pool(pool: Pool) -> bool:

@@ -10,9 +10,14 @@ from graphlife.devices.cuda.memory import Allocation, allocations
 
 
 class TorchBlock(NamedTuple):
-    """A block that only torch's C++ code holds, such as cuBLAS's scratch, or one that was free."""
+    """A block that only torch's C++ code holds, such as cuBLAS's scratch, or one that was free.
+
+    Attributes:
+        is_placeholder: It was free as a kernel got it, so an eager launch gets the same address.
+    """
 
     block: Block
+    is_placeholder: bool = False
 
     @property
     def address(self) -> int:
@@ -29,6 +34,9 @@ class TorchBlock(NamedTuple):
         else:  # a private pool is kept for just such use, as NCCL's symmetric buffers are
             is_there = found is not None and found.pool == then.pool != DEFAULT_POOL
         return None if is_there else "freed"
+
+    def is_stale(self, now: CheckCache) -> bool:
+        return not self.is_placeholder and self.fault(now) is not None
 
     def describe(self, now: CheckCache) -> str:
         size = f"{self.nbytes} bytes" if self.nbytes else "memory"
@@ -59,6 +67,9 @@ class DriverMemory(NamedTuple):
     def fault(self, now: CheckCache) -> FindingKind | None:
         found = allocations([self.address]).get(self.address)
         return None if found and (self.is_paged or found == self.allocation) else "freed"
+
+    def is_stale(self, now: CheckCache) -> bool:
+        return self.fault(now) is not None
 
     def describe(self, now: CheckCache) -> str:
         return f"{self.nbytes} bytes from the driver at {self.address:#x}"

@@ -7,7 +7,7 @@ from typing import Any, Protocol, cast
 
 import attrs
 
-from graphlife.audit import cpu, leaks, references
+from graphlife.audit import changes, cpu, leaks, references
 from graphlife.audit.buffers import TraceResult
 from graphlife.audit.references import GraphReferences, examine
 from graphlife.core import events, keepalive
@@ -35,7 +35,7 @@ class _Tracer(Protocol):
 
     Trace: Callable[[Scope, GraphRecord], _Trace]
 
-    def protect_shared_blocks(self, survivors: list[GraphReferences]) -> Callable[[], None]: ...
+    def protect_shared_blocks(self, going: Collection[object]) -> Callable[[], None]: ...
 
     def bytes_in(self, pools: Collection[Any]) -> int: ...
 
@@ -59,15 +59,13 @@ def _logging_errors(scope: Scope, what: str) -> Iterator[None]:
 
 
 def _protect(
-    scope: Scope, devices: set[Device], survivors: list[GraphReferences]
+    scope: Scope, devices: set[Device], going: Collection[object] = ()
 ) -> Callable[[], None]:
-    """Before graphs are reset, return what then takes back blocks that the survivors share."""
+    """Before the graphs ``going`` are reset, return what takes back blocks that others share."""
     what = f"the reset of graphs of {scope.name!r}"
     steps: list[Callable[[], None]] = []
     with _logging_errors(scope, what):
-        steps += (
-            _tracer(device).protect_shared_blocks(survivors) for device in devices if survivors
-        )
+        steps += (_tracer(device).protect_shared_blocks(going) for device in devices)
 
     def take_all_back() -> None:
         with _logging_errors(scope, what):
@@ -78,10 +76,14 @@ def _protect(
 
 
 class AuditHook(Hook[Scope]):
-    """Traces each capture, refuses a commit with a dangling pointer, and measures rollbacks."""
+    """Traces each capture, refuses a commit with a stale graph, and measures rollbacks."""
+
+    def while_open(self, scope: Scope) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext() if scope.audit is Mode.OFF else changes.patches.applied()
 
     def capture_started(self, scope: Scope, record: GraphRecord) -> None:
         if scope.audit is not Mode.OFF:
+            record.on_end.append(changes.patches.apply())
             with _logging_errors(scope, f"graph {record.label!r}"):
                 record.attached[_Trace] = _tracer(scope.device).Trace(scope, record)
 
@@ -96,7 +98,7 @@ class AuditHook(Hook[Scope]):
     @contextlib.contextmanager
     def around_discard(self, scope: Scope, record: GraphRecord) -> Iterator[None]:
         trace = record.attached.pop(_Trace, None)
-        take_back = _protect(scope, {scope.device}, references.live())
+        take_back = _protect(scope, {scope.device})
         yield
         take_back()
         if trace is not None:
@@ -108,12 +110,14 @@ class AuditHook(Hook[Scope]):
         return [*examine(_within(scope)), *leaks.findings(scope)]
 
     def before_commit(self, scope: Scope) -> None:
-        """Examine the graphs, all of them at an outermost commit. Only its own can refuse it."""
+        """Examine the graphs. Only its own can refuse the commit; others refuse their replays."""
         fatal = None
         with _logging_errors(scope, f"the commit of {scope.name!r}"):
-            is_kept = not any(outer.is_disposable for outer in scope.lineage())
-            if examine(_within(scope) if scope.parent else references.live()) and is_kept:
-                fatal = next(filter(references.is_fatal, examine(_within(scope))), None)
+            if scope.parent is None:
+                _examine_others()
+            findings = examine(_within(scope))
+            if not any(outer.is_disposable for outer in scope.lineage()):
+                fatal = next((each for each in findings if each.is_stale), None)
         if fatal is not None:
             references.report_fault(fatal)
             rank = scope.store_group.rank
@@ -126,18 +130,17 @@ class AuditHook(Hook[Scope]):
         scope = scopes[0]
         what = f"the release of {scope.name!r}"
         devices = {inner.device for outer in scopes for inner in outer.tree()}
-        going = {id(entry.subject) for entry in entries}
-        survivors = [other for other in references.live() if id(other.record) not in going]
+        going = {entry.subject for entry in entries if isinstance(entry.subject, GraphRecord)}
         measure: Callable[[], None] | None = None
         with _logging_errors(scope, what):
             made = leaks.take(scopes, undone_since or -1)
             if undone_since is not None and (made or scope.audit is not Mode.OFF):
                 measure = _measurement(scope, devices, made + _workspaces(scope, entries))
-        yield _protect(scope, devices, survivors)
+        yield _protect(scope, devices, going)
         if measure is not None:
             with _logging_errors(scope, what):
                 measure()
-                examine(references.live())
+                _examine_others()
 
 
 def _log(record: GraphRecord, traced: TraceResult) -> None:
@@ -150,13 +153,21 @@ def _log(record: GraphRecord, traced: TraceResult) -> None:
     events.info("audit.finished", **counts, unattributed=traced.unattributed, **fields)
 
 
+def _examine_others() -> None:
+    """Log what a session has done to older graphs, and have each checked at its next replay."""
+    changes.note_freed_blocks()
+    if changes.take_changed_tensors():
+        examine(references.live())
+
+
 def _within(scope: Scope) -> list[GraphReferences]:
     return references.of(record for inner in scope.tree() for record in inner.live_graphs())
 
 
 def _workspaces(scope: Scope, entries: list[Entry]) -> list[leaks.CaptureOutputs]:
     going = {entry for entry in entries if entry.info.kind == keepalive.WORKSPACE}
-    refs = [kept.seen for kept in keepalive.retained_storages() if kept.entry in going]
+    retained = keepalive.retained_storages() if going else ()
+    refs = [kept.seen for kept in retained if kept.entry in going]
     return [leaks.outputs_of(scope, "", refs, set())] if refs else []
 
 
@@ -170,7 +181,8 @@ def _measurement(
         leaks.discard(undone)
         leaked = [finding for made in undone for finding in made.findings()]
         pools = {pool for made in undone for pool in made.pools}
-        pools.difference_update(*(other.pools for other in references.live()))
+        if pools:
+            pools.difference_update(*(other.pools for other in references.live()))
         events.info(
             "rollback.measured",
             session=scope.name,

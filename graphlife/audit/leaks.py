@@ -45,7 +45,10 @@ class CaptureOutputs:
         ]
 
 
-_kept: dict[CaptureOutputs, None] = {}
+class _Remembered(list[CaptureOutputs]):
+    """What one scope's captures have made, oldest first."""
+
+
 _discarded: list[CaptureOutputs] = []
 
 
@@ -58,16 +61,18 @@ def outputs_of(
 
 def remember(scope: Scope, graph: str, storages: list[StorageRef], pools: set[Any]) -> None:
     if not scope.is_watch:  # which never rolls back
-        _kept[outputs_of(scope, graph, storages, pools)] = None
+        remembered = scope.attached.setdefault(_Remembered, _Remembered())
+        remembered.append(outputs_of(scope, graph, storages, pools))
 
 
 def take(scopes: Sequence[Scope], since: int) -> list[CaptureOutputs]:
     """Stop remembering what these scopes have made after the serial ``since``, and return it."""
-    serials = {scope.serial for scope in scopes}
-    taken = [made for made in list(_kept) if made.serial > since and made.lineage & serials]
-    for made in taken:
-        del _kept[made]
-    return taken
+    taken = []
+    for inner in (inner for scope in scopes for inner in scope.tree()):
+        remembered = inner.attached.find(_Remembered)
+        while remembered and remembered[-1].serial > since:
+            taken.append(remembered.pop())
+    return sorted(taken, key=lambda made: made.serial)
 
 
 def discard(taken: Iterable[CaptureOutputs]) -> None:

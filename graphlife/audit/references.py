@@ -1,17 +1,24 @@
 """What each live graph points at, and the findings when that memory is not as it was."""
 
 from collections.abc import Iterable
-from typing import Protocol
+from typing import Any, Protocol
 
 import attrs
 
-from graphlife.audit.buffers import BufferRef, CheckCache, Retained, TraceResult
+from graphlife.audit import changes
+from graphlife.audit.bindings import Binding, Bindings
+from graphlife.audit.buffers import BufferRef, CheckCache, Output, Retained, TraceResult
 from graphlife.core import events
 from graphlife.core.errors import StaleGraph
 from graphlife.core.findings import Finding, FindingKind
 from graphlife.core.graph import GraphRecord, live_graphs
 from graphlife.core.scope import Scope
 from graphlife.core.settings import Mode
+
+UNCHECKED_REPLAYS = 63
+"""How many replays follow a check before the next, which finds what C++ code has resized."""
+
+_MOST_LOGGED = 8  # of one examination's findings; more get a summary
 
 _EXPLANATIONS: dict[FindingKind, str] = {
     "freed": "which has been freed. Keep it for as long as the graph, or capture the graph again",
@@ -24,6 +31,10 @@ _EXPLANATIONS: dict[FindingKind, str] = {
         "into it with copy_(), or capture the graph again"
     ),
 }
+_REPLACED = (
+    "which the program has replaced with another tensor. Write new values into the old one with "
+    "copy_(), or capture the graph again"
+)
 
 
 class Observer(Protocol):
@@ -35,8 +46,6 @@ class Observer(Protocol):
 
 
 observers: list[Observer] = []
-disarmed: set["GraphReferences"] = set()
-"""The watched graphs whose next replay is not checked."""
 
 
 def live() -> list["GraphReferences"]:
@@ -48,22 +57,22 @@ def of(records: Iterable[GraphRecord]) -> list["GraphReferences"]:
     return [found for record in records if (found := record.attached.find(GraphReferences))]
 
 
-def is_dangling(finding: Finding) -> bool:
-    return finding.kind in ("freed", "moved")
-
-
-def is_fatal(finding: Finding) -> bool:
-    return is_dangling(finding) and finding.is_proven
-
-
 def examine(graphs: Iterable["GraphReferences"]) -> list[Finding]:
-    """Return these graphs' findings, log the new ones, and guard each with a dangling pointer."""
-    graphs, now = [each for each in graphs if not each.pauses], CheckCache()
-    buffers: set[BufferRef] = set().union(*(graph.uses for graph in graphs))
+    """Return these graphs' findings, and log the new ones. Stale graphs then refuse to replay."""
+    awake, now = {each: each.buffers() for each in graphs if not each.pauses}, CheckCache()
+    buffers: set[BufferRef] = set().union(*awake.values())
     faults = {buffer: kind for buffer in buffers if (kind := buffer.fault(now))}
     if not faults:
         return []
-    return [finding for graph in graphs for finding in graph.report(faults, now)]
+    new: list[Finding] = []
+    found = [each for graph, own in awake.items() for each in graph.report(own, faults, now, new)]
+    _log_all(new)
+    return found
+
+
+def stale_reason(records: Iterable[GraphRecord]) -> str | None:
+    """Return why one of these graphs would refuse to replay, or None if none would."""
+    return next((each.message for each in examine(of(records)) if each.is_stale), None)
 
 
 def report_fault(finding: Finding) -> None:
@@ -74,8 +83,11 @@ def report_fault(finding: Finding) -> None:
 class GraphReferences:
     """The buffers that one graph points at. It attaches itself to the graph's record.
 
+    A replay checks them only if `changes` has counted something since their last check, and after
+    every `UNCHECKED_REPLAYS`.
+
     Attributes:
-        is_armed: Whether its next replay is checked.
+        checked_at: What `changes` had counted at its last check.
         pauses: The sleeps that cover it. While there are any, it is not examined.
     """
 
@@ -84,85 +96,128 @@ class GraphReferences:
         self.record = record
         self.nodes = traced.nodes
         self.uses = traced.uses
+        self._outputs = traced.outputs if scope.is_cuda else []  # the CPU's graphs check their own
         self._is_pooled = traced.is_pooled
         self._source_of = traced.source_of
         self.pools = traced.pools
         self.borrowed = traced.borrowed
         self.unattributed = traced.unattributed
-        self.is_armed = False
         self.pauses: set[object] = set()
-        self._is_strict = self.scope.audit is Mode.STRICT
         self._findings: dict[tuple[BufferRef, FindingKind], Finding] = {}
+        self._is_strict = scope.audit is Mode.STRICT
+        self._allow_replays(changes.count)
         record.attached[GraphReferences] = self
         record.on_end.insert(0, self._end)  # while its storages are still retained
-        if self._is_strict:
-            self.check_next_replay()
+        record.checks.add(self._before_replay)
+        changes.forget_blocks()
         for observer in tuple(observers):
             observer.captured(self)
 
-    def check_next_replay(self) -> None:
-        if not self.is_armed:
-            self.is_armed = True
-            self.record.checks.add(self._before_replay)
+    def buffers(self) -> list[BufferRef]:
+        bindings = self.record.attached.find(Bindings) or ()
+        return [*self.uses, *bindings, *map(Output, self._outputs)]
 
     def displaced(self) -> list[Finding]:
         """Return the findings on resized storages. This is safe in a finaliser."""
         retained = (buffer for buffer in self.uses if isinstance(buffer, Retained))
-        now = CheckCache(is_brief=True)
-        keys = ((each, kind) for each in retained if (kind := each.displacement()))
+        keys = [(each, kind) for each in retained if (kind := each.displacement())]
+        now = CheckCache({each: each.kept.entry.info.name for each, _ in keys})
         return [self._findings.get(key) or self._finding(*key, now) for key in keys]
 
-    def report(self, faults: dict[BufferRef, FindingKind], now: CheckCache) -> list[Finding]:
+    def report(
+        self,
+        buffers: list[BufferRef],
+        faults: dict[BufferRef, FindingKind],
+        now: CheckCache,
+        new: list[Finding],
+    ) -> list[Finding]:
+        """Return a finding for each of its faulty ``buffers``. Add to ``new`` the first time."""
+        faulty = [buffer for buffer in buffers if buffer in faults]
+        replaced = {buffer.old for buffer in faulty if isinstance(buffer, Binding)}
         findings = []
-        for buffer in sorted(self.uses & faults.keys(), key=lambda buffer: buffer.address):
-            key = buffer, faults[buffer]
-            if key not in self._findings:
-                self._findings[key] = self._finding(*key, now)
-                log(self._findings[key])
-            findings.append(self._findings[key])
-        if any(map(is_fatal, findings)):
-            self.check_next_replay()
+        for buffer in sorted(faulty, key=lambda buffer: buffer.address):
+            if buffer not in replaced:
+                if (key := (buffer, faults[buffer])) not in self._findings:
+                    self._findings[key] = self._finding(*key, now)
+                    new.append(self._findings[key])
+                findings.append(self._findings[key])
+        if any(finding.is_stale for finding in findings):
+            self._replays_left = 0
         return findings
 
     def _finding(self, buffer: BufferRef, kind: FindingKind, now: CheckCache) -> Finding:
-        (kernel, is_certain), name = self._source_of(buffer), buffer.describe(now)
-        scope, label = self.scope.name, self.record.label
+        is_replaced = isinstance(buffer, Binding)
+        kernel, is_certain = self._source_of(buffer.old if isinstance(buffer, Binding) else buffer)
+        scope, label, name = self.scope.name, self.record.label, now.describe(buffer)
         message = (
             f"graph {label!r} of {scope!r} {'points' if is_certain else 'seems to point'} at "
-            f"{name}, {_EXPLANATIONS[kind]}. The pointer is in {kernel}."
+            f"{name}, {_REPLACED if is_replaced else _EXPLANATIONS[kind]}. "
+            f"The pointer is in {kernel}."
         )
-        is_stale = is_certain and kind != "orphaned"
-        return Finding(
-            kind, scope, label, kernel, name, buffer.nbytes, is_certain, message, is_stale
-        )
+        is_stale = is_replaced or buffer.is_stale(now)
+        nbytes = buffer.nbytes
+        return Finding(kind, scope, label, kernel, name, nbytes, is_certain, message, is_stale)
 
     def _before_replay(self) -> None:
+        if self._replays_left and self.checked_at == changes.count:
+            self._replays_left -= 1
+            return
+        count, self._replays_left = changes.count, 0
+        if self.pauses:
+            return
+        now = CheckCache() if self._is_strict else changes.blocks
+        if self._is_strict or (self.scope.is_watch and self.checked_at != count):
+            suspects = [buffer for buffer in self.buffers() if buffer.fault(now)]
+        else:
+            suspects = [buffer for buffer in self.buffers() if buffer.is_stale(now)]
+        if suspects:
+            if not {buffer for buffer, _ in self._findings}.issuperset(suspects):
+                examine(live())  # so that a weight update gets one summary, not one for each graph
+            self._refuse_if_stale()
+        self._allow_replays(count)
+
+    def _allow_replays(self, count: int) -> None:
+        self.checked_at, self._replays_left = count, 0 if self._is_strict else UNCHECKED_REPLAYS
+
+    def _refuse_if_stale(self) -> None:
         findings = examine([self])
-        is_watched, current = self.scope.is_watch, set(findings)
-        for (buffer, _), finding in self._findings.items() if findings else ():
-            # A watched program usually runs without us, and then nothing keeps an orphan.
-            needs_us = is_watched and finding.is_proven and not self._is_pooled(buffer.address)
-            if finding in current and (is_fatal(finding) or needs_us):
-                report_fault(finding)
-        if self._is_strict or not is_watched:
-            for finding in filter(is_dangling if self._is_strict else is_fatal, findings):
-                raise StaleGraph(f"cannot replay: {finding.message}")
-        if not self._is_strict:
-            self.is_armed = False
-            self.record.checks.remove(self._before_replay)
-            if is_watched and self.record.is_live:
-                disarmed.add(self)
+        if self.scope.is_watch:  # the program usually runs without us, and nothing keeps an orphan
+            current = set(findings)
+            for (buffer, _), finding in self._findings.items():
+                if finding in current and finding.is_proven and not self._is_pooled(buffer.address):
+                    report_fault(finding)
+        if stale := [finding for finding in findings if finding.is_stale]:
+            report_fault(stale[0])
+            more = f" verify() lists {len(stale) - 1} more." if len(stale) > 1 else ""
+            raise StaleGraph(f"cannot replay: {stale[0].message}{more}")
 
     def _end(self) -> None:
-        disarmed.discard(self)
         for observer in tuple(observers):
             observer.ended(self)
         self.uses.clear()
+        self._findings.clear()
+        changes.note_freed_blocks()
 
 
-def log(finding: Finding) -> None:
-    fields = attrs.asdict(finding)
+def _log_all(findings: list[Finding]) -> None:
+    """Log a few findings one by one, and many as one summary for each kind."""
+    if len(findings) <= _MOST_LOGGED:
+        for finding in findings:
+            log(finding)
+        return
+    alike: dict[tuple[FindingKind, bool], list[Finding]] = {}
+    for finding in findings:
+        alike.setdefault((finding.kind, finding.is_stale), []).append(finding)
+    for first, *others in alike.values():
+        graphs = len({(each.owner, each.graph) for each in (first, *others)})
+        buffers = len({each.buffer for each in (first, *others)})
+        more = f" The same holds for {buffers} buffers in {graphs} graphs." if others else ""
+        log(attrs.evolve(first, message=first.message + more), graphs=graphs, buffers=buffers)
+
+
+def log(finding: Finding, **counts: int) -> None:
+    fields: dict[str, Any] = attrs.asdict(finding) | counts
     fields["session"] = fields.pop("owner")
-    (events.error if is_fatal(finding) else events.warning)("audit.finding", **fields)
+    (events.error if finding.is_stale else events.warning)("audit.finding", **fields)
     for observer in tuple(observers):
         observer.found(finding, is_fault=False)

@@ -4,23 +4,23 @@ New objects are in the collector's generation 0, which `scan_young` reads and ke
 capture pays for the objects made since the last one, and not for the size of the heap.
 """
 
-import contextlib
 import functools
 import gc
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from gc import collect  # by name, since vLLM replaces the module's attribute while it captures
 from typing import Any
 
 import torch
 
 from graphlife import _torch_compat
+from graphlife.audit import heap
+from graphlife.audit.heap import ANCIENT
 from graphlife.core import collector
 from graphlife.core.classes import with_subclasses
 from graphlife.core.storages import StorageRef, address_of
-from graphlife.devices.cpu.graph import is_alias
 
 _MOST_YOUNG = {False: 200, True: 2500}
 """How long generation 0 may get, by whether the collector is on. Its own limit is 700 to 2,000."""
@@ -30,16 +30,16 @@ class _Marker:
     """Ages with the objects that are made after it, and so tells which generation has them."""
 
 
-_ANCIENT: object = torch.ops  # older than any tensor
 _NOT_REACHED = _Marker()
-_MARKERS = (_Marker, type(_ANCIENT))
+_MARKERS = (_Marker, type(ANCIENT))
+_WANTED = (*_MARKERS, torch.Tensor, torch.UntypedStorage)
 
 _META = torch.device("meta")
 
 _seen: dict[int, StorageRef] = {}
 _is_frozen = False
 _last_scan = _Marker()
-_gap: object | None = _ANCIENT
+_gap: object | None = ANCIENT
 """The marker from which on some objects have aged without being scanned."""
 
 
@@ -76,26 +76,19 @@ def scan_young() -> list[StorageRef]:
 def scan_unfrozen() -> list[StorageRef]:
     """Scan all but frozen objects. That takes tens of milliseconds, unless most are frozen."""
     global _gap, _is_frozen
-    found, markers, _ = _select(None)
-    _is_frozen = _ANCIENT not in markers
+    found, markers = _split(heap.search(*_WANTED))
+    _is_frozen = ANCIENT not in markers
     if not _is_frozen or _gap in markers:
         _gap = None
     return _note(found)
 
 
 def scan_frozen() -> list[StorageRef]:
-    """After `scan_unfrozen`, scan what ``gc.freeze()`` hides, such as an engine's weights.
-
-    There is no way to look without also freezing all that is alive now.
-    """
+    """After `scan_unfrozen`, scan what ``gc.freeze()`` hides, such as an engine's weights."""
     global _last_scan, _gap
     if not _is_frozen:
         return []
-    gc.unfreeze()
-    try:
-        found, _, _ = _select(None)
-    finally:
-        gc.freeze()
+    found, _ = _split(heap.search(*_WANTED, frozen_too=True))
     _last_scan, _gap = _Marker(), None
     return _note(found)
 
@@ -109,35 +102,19 @@ def follow_moves() -> list[StorageRef]:
     return _note([storage for storage in storages if storage is not None])
 
 
-def names(storage: torch.UntypedStorage) -> list[str]:
-    """Return the attributes, globals and keys under which the program keeps ``storage``."""
-    with _torch_compat.without_torch_function():
-        pairs = _storages(_select(None)[0])
-        users = [tensor for theirs, tensor in pairs if theirs is storage and tensor is not None]
-    tensors = {id(tensor): tensor for tensor in users if not is_alias(tensor)}
-    found = set()
-    for holder in gc.get_referrers(*tensors.values()) if tensors else ():
-        with contextlib.suppress(AttributeError):  # a list, a cell or the like has no names
-            fields = holder if type(holder) is dict else object.__getattribute__(holder, "__dict__")
-            found |= {k for k, v in list(fields.items()) if id(v) in tensors and type(k) is str}
-    return sorted(found)
-
-
 def _select(
-    generation: int | None, *, since: _Marker | None = None, promote: bool = False
+    generation: int, *, since: _Marker, promote: bool = False
 ) -> tuple[list[Any], list[object], _Marker]:
     """Return a generation's tensors and storages, its markers, and a marker for what comes next.
 
-    They are told by ``type``, since ``isinstance`` would wake lazy modules and proxies. The list
-    holds tuples that other threads are still building, and those threads fail if they go on
-    meanwhile. So it is made, read and dropped within one call that runs no bytecode.
+    Like `heap.search`, it runs no bytecode while it holds the generation's list.
 
     Args:
         since: Read only what came after it. If it is not there, `_NOT_REACHED` is a marker too.
         promote: Move generation 0 into generation 1. A collection does that, and frees nothing,
             since the list refers to all that it looks at.
     """
-    wanted = {*_MARKERS, *with_subclasses(torch.Tensor, torch.UntypedStorage)}
+    wanted = set(with_subclasses(*_WANTED))
     lists: list[list[Any]] = []
     found: list[Any] = []
 
@@ -145,20 +122,23 @@ def _select(
         objects = itertools.chain(
             itertools.chain.from_iterable(map(reversed, lists)), [_NOT_REACHED]
         )
-        is_newer = functools.partial(operator.is_not, since)
-        return objects if since is None else itertools.takewhile(is_newer, objects)
+        return itertools.takewhile(functools.partial(operator.is_not, since), objects)
 
     is_wanted = map(wanted.__contains__, map(type, newest_first()))
-    steps: tuple[Callable[[], Any], ...] = (
+    marker = heap.run_at_once(
         functools.partial(lists.extend, map(gc.get_objects, [generation])),
         functools.partial(found.extend, itertools.compress(newest_first(), is_wanted)),
         functools.partial(collect, 0) if promote else tuple,
         functools.partial(list, map(list.clear, lists)),
         _Marker,
     )
-    *_, marker = map(operator.call, steps)
+    return *_split(found), marker
+
+
+def _split(found: list[Any]) -> tuple[list[Any], list[object]]:
+    """Return the tensors and storages, and the markers."""
     markers = [each for each in found if type(each) in _MARKERS]
-    return [each for each in found if type(each) not in _MARKERS], markers, marker
+    return [each for each in found if type(each) not in _MARKERS], markers
 
 
 def _storages(found: list[Any]) -> Iterator[tuple[torch.UntypedStorage, torch.Tensor | None]]:

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterable
 
 import torch
@@ -17,6 +18,7 @@ WORKSPACE = "workspace"
 _NO_WORK = Step(Phase.LOCAL, lambda deadline: None)
 
 _by_key: dict[Hashable, "KeepAlive"] = {}
+_by_storage: dict[int, list["RetainedStorage"]] = {}  # by the id of the storage's weak reference
 lock = threading.RLock()
 """Lock it from `find` to `acquire`: any thread can drop a graph, which then calls `release`."""
 
@@ -45,6 +47,9 @@ class KeepAlive:
             if not self._users:
                 self.entry.close()
 
+    def users(self) -> list[object]:
+        return list(self._users)
+
     def retain_for(self, record: GraphRecord) -> None:
         """Make the graph a user, until its capture fails or it is released."""
         if record not in self._users:
@@ -59,10 +64,25 @@ class RetainedStorage(KeepAlive):
     def __init__(self, seen: StorageRef, info: ResourceInfo, scope: Scope | None) -> None:
         self.seen = seen
         self.storage: torch.UntypedStorage | None = seen.reference()
-        super().__init__(_key(scope, seen), info, scope, self._drop_storage)
+        super().__init__(_key(scope, seen), info, scope, self._forget)
+        if info.kind == RETAINED:
+            _by_storage.setdefault(id(seen.reference), []).append(self)
 
-    def _drop_storage(self) -> None:
+    def let_go(self) -> None:
+        """Stop keeping the storage alive, but stay in the ledger. Its graphs must not replay."""
         self.storage = None
+
+    def take_back(self) -> None:
+        """Undo `let_go`, if the storage is still alive."""
+        if self.entry.is_live:
+            self.storage = self.seen.reference()
+
+    def _forget(self) -> None:
+        self.let_go()
+        if self in (others := _by_storage.get(key := id(self.seen.reference), [])):
+            others.remove(self)
+            if not others:
+                del _by_storage[key]
 
 
 def retain(scope: Scope, record: GraphRecord, refs: Iterable[StorageRef]) -> list[RetainedStorage]:
@@ -80,6 +100,8 @@ def retain(scope: Scope, record: GraphRecord, refs: Iterable[StorageRef]) -> lis
             if not isinstance(kept, RetainedStorage):
                 info = ResourceInfo(RETAINED, str(ref), ref.nbytes, scope.name)
                 kept = RetainedStorage(ref, info, scope)
+            elif kept.storage is None:
+                kept.take_back()
             kept.acquire(record)
             record.held.add(kept.entry.serial)
             retained.append(kept)
@@ -90,9 +112,14 @@ def find(key: Hashable) -> KeepAlive | None:
     return _by_key.get(key)
 
 
+def retainers_of(storage: torch.UntypedStorage) -> list[RetainedStorage]:
+    """Return the entries that retain ``storage`` for graphs: one for each scope and address."""
+    return list(_by_storage.get(id(weakref.ref(storage)), ()))
+
+
 def retained_storages() -> list[RetainedStorage]:
     return [kept for kept in _by_key.copy().values() if isinstance(kept, RetainedStorage)]
 
 
 def _key(scope: Scope | None, ref: StorageRef) -> Hashable:
-    return scope, id(ref.reference()), ref.address, ref.nbytes
+    return scope, id(ref.reference), ref.address, ref.nbytes

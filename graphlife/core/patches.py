@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import torch
+
 Method = Callable[..., Any]
 
 
@@ -15,6 +17,9 @@ class _Patch(NamedTuple):
     patched: Method
     stored: object
     """The raw attribute, to put back. For a pybind11 class, only this binds to an instance."""
+
+
+_INHERITED = object()
 
 
 class Patches:
@@ -26,6 +31,8 @@ class Patches:
     def __init__(self, wrappers: dict[tuple[object, str], Method]) -> None:
         self._wrappers = wrappers
         self._installed: dict[tuple[object, str], _Patch] = {}
+        # Kept for the next use, since `torch.compile` would compile again for a new function.
+        self._made: dict[tuple[object, str], _Patch] = {}
         self._users: set[object] = set()
         self._lock = threading.RLock()  # a finaliser may release while this thread applies
 
@@ -55,20 +62,34 @@ class Patches:
             self._users.discard(user)
             for (target, name), (_, patched, stored) in list(self._installed.items()):
                 if not self._users and getattr(target, name) is patched:
-                    setattr(target, name, stored)
+                    if stored is _INHERITED:
+                        delattr(target, name)
+                    else:
+                        setattr(target, name, stored)
                     del self._installed[target, name]
 
     def _install(self, target: object, name: str, wrapper: Method) -> None:
-        original, stored = getattr(target, name), inspect.getattr_static(target, name)
-        is_native = isinstance(target, type) and not inspect.isfunction(original)
-        inner = _called_as(name, original) if is_native else original
+        original, stored = getattr(target, name), vars(target).get(name, _INHERITED)
+        patch = self._made.get((target, name))
+        if patch is None or patch.stored is not stored:
+            is_native = isinstance(target, type) and not inspect.isfunction(original)
+            inner = _called_as(name, original) if is_native else original
+            patch = _Patch(inner, functools.wraps(original)(_patched(wrapper, inner)), stored)
+        setattr(target, name, patch.patched)
+        self._installed[target, name] = self._made[target, name] = patch
 
-        @functools.wraps(original)
-        def patched(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(inner, *args, **kwargs)
 
-        setattr(target, name, patched)
-        self._installed[target, name] = _Patch(inner, patched, stored)
+def _patched(wrapper: Method, inner: Method) -> Method:
+    """Return a function with a code object of its own, by which Dynamo tells methods apart."""
+
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(inner, *args, **kwargs)
+
+    patched.__code__ = patched.__code__.replace()
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(patched.__code__, frames._FrameExecStrategy(skip, skip))
+    return patched
 
 
 def _called_as(name: str, method: Method) -> Method:

@@ -5,6 +5,8 @@ from typing import NamedTuple, Self
 
 import torch
 
+from graphlife import _torch_compat
+
 
 class StorageRef(NamedTuple):
     """A storage's address and size, with the ``dtype`` and ``shape`` of a tensor that used it.
@@ -45,6 +47,16 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def describe(dtype: torch.dtype, shape: tuple[int, ...]) -> str:
     return f"{dtype_name(dtype)}{list(shape)}"
+
+
+def storage_in(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+    """Return a tensor's storage, or None if it has no memory. No code of a subclass runs."""
+    with _torch_compat.without_torch_function():
+        try:
+            storage = _torch_compat.storage_of(tensor)
+        except RuntimeError:  # sparse and batched tensors
+            return None
+    return None if storage.device.type == "meta" else storage
 
 
 def address_of(storage: torch.UntypedStorage) -> int | None:

@@ -12,9 +12,9 @@ _FAILED = re.compile(r"'(.*?)' failed with (.*)")
 _BROKEN = re.compile(r"channel '(.*?)' of '(.*?)' is broken: rank (\d{1,9}) (\w+)")
 _POINTER = re.compile(
     r"graph '(.*?)' of '(.*?)' (?:points|seems to point) at (.*?), which "
-    r"(?:has been (freed|resized)|the program has (dropped))"
+    r"(?:has been (freed|resized)|the program has (dropped|replaced))"
 )
-_KINDS = {"freed": "freed", "resized": "moved", "dropped": "orphaned"}
+_KINDS = {"freed": "freed", "resized": "moved", "dropped": "orphaned", "replaced": "orphaned"}
 _CAUSES = {"left": "peer_left", "sent": "other_size"}
 _ABORTED = re.compile(r"'(.*?)' is rolled back: ((?:(?:on )?rank (\d{1,9})\b(?! is at|, rank))?.*)")
 

@@ -101,7 +101,7 @@ class PausableMemory:
 
     def describe(self, address: int) -> str:
         if (buffer := self.buffers.get(address)) is not None:
-            return buffer.describe(CheckCache(is_brief=True))
+            return buffer.describe(CheckCache())
         return f"{'its pool' if address in self.buffers else 'a buffer'}, at {address:#x}"
 
     def check_replay(self) -> None:

@@ -153,20 +153,21 @@ def test_free_space_in_a_mempool_is_valid_while_the_pool_lives(run):
         boot.close()
 
 
-def test_a_number_that_equals_an_address_only_warns(run, tmp_path):
+def test_a_word_that_may_only_be_a_number_is_refused_like_a_pointer(run, tmp_path):
     @run()
     def _(me):
         configure_logging(tmp_path)
         bystander, table = ones(), torch.zeros(4, dtype=torch.int64, device="cuda")
         address = bystander.data_ptr()
-        with session(me) as boot:
-            with boot.capture("step") as graph:
-                table.fill_(address)
-            bystander.resize_(1 << 20)
+        with session(me) as boot, boot.capture("step") as graph:
+            table.fill_(address)
         graph.replay()
-        assert (boot.state, table.tolist()) == ("committed", [address] * 4)
+        assert table.tolist() == [address] * 4
+        bystander.resize_(1 << 20)
+        with pytest.raises(StaleGraph, match="seems to point at"):
+            graph.replay()
         assert [(f.kind, f.is_proven) for f in boot.verify()] == [("moved", False)]
-        assert [event["level"] for event in logged(tmp_path, "audit.finding")] == ["warning"]
+        assert [event["level"] for event in logged(tmp_path, "audit.finding")] == ["error"]
         boot.close()
 
 
@@ -182,20 +183,6 @@ def test_an_address_that_was_free_all_along(run):
         boot.close()
         with pytest.raises(CaptureAborted, match="memset"), session(me) as boot, boot.capture("a"):
             call(cu.cuMemsetD32Async, address, 0, 8, torch.cuda.current_stream().cuda_stream)
-
-
-def test_strict_mode_refuses_a_matmul_whose_weight_has_moved(run):
-    @run()
-    def _(me):
-        x, weight = (torch.ones(256, 256, device="cuda", dtype=torch.bfloat16) for _ in range(2))
-        x @ weight
-        with session(me, audit="strict") as boot, boot.capture("step") as graph:
-            x @ weight
-        graph.replay()
-        weight.resize_(512, 512)
-        with pytest.raises(StaleGraph, match=r"bfloat16\[256, 256\].*has moved"):
-            graph.replay()
-        boot.close()
 
 
 def test_asking_torch_about_a_pool_does_not_free_the_number_that_names_it(run):
@@ -322,7 +309,7 @@ def test_with_bare_torch_a_reset_takes_the_cublas_scratch_that_another_graph_sha
         assert not are_intact(birds)
 
 
-def test_cublas_scratch_that_other_code_frees_is_reported(run):
+def test_cublas_scratch_that_other_code_frees_is_refused(run):
     @run(env=CACHED_SCRATCH)
     def _(me):
         matmuls = Matmuls(warm=True)
@@ -330,6 +317,8 @@ def test_cublas_scratch_that_other_code_frees_is_reported(run):
             graph = matmuls.capture("kept")
         assert boot.verify() == []
         torch._C._cuda_clearCublasWorkspaces()
+        with pytest.raises(StaleGraph, match="has been freed"):
+            graph.replay()
         assert set(kinds(boot.verify())) == {"freed"}
         boot.close()
         del graph

@@ -2,6 +2,7 @@
 
 import bisect
 import ctypes
+import functools
 import itertools
 import re
 import struct
@@ -34,6 +35,9 @@ class PointerSource(NamedTuple):
 
     kernel: str
     is_certain: bool
+
+
+_UNKNOWN_SOURCE = PointerSource("memory that the audit cannot read", False)
 
 
 class Kernel:
@@ -117,10 +121,16 @@ class GraphNodes:
 
     def source_of(self, start: int, nbytes: int) -> PointerSource:
         """Return the best evidence that the graph points into this range. It is slow."""
-        return max(self._sources(start, start + nbytes), key=lambda found: found.is_certain)
+        found = self._sources(start, start + nbytes)
+        return max(found, key=lambda each: each.is_certain, default=_UNKNOWN_SOURCE)
+
+    @functools.cached_property
+    def _firsts(self) -> list[int]:
+        """The position of each launch's first word."""
+        return [0, *itertools.accumulate(kernel.length for kernel in self._launched)]
 
     def _sources(self, start: int, end: int) -> Iterator[PointerSource]:
-        firsts = [0, *itertools.accumulate(kernel.length for kernel in self._launched)]
+        firsts = self._firsts
         places: dict[tuple[Kernel, int], None] = {}
         for position in self._positions[(self._words >= start) & (self._words < end)].tolist():
             launch = bisect.bisect(firsts, position) - 1
