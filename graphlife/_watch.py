@@ -96,6 +96,7 @@ class Watch:
         self._open = contextlib.ExitStack()
         references.observers.append(self._summary)
         self._open.callback(references.observers.remove, self._summary)
+        self._open.enter_context(changes.patches.applied())  # warm-ups too must compile with them
         if torch.backends.cuda.is_built():
             from graphlife.devices.cuda import external
 

@@ -64,9 +64,16 @@ def _rebind(rebindings: list[Rebinding], method: Method, /, *args: Any, **kwargs
 
 
 def _set_member(method: Method, module: Module, name: str, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_dynamo_compiling() or not isinstance(name, str):
+    if torch.compiler.is_dynamo_compiling() or not _may_rebind(module, name, *args):
         return method(module, name, *args, **kwargs)
     return _rebind([Rebinding(module, name)], method, module, name, *args, **kwargs)
+
+
+def _may_rebind(module: Module, name: object, new: object = None, *_: object) -> bool:
+    """Return False for an attribute that neither is nor becomes a tensor or a submodule."""
+    return isinstance(name, str) and (
+        issubclass(type(new), (Tensor, Module)) or members.member_of(module, name) is not None
+    )
 
 
 def _convert(method: Method, module: Module, *args: Any, **kwargs: Any) -> Any:

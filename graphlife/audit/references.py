@@ -171,25 +171,27 @@ class GraphReferences:
         else:
             suspects = [buffer for buffer in self.buffers() if buffer.is_stale(now)]
         if suspects:
-            if not {buffer for buffer, _ in self._findings}.issuperset(suspects):
-                examine(live())  # so that a weight update gets one summary, not one for each graph
-            self._refuse_if_stale()
+            self._refuse_if_stale(suspects)
         self._allow_replays(count)
 
     def _allow_replays(self, count: int) -> None:
         self.checked_at, self._replays_left = count, 0 if self._is_strict else UNCHECKED_REPLAYS
 
-    def _refuse_if_stale(self) -> None:
-        findings = examine([self])
+    def _refuse_if_stale(self, suspects: list[BufferRef]) -> None:
+        now = CheckCache()
+        faults = [(buffer, kind) for buffer in suspects if (kind := buffer.fault(now))]
+        if not all(map(self._findings.__contains__, faults)):
+            examine(live())  # so that a weight update gets one summary, and not one for each graph
+        findings = {key[0]: self._findings[key] for key in faults if key in self._findings}
         if self.scope.is_watch:  # the program usually runs without us, and nothing keeps an orphan
-            current = set(findings)
-            for (buffer, _), finding in self._findings.items():
-                if finding in current and finding.is_proven and not self._is_pooled(buffer.address):
+            for buffer, finding in findings.items():
+                if finding.is_proven and not self._is_pooled(buffer.address):
                     report_fault(finding)
-        if stale := [finding for finding in findings if finding.is_stale]:
-            report_fault(stale[0])
+        if stale := [finding for finding in findings.values() if finding.is_stale]:
+            first = min(stale, key=lambda finding: finding.buffer)
+            report_fault(first)
             more = f" verify() lists {len(stale) - 1} more." if len(stale) > 1 else ""
-            raise StaleGraph(f"cannot replay: {stale[0].message}{more}")
+            raise StaleGraph(f"cannot replay: {first.message}{more}")
 
     def _end(self) -> None:
         for observer in tuple(observers):
@@ -200,23 +202,23 @@ class GraphReferences:
 
 
 def _log_all(findings: list[Finding]) -> None:
-    """Log a few findings one by one, and many as one summary for each kind."""
+    """Log a few findings one by one, and many as one summary for each owner and kind."""
     if len(findings) <= _MOST_LOGGED:
         for finding in findings:
             log(finding)
         return
-    alike: dict[tuple[FindingKind, bool], list[Finding]] = {}
+    alike: dict[object, list[Finding]] = {}
     for finding in findings:
-        alike.setdefault((finding.kind, finding.is_stale), []).append(finding)
-    for first, *others in alike.values():
-        graphs = len({(each.owner, each.graph) for each in (first, *others)})
-        buffers = len({each.buffer for each in (first, *others)})
-        more = f" The same holds for {buffers} buffers in {graphs} graphs." if others else ""
-        log(attrs.evolve(first, message=first.message + more), graphs=graphs, buffers=buffers)
+        alike.setdefault((finding.owner, finding.kind, finding.is_stale), []).append(finding)
+    for group in alike.values():
+        labels = [*dict.fromkeys(each.graph for each in group)]
+        buffers = len({each.buffer for each in group})
+        more = f" In all, buffers: {buffers}, graphs: {len(labels)}; verify() lists them."
+        log(attrs.evolve(group[0], message=group[0].message + more), labels=labels, buffers=buffers)
 
 
-def log(finding: Finding, **counts: int) -> None:
-    fields: dict[str, Any] = attrs.asdict(finding) | counts
+def log(finding: Finding, **extent: object) -> None:
+    fields: dict[str, Any] = attrs.asdict(finding) | extent
     fields["session"] = fields.pop("owner")
     (events.error if finding.is_stale else events.warning)("audit.finding", **fields)
     for observer in tuple(observers):

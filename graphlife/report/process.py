@@ -82,6 +82,7 @@ class Process:
         open: The open sessions by name, outermost first.
         states: The latest state of each session.
         vote: The ``vote.cast`` event whose result it is waiting for.
+        summed_buffers: For each topic, the most buffers that one summary has counted.
         topics: For each topic, the (graph, buffer) pairs of its incidents, oldest first.
         kept: The ``resource.kept`` events of resources that were never released, by serial.
         dropped: When the program dropped each session that it had not closed.
@@ -102,6 +103,7 @@ class Process:
         self.resources: dict[int, LoggedResource] = {}
         self.incidents: dict[tuple[str, str, str], Incident] = {}
         self.topics: dict[str, dict[tuple[str, str], None]] = collections.defaultdict(dict)
+        self.summed_buffers: collections.Counter[str] = collections.Counter()
         self.kept: dict[int, Event] = {}
         self.dropped: dict[str, float] = {}
         self._attempts: dict[str, list[Span]] = {}
@@ -183,6 +185,9 @@ class Process:
         address = _ADDRESS.search(event.buffer)  # only a buffer's first findings have its name
         buffer = address[0] if address else event.buffer
         self.topics[topic][sys.intern(graph), sys.intern(buffer)] = None
+        if event.labels:  # a summary of many findings
+            self.topics[topic].update(((sys.intern(label), ""), None) for label in event.labels)
+            self.summed_buffers[topic] = max(self.summed_buffers[topic], event.buffers)
 
     def _session_opened(self, event: Event) -> None:
         self._end_session(event, "unknown")
@@ -291,7 +296,8 @@ class Process:
 
 def signature_of(text: str) -> str:
     prefix = _RELAY_PREFIX.match(text)
-    return _ADDRESS.sub("0x", text[prefix.end() if prefix else 0 :].rstrip("."))
+    first = text[prefix.end() if prefix else 0 :].partition(" In all, buffers: ")[0]
+    return _ADDRESS.sub("0x", first.rstrip("."))
 
 
 def root_of(owner: str) -> str:

@@ -46,6 +46,8 @@ class Event(msgspec.Struct, gc=False):
 
     graph: str = ""
     buffer: str = ""
+    labels: tuple[str, ...] = ()
+    buffers: _Count = 0
     nodes: _Count = 0
     driver_nbytes: _Bytes | None = None
     holds: tuple[int, ...] = ()

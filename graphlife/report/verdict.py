@@ -67,6 +67,7 @@ def repeats(run: Run) -> list[Repeat]:
         if max(map(len, subjects)) > _MAX_LISTED:
             graphs = dict.fromkeys(graph for pairs in subjects for graph, _ in pairs)
             buffers = max(len({buffer for _, buffer in pairs if buffer}) for pairs in subjects)
+            buffers = max(buffers, *(process.summed_buffers[topic] for process in processes))
             found.append(Repeat(topic, sorted({p.rank for p in processes}), [*graphs], buffers))
     return found
 

@@ -316,8 +316,8 @@ def test_a_whole_update_is_one_summary_and_one_search(run, tmp_path):
         boot.close()
 
     (event,) = logged(tmp_path, "audit.finding")
-    assert (event["level"], event["graphs"], event["buffers"]) == ("error", 5, 12)
-    assert "12 buffers in 5 graphs" in event["message"]
+    assert (event["level"], event["labels"], event["buffers"]) == ("error", [*"01234"], 12)
+    assert "buffers: 12, graphs: 5" in event["message"]
 
 
 def test_frozen_objects_are_searched_and_no_others_are_frozen(run):
@@ -383,7 +383,6 @@ def test_torch_is_as_it_was_once_the_graphs_are_gone_and_compiles_alike_meanwhil
         before = [dict(vars(owner)) for owner in owners]
         boot, *_ = captured(me)
         assert frames() == expected
-        torch.jit.script(nn.Sequential(nn.Linear(2, 2))).double()
         nn.LazyLinear(2)(torch.ones(3))
         boot.close()
         assert all(

@@ -151,14 +151,29 @@ def test_a_buffer_that_moves_under_every_graph(run, tmp_path):
         with pytest.raises(CaptureAborted):
             engine_boot(me, spoil=lambda owner, model: model["positions"].resize_(1 << 16))
 
-    for found in report(tmp_path / "events"), report(tmp_path / "server.log"):
+    (tmp_path / "one by one").mkdir()  # as release 0.1.0 logs them
+    for rank in range(2):
+        with (tmp_path / "one by one" / f"rank-{rank}.jsonl").open("w") as file:
+            for event in read_events(tmp_path / "events", rank):
+                first, _ = event.get("graph"), event.pop("sequence", None)
+                for label in event.pop("labels", ()):
+                    message = event["message"].split(" In all")[0].replace(repr(first), repr(label))
+                    print(json.dumps(event | {"graph": label, "message": message}), file=file)
+                if event["event"] != "audit.finding":
+                    print(json.dumps(event), file=file)
+
+    for folder, problems in ("events", 1), ("one by one", 1718):
+        found = report(tmp_path / folder)
         assert found.lines[0].startswith("DANGLING: on ranks 0, 1, graph 'piecewise/512' of")
         assert [line for line in found.lines if line.startswith("Also")] == [
             f"Also: the same goes for 1 buffer in 1,718 graphs on ranks 0, 1: {EVERY_GRAPH}"
         ]
         (repeat,) = found.repeats
-        assert [problem["topic"] for problem in found.problems] == [repeat["topic"]] * 1718
+        assert [problem["topic"] for problem in found.problems] == [repeat["topic"]] * problems
         assert fits(found)
+    found = report(tmp_path / "server.log")
+    assert found.lines[0].startswith("DANGLING: on ranks 0, 1, graph 'piecewise/512' of")
+    assert "buffers: 1, graphs: 1718" in found.lines[0] and fits(found)
 
 
 def test_thousands_of_warnings_hide_neither_another_nor_a_later_error(run, tmp_path):
@@ -180,7 +195,7 @@ def test_thousands_of_warnings_hide_neither_another_nor_a_later_error(run, tmp_p
     assert "graph 'piecewise/512' of" in first and "dropped or replaced" in first
     assert extent.endswith(f"the same goes for 33 buffers in 1,718 graphs on rank 0: {EVERY_GRAPH}")
     assert "graph 'extra' of 'boot/target' failed with KeyError" in other
-    assert len(found.warnings) == 1719 and fits(found)
+    assert len(found.warnings) == 2 and fits(found)
 
 
 @pytest.mark.parametrize("count", [8, 300])
