@@ -125,7 +125,8 @@ class Retained(NamedTuple):
         return sys.getrefcount(kept.storage) <= 1 + bool(tensors) + scopes
 
 
-class Output(NamedTuple):
+@attrs.frozen(eq=False)
+class Output:
     """A storage that the capture made. If it is resized, the graph writes where nobody reads."""
 
     seen: StorageRef

@@ -96,7 +96,8 @@ class GraphReferences:
         self.record = record
         self.nodes = traced.nodes
         self.uses = traced.uses
-        self._outputs = traced.outputs if scope.is_cuda else []  # the CPU's graphs check their own
+        # A graph on the CPU checks its own.
+        self._outputs = [*map(Output, traced.outputs)] if scope.is_cuda else []
         self._is_pooled = traced.is_pooled
         self._source_of = traced.source_of
         self.pools = traced.pools
@@ -115,7 +116,7 @@ class GraphReferences:
 
     def buffers(self) -> list[BufferRef]:
         bindings = self.record.attached.find(Bindings) or ()
-        return [*self.uses, *bindings, *map(Output, self._outputs)]
+        return [*self.uses, *bindings, *self._outputs]
 
     def displaced(self) -> list[Finding]:
         """Return the findings on resized storages. This is safe in a finaliser."""
