@@ -9,6 +9,7 @@ instructions, and an interrupt there would skip a whole ``__exit__``.
 """
 
 import contextlib
+import ctypes
 import functools
 import importlib
 import signal
@@ -28,7 +29,9 @@ _SIGNALS = tuple(
     for name in ("SIGINT", "SIGTERM", "SIGALRM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 )
 
-_getsignal = importlib.import_module("_signal").getsignal  # skips an enum lookup of 3 µs
+_signal = importlib.import_module("_signal")  # skips an enum lookup of 3 µs
+_sigaction = ctypes.PyDLL(None).sigaction
+_Action = ctypes.c_uint64 * 32  # room for a ``struct sigaction``, which is never looked into
 
 _shield_code: set[CodeType] = set()
 _users = 0
@@ -39,6 +42,13 @@ class _HandlerWrapper:
     def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
         self.handler = handler
 
+    def __eq__(self, other: object) -> bool:
+        """Equal the handler, for a program that asks ``getsignal`` whether its own is set."""
+        return self.handler == other
+
+    def __hash__(self) -> int:
+        return hash(self.handler)
+
     def __call__(self, number: int, frame: FrameType | None) -> None:
         global _pending
         try:
@@ -48,6 +58,18 @@ class _HandlerWrapper:
                 _pending = None
                 raise
             _pending = _pending or (interrupt, time.monotonic())
+
+
+def _set_handler(number: int, handler: Callable[[int, FrameType | None], object]) -> None:
+    """Change the Python function that handles a signal, and nothing that the kernel knows.
+
+    ``signal.signal`` also replaces a native handler, such as faulthandler's, and ``SA_RESTART``.
+    """
+    _sigaction(number, None, action := _Action())
+    try:
+        _signal.signal(number, handler)
+    finally:
+        _sigaction(number, action, None)
 
 
 def run_user_code(function: Callable[[], object]) -> None:
@@ -75,9 +97,9 @@ def wrapping_handlers() -> Iterator[None]:
         yield
         return
     for number in _SIGNALS:
-        handler = _getsignal(number)
+        handler = _signal.getsignal(number)
         if callable(handler) and not isinstance(handler, _HandlerWrapper):
-            signal.signal(number, _HandlerWrapper(handler))
+            _set_handler(number, _HandlerWrapper(handler))
     _users += 1
     try:
         yield
@@ -85,8 +107,8 @@ def wrapping_handlers() -> Iterator[None]:
         _users -= 1
         if not _users and _on_main_thread():
             for number in reversed(_SIGNALS):
-                if isinstance(wrapper := signal.getsignal(number), _HandlerWrapper):
-                    signal.signal(number, wrapper.handler)
+                if isinstance(wrapper := _signal.getsignal(number), _HandlerWrapper):
+                    _set_handler(number, wrapper.handler)
 
 
 def deferred_since() -> float | None:
