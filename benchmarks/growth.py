@@ -1,8 +1,9 @@
-"""Whether a transaction's cost is linear in its graphs, whatever the collector's state."""
+"""Whether a transaction's cost is linear in its graphs, sessions, resources and checkpoints."""
 
 import functools
 import gc
 import time
+import types
 
 import torch
 
@@ -39,6 +40,82 @@ def _measure(state, me):
     return paired({n: functools.partial(_boot, me.device, state, n) for n in (FEW, 10 * FEW)}, 7)
 
 
+def _session(name="boot"):
+    return graphlife.CaptureSession(name, device="cpu")
+
+
+def _lookups(count):
+    with _session() as boot:
+        for number in range(count):
+            with boot.capture(str(len(boot.graphs))):
+                pass
+            boot.graphs[str(number)].replay()
+    boot.close()
+
+
+def _siblings(count):
+    with _session() as boot:
+        for number in range(count):
+            with _session(str(number)) as inner, inner.capture("step"):
+                pass
+            with boot.capture(str(number)):
+                pass
+    boot.close()
+
+
+def _closings(count):
+    sessions = [_session(str(number)) for number in range(count)]
+    with _session() as boot:
+        for inner in sessions:
+            with inner:
+                inner.defer("undo", int)
+    for inner in reversed(sessions):
+        inner.close()
+    boot.close()
+
+
+def _records(count):
+    with _session() as boot:
+        for number in range(count):
+            boot.record(
+                types.SimpleNamespace(kind="table", name=str(number), nbytes=0, release=int)
+            )
+            repr(boot)
+    boot.close()
+
+
+def _checkpoints(count):
+    with _session() as boot:
+        for _ in range(count):
+            boot.defer("kept", int)
+            mark = boot.checkpoint()
+            boot.defer("undone", int)
+            boot.rollback(mark)
+    boot.close()
+
+
+PATTERNS = {
+    "graphs that are each looked up": (_lookups, 3000),
+    "sibling sessions with a graph each": (_siblings, 2000),
+    "sessions that are closed one by one": (_closings, 2000),
+    "calls of record() and repr()": (_records, 20_000),
+    "checkpoints that are rolled back to": (_checkpoints, 2000),
+}
+"""Each job, and how many times it does its thing. The tests count the work of the same jobs."""
+
+
+def _measure_pattern(job, count, me):
+    def seconds(count):
+        began = time.perf_counter()
+        job(count)
+        return time.perf_counter() - began
+
+    with collector("frozen"):  # or the one full collection would hide the rest
+        return [
+            *paired({n: functools.partial(seconds, n) for n in (count // 10, count)}, 3).values()
+        ]
+
+
 def collectors():
     for device in ["cpu", "cuda"] if torch.cuda.device_count() else ["cpu"]:
         for state in COLLECTORS:
@@ -49,3 +126,10 @@ def collectors():
                 f"times as many {many / few:.1f} times as long (target: at most 12)",
                 many / few <= 12,
             )
+    for name, (job, count) in PATTERNS.items():
+        few, many = run_ranks(functools.partial(_measure_pattern, job, count), 1, timeout=600)[0]
+        yield (
+            f"{count:,} {name} take {many:.2f} s, {many / few:.1f} times as long as a tenth of "
+            "them (target: at most 12)",
+            many / few <= 12,
+        )

@@ -4,25 +4,33 @@ Read ``core/capture.py`` next for a capture, and ``core/transaction.py`` for com
 """
 
 import atexit
+import functools
 import os
-import warnings
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
 from contextlib import AbstractContextManager
-from types import MappingProxyType
-from typing import Self, TypeVar
+from typing import NoReturn, Self, TypeVar
 
 import torch.distributed as dist
 
 from graphlife._shutdown import at_exit
 from graphlife.audit.hook import AuditHook
-from graphlife.core import events, faults, interrupts, ledger, transaction
+from graphlife.core import (
+    dropped,
+    events,
+    faults,
+    generators,
+    health,
+    interrupts,
+    ledger,
+    transaction,
+)
 from graphlife.core.capture import CaptureBlock
 from graphlife.core.consensus.store_group import single_rank, store_group_of
 from graphlife.core.deadline import DEFAULT_TIMEOUT, checked_timeout
 from graphlife.core.errors import UsageError, checked_name
 from graphlife.core.findings import Finding
-from graphlife.core.graph import Graph
+from graphlife.core.graph import Graph, GraphRecord
 from graphlife.core.hooks import Hook
 from graphlife.core.interrupts import shielded, shielded_enter
 from graphlife.core.ledger import Entry, Phase, Resource, ResourceInfo, Step
@@ -51,6 +59,34 @@ HOOKS: tuple[Hook[Scope], ...] = (
 atexit.register(at_exit, os.getpid())
 
 _open_sessions: dict[Scope, "CaptureSession"] = {}
+
+
+class _Graphs(Mapping[str, Graph]):
+    """A view of a session's graphs. A loop gets a copy, as a foreign graph can end at any time."""
+
+    def __init__(self, records: dict[str, GraphRecord]) -> None:
+        self._records = records
+
+    def __getitem__(self, label: str) -> Graph:
+        return self._records[label].graph
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._records.copy())
+
+    def items(self) -> ItemsView[str, Graph]:
+        return self.copy().items()
+
+    def values(self) -> ValuesView[Graph]:
+        return self.copy().values()
+
+    def copy(self) -> dict[str, Graph]:
+        return {label: record.graph for label, record in self._records.copy().items()}
+
+    def __repr__(self) -> str:
+        return repr(self.copy())
 
 
 class CaptureSession:
@@ -89,7 +125,7 @@ class CaptureSession:
         self._disposable = disposable
         self._entered: Scope | None = None
         self._outer: CaptureSession | None = None  # kept, or it would warn that it was dropped
-        self._checkpoints: list[Checkpoint] = []
+        self._checkpoints: dict[Checkpoint, None] = {}
 
     @property
     def name(self) -> str:
@@ -106,8 +142,7 @@ class CaptureSession:
 
         Graphs that other code captured are ``foreign/<position>``, unless an adapter names them.
         """
-        records = self._entered.live_graphs() if self._entered else ()
-        return MappingProxyType({record.label: record.graph for record in records})
+        return _Graphs(self._entered.graphs if self._entered else {})
 
     @property
     def resources(self) -> list[ResourceInfo]:
@@ -164,12 +199,11 @@ class CaptureSession:
                 f"cannot record {resource!r} in {self._name!r}. Give it kind, name, nbytes (an "
                 "int) and release(), or pass a callable to defer()."
             )
-        for entry in ledger.live_entries():
-            if entry.subject is resource:
-                raise UsageError(
-                    f"{resource.kind} {resource.name!r} is already in {entry.info.owner!r}, and "
-                    "would be released twice. Record it once."
-                )
+        if (entry := ledger.entry_of(resource)) is not None:
+            raise UsageError(
+                f"{resource.kind} {resource.name!r} is already in {entry.info.owner!r}, and "
+                "would be released twice. Record it once."
+            )
         self._add(resource.kind, resource.name, resource.nbytes, resource.release, resource)
         return resource
 
@@ -185,10 +219,9 @@ class CaptureSession:
         """Return a savepoint for `rollback`."""
         scope = self._scope
         scope.require_idle("make a checkpoint")
-        serial = ledger.next_serial()
-        checkpoint = Checkpoint(serial, len(scope.manifest), scope.device.save_random_state())
-        self._checkpoints.append(checkpoint)
-        events.info("checkpoint.made", session=scope.name, serial=serial)
+        checkpoint = transaction.checkpoint_of(scope)
+        self._checkpoints[checkpoint] = None
+        events.info("checkpoint.made", session=scope.name, serial=checkpoint._serial)
         return checkpoint
 
     @shielded
@@ -199,22 +232,27 @@ class CaptureSession:
         """
         scope = self._scope
         scope.require_idle("roll back to a checkpoint")
-        if checkpoint not in self._checkpoints:
+        if not isinstance(checkpoint, Checkpoint) or checkpoint not in self._checkpoints:
             raise UsageError(
                 f"that checkpoint is not one of {scope.name!r}, or was itself rolled back. "
                 "Pass one from this CaptureSession's checkpoint()."
             )
-        del self._checkpoints[self._checkpoints.index(checkpoint) + 1 :]
+        while next(reversed(self._checkpoints)) is not checkpoint:
+            self._checkpoints.popitem()
         transaction.roll_back_to(scope, checkpoint)
 
     def verify(self) -> list[Finding]:
-        """Return what is wrong with the memory of its graphs, nested sessions included. Local.
+        """Return what is wrong with its graphs and their memory, nested sessions included. Local.
 
+        If it has channels, it waits for the device and reports those that are broken.
         After a rollback, it reports the tensors that have outlived their graphs. After `resume`, it
         also reports the buffers that lost their contents and have not been written since.
         """
-        scope = self._entered
-        return [finding for hook in scope.hooks for finding in hook.verify(scope)] if scope else []
+        if (scope := self._entered) is None:
+            return []
+        return health.findings(scope) + [
+            each for hook in scope.hooks for each in hook.verify(scope)
+        ]
 
     @shielded
     def suspend(self) -> None:
@@ -244,6 +282,7 @@ class CaptureSession:
 
         Raises:
             GraphlifeError: A step failed. The state is ``broken``, and the next call retries it.
+            ChannelBroken: It is closed, but a collective had failed and no call has raised that.
         """
         if self.state in ENDED:
             return
@@ -257,8 +296,15 @@ class CaptureSession:
         if failures := transaction.close(scope):
             raise as_error(scope.name, failures)
 
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise UsageError(
+            f"cannot copy or pickle CaptureSession {self._name!r}, since its resources can have "
+            "only one owner. Share this object, or make another."
+        )
+
     def __repr__(self) -> str:
-        return f"<CaptureSession {self._name!r} {self.state}, {len(self.resources)} resources>"
+        count = len(self._entered.entries) if self._entered else 0
+        return f"<CaptureSession {self._name!r} {self.state}, {count} resources>"
 
     @property
     def _scope(self) -> Scope:
@@ -291,9 +337,7 @@ class CaptureSession:
             )
         parent.raise_if_failed()
         device, timeout = self._device or parent.device, self._timeout or parent.timeout
-        scope = Scope(name, parent.sequence.among(ranks), device, timeout, parent.hooks, parent)
-        parent.children.append(scope)
-        return scope
+        return Scope(name, parent.sequence.among(ranks), device, timeout, parent.hooks, parent)
 
     def _open(self, scope: Scope) -> None:
         events.info(
@@ -305,7 +349,10 @@ class CaptureSession:
             timeout=scope.timeout,
         )
         faults.reach("open")
-        scope.on_rollback = [scope.device.save_stream(), scope.device.save_random_state()]
+        scope.while_open.enter_context(generators.counting_threads())
+        scope.random_state = generators.RandomState(scope.device.generators())
+        restore_random_state = functools.partial(scope.random_state.restore, scope.name)
+        scope.on_rollback = [scope.device.save_stream(), restore_random_state]
         scope.while_open.enter_context(interrupts.wrapping_handlers())
         for hook in scope.hooks:
             scope.while_open.enter_context(hook.while_open(scope))
@@ -330,11 +377,10 @@ def current_session() -> CaptureSession | None:
 
 
 def _warn_if_unclosed(scope: Scope) -> None:
-    if count := len(scope.live_entries()):
+    if count := len(scope.entries):
         events.info("session.dropped", session=scope.name)
-        warnings.warn(
+        dropped.warn_once(
+            "CaptureSession",
             f"CaptureSession {scope.name!r} was dropped on rank {scope.store_group.rank} with "
             f"{count} resources, which stay allocated. Call close() on every rank.",
-            ResourceWarning,
-            stacklevel=1,
         )

@@ -10,7 +10,7 @@ from graphlife.core.deadline import DEFAULT_TIMEOUT, GRACE, Deadline, checked_ti
 from graphlife.core.errors import GraphlifeError, UsageError, summarize
 from graphlife.core.interrupts import shielded
 from graphlife.core.ledger import Phase
-from graphlife.core.release import ReleaseFailure, as_error
+from graphlife.core.release import Fault, ReleaseFailure, as_error
 from graphlife.core.scope import ENDED, Scope, State, roots, scopes_of
 from graphlife.nccl import groups, hangs, teardown
 
@@ -31,6 +31,7 @@ def shutdown(*, destroy_groups: bool = True, timeout: float = DEFAULT_TIMEOUT) -
     Raises:
         GraphlifeError: Something is kept, as it must be if a peer has died; all else is released.
             Or the groups could not be destroyed, and the process must be restarted.
+        ChannelBroken: All is released, but a collective had failed and no call has raised that.
     """
     timeout = checked_timeout(timeout, "shutdown()")
     if not isinstance(destroy_groups, bool):
@@ -48,7 +49,8 @@ def shutdown(*, destroy_groups: bool = True, timeout: float = DEFAULT_TIMEOUT) -
     try:
         if dist.is_initialized() and dist.group.WORLD is not None:
             store_group = store_group_of(dist.group.WORLD, "shutdown()")
-            has_failed = failures or is_hung or store_group.timed_out_ranks
+            is_kept = not all(isinstance(failure, Fault) for failure in failures)
+            has_failed = is_kept or is_hung or store_group.timed_out_ranks
             if not store_group.exit_barrier(Deadline(GRACE if has_failed else timeout)):
                 events.info("store.unread")
             if destroy_groups:

@@ -30,6 +30,44 @@ AllToAllOptions = _c10d.AllToAllOptions
 HAS_PRE_HOOKS = hasattr(ProcessGroup, "register_pre_hook")
 """From 2.14. They fire in the dispatcher, so for every back end, and for send and recv too."""
 
+_COLLECTIVES = {  # the pre-hook's name, then ProcessGroup's methods, then the c10d operators
+    "all_reduce": ("ALLREDUCE", "allreduce allreduce_coalesced", "allreduce_ allreduce_coalesced_"),
+    "all_gather": (
+        "ALLGATHER",
+        "allgather allgather_coalesced _allgather_base allgather_into_tensor_coalesced "
+        "all_gather_single all_gather_single_coalesced",
+        "allgather_ allgather_coalesced_ _allgather_base_ allgather_into_tensor_coalesced_",
+    ),
+    "reduce_scatter": (
+        "REDUCE_SCATTER",
+        "reduce_scatter _reduce_scatter_base reduce_scatter_tensor_coalesced "
+        "reduce_scatter_single reduce_scatter_single_coalesced",
+        "reduce_scatter_ _reduce_scatter_base_ reduce_scatter_tensor_coalesced_",
+    ),
+    "all_to_all": (
+        "ALLTOALL",
+        "alltoall alltoall_base all_to_all_single",
+        "alltoall_ alltoall_base_",
+    ),
+    "broadcast": ("BROADCAST", "broadcast", "broadcast_"),
+    "reduce": ("REDUCE", "reduce", "reduce_"),
+    "gather": ("GATHER", "gather gather_single", "gather_ gather_into_tensor_"),
+    "scatter": ("SCATTER", "scatter", "scatter_"),
+    "barrier": ("BARRIER", "barrier", "barrier"),
+}
+
+HOOKED_COLLECTIVES, _METHODS, COLLECTIVE_OPERATORS = (
+    {name: operation for operation, row in _COLLECTIVES.items() for name in row[column].split()}
+    for column in range(3)
+)
+COLLECTIVE_METHODS = {name: each for name, each in _METHODS.items() if hasattr(ProcessGroup, name)}
+"""These three map each other name of an operation to the one in ``torch.distributed``."""
+
+
+def unbox_reduce_op(boxed: Any) -> Any:
+    """Return the kind of the ``ReduceOp`` that a ``c10d`` operator is given."""
+    return dist.ReduceOp.RedOpType(boxed.op())
+
 
 def process_groups() -> list[ProcessGroup]:
     """Return the groups that torch lists, which it does until their destroy has returned."""
@@ -233,6 +271,16 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
+
+
+def run_kernel(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Run the kernel of ``op``. A dispatch mode sees what that calls, but not ``op`` itself."""
+    keys = torch.DispatchKeySet(torch.DispatchKey.CPU)
+    for leaf in tree_leaves((args, kwargs)):
+        if isinstance(leaf, torch.Tensor):
+            keys = keys | torch._C._dispatch_keys(leaf)
+    kernels = torch._C._dispatch_keyset_full_after(torch.DispatchKey.BackendSelect)
+    return op.redispatch(keys & kernels, *args, **kwargs)
 
 
 def finished_work() -> Any:

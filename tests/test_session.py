@@ -2,7 +2,9 @@
 
 import asyncio
 import contextvars
+import copy
 import gc
+import pickle
 import threading
 import types
 import weakref
@@ -11,7 +13,7 @@ import pytest
 import torch
 
 from graphlife import CaptureSession, StaleGraph, current_session, live_resources
-from tests.support.helpers import names, session
+from tests.support.helpers import names, python, refused, session
 
 
 def test_a_committed_graph_replays_until_close(run):
@@ -213,8 +215,37 @@ def test_dropping_an_unclosed_session_only_warns(run):
             boot.defer("undo", lambda: undone.append(1))
             with boot.capture("a") as graph:
                 x.add_(1)
-        with pytest.warns(ResourceWarning, match="'boot' was dropped on rank 0 with 3 resources"):
+        with pytest.warns(RuntimeWarning, match="'boot' was dropped on rank 0 with 3 resources"):
             del boot
             gc.collect()
         graph.replay()
         assert (x.tolist(), undone, names(live_resources())) == ([1] * 4, [], ["undo", "a"])
+
+
+DROPPING = """
+import graphlife
+
+for number in range({count}):
+    with graphlife.CaptureSession(f"boot {{number}}", device="cpu") as boot:
+        boot.defer("undo", lambda: None)
+"""
+
+
+@pytest.mark.parametrize(("count", "warnings"), [(21, 1), (1, 0)])
+def test_dropped_sessions_give_one_visible_warning_and_the_exit_gives_none(count, warnings):
+    printed = python("-c", DROPPING.format(count=count), env={"PYTHONWARNINGS": ""}).stderr
+    assert printed.count("Warning: CaptureSession 'boot") == warnings
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, pickle.dumps])
+def test_a_graph_and_a_session_cannot_be_copied(duplicate):
+    x = torch.zeros(4)
+    with CaptureSession("boot", device="cpu") as boot, boot.capture("step") as graph:
+        x.add_(1)
+    with refused("cannot copy or pickle graph 'step' of 'boot'"):
+        duplicate(graph)
+    with refused("cannot copy or pickle CaptureSession 'boot'"):
+        duplicate(boot)
+    graph.replay()
+    assert x.tolist() == [1] * 4
+    boot.close()

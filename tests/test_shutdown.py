@@ -208,7 +208,7 @@ def test_a_last_reference_dropped_after_the_group_only_warns(run, device, tmp_pa
             wait_for(tmp_path / "dropped")
             return
         before, earlier = (store.num_keys(), live_resources()), len(read_events(tmp_path, 0))
-        with pytest.warns(ResourceWarning) as caught:
+        with pytest.warns((ResourceWarning, RuntimeWarning)) as caught:
             del boot, target, reduce
             gc.collect()
         assert len(caught) == 2

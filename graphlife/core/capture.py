@@ -45,7 +45,8 @@ class CaptureBlock:
         scope, label = self._scope, self._label
         if label in scope.graphs:
             raise UsageError(f"{scope.name!r} already has a graph {label!r}. Use another label.")
-        backend = scope.device.new_graph(self._pool, scope.serial, scope.timeout)
+        name = f"graph {label!r} of {scope.name!r}"
+        backend = scope.device.new_graph(name, self._pool, scope.serial, scope.timeout)
         prepare(scope, f"graph {label!r}")
         scope.wait_for_device()
         self._record = begin(scope, label, backend)
@@ -72,7 +73,7 @@ def begin(scope: Scope, label: str, backend: GraphBackend) -> GraphRecord:
     """Enter the hooks and start to capture. If this raises, nothing is left to undo."""
     record = GraphRecord(label, scope.name, backend)
     events.info("capture.started", session=scope.name, graph=label)
-    start = time.monotonic(), scope.channel_bytes()
+    start = time.monotonic(), scope.channel_bytes
     faults.reach("capture.begin")
     with contextlib.ExitStack() as stack:
         stack.enter_context(collector.paused())
@@ -101,9 +102,9 @@ def finish(scope: Scope, record: GraphRecord) -> Entry:
         for hook in scope.hooks:
             hook.capture_ended(scope, record)
         # Do not count channels that the capture opened: they have entries of their own.
-        opened = scope.channel_bytes() - running.channel_bytes
+        opened = scope.channel_bytes - running.channel_bytes
         driver_nbytes = max(0, backend.driver_nbytes - opened)
-        entry = record.entry = Entry(
+        entry = Entry(
             ResourceInfo("graph", record.label, backend.nbytes + driver_nbytes, scope.name),
             [Step(Phase.GRAPHS, lambda deadline: backend.reset())],
             retire=functools.partial(record.refuse_replays, "it was rolled back or closed"),
@@ -111,10 +112,11 @@ def finish(scope: Scope, record: GraphRecord) -> Entry:
             on_close=record.on_end,
         )
         scope.add(entry)
+        record.set_entry(entry)
         scope.graphs[record.label] = record
-        name = f"graph {record.label!r}"
-        scope.manifest.append(Item(name, scope.ranks))
-        scope.manifest += (Item(f"{text} in {name}", ranks) for text, ranks in record.collectives)
+        scope.graph_count += 1
+        if not scope.is_watch:  # which never votes
+            scope.manifest.extend(_items(scope, record))
     record.on_end.append(record.attached.clear)
     events.info(
         "capture.finished",
@@ -126,7 +128,15 @@ def finish(scope: Scope, record: GraphRecord) -> Entry:
         graph=record.label,
     )
     record.collectives.clear()
+    record.torch_calls.clear()
     return entry
+
+
+def _items(scope: Scope, record: GraphRecord) -> list[Item]:
+    """Return the graph's part of the manifest: itself, and then its collectives in order."""
+    name = f"graph {record.label!r}"
+    calls = sorted([*record.torch_calls, *enumerate(record.collectives)], key=lambda call: call[0])
+    return [Item(name, scope.ranks), *(Item(f"{c.text} in {name}", c.ranks) for _, c in calls)]
 
 
 def discard(scope: Scope, record: GraphRecord, error: BaseException) -> None:
@@ -162,7 +172,7 @@ def locate(device: Device, what: str, resource: str) -> tuple[Scope | None, Grap
 def external_label(scope: Scope) -> str:
     """Return a label that ranks agree on, however many earlier external graphs each has dropped."""
     if (name := _external_name.get()) is None:
-        labels = (f"foreign/{number}" for number in itertools.count(len(scope.graphs)))
+        labels = (f"foreign/{number}" for number in itertools.count(scope.graph_count))
     else:
         numbers = itertools.count(scope.name_counts[name] + 1)
         labels = (f"{name}#{number}" if number > 1 else name for number in numbers)

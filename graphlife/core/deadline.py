@@ -17,6 +17,7 @@ DEFAULT_TIMEOUT = 120.0
 GRACE = 1.0
 """The timeout, in seconds, after Ctrl-C or for a rank that has already timed out once."""
 
+THREAD_NAME = "graphlife-wait"
 LONGEST_TIMEOUT = 7 * 24 * 3600
 _POLL_INTERVAL = 0.1
 _SHORTEST_SLEEP = 5e-5  # Linux wakes a thread up to this much late
@@ -42,7 +43,7 @@ def in_background(job: Callable[[], _T]) -> Future[_T]:
             future.set_exception(error)
 
     try:
-        threading.Thread(target=run, name="graphlife-wait", daemon=True).start()
+        threading.Thread(target=run, name=THREAD_NAME, daemon=True).start()
     except RuntimeError:
         if threading.main_thread().is_alive() or not _start_at_exit(run):
             raise

@@ -83,7 +83,7 @@ class Device(Protocol):
     capacity: int
     """Its total memory, in bytes."""
 
-    def new_graph(self, pool: object, scope: Hashable, timeout: float) -> GraphBackend:
+    def new_graph(self, name: str, pool: object, scope: Hashable, timeout: float) -> GraphBackend:
         """Return a graph to capture into ``pool``. ``scope`` tells its session from others."""
 
     def is_capturing(self) -> bool:
@@ -116,8 +116,8 @@ class Device(Protocol):
     def reclaim(self) -> None:
         """Return cached memory, that of destroyed graphs included, to the system."""
 
-    def save_random_state(self) -> Callable[[], None]:
-        """Return a function that restores the default generators to their present state."""
+    def generators(self) -> tuple[torch.Generator, ...]:
+        """Return the default generators that work on this device draws from."""
 
     def save_stream(self) -> Callable[[], None]:
         """Return a function that makes the current stream current again."""

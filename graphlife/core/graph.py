@@ -8,10 +8,12 @@ from graphlife.core import ledger
 from graphlife.core.attachments import Attachments
 from graphlife.core.consensus.manifest import Item
 from graphlife.core.device import GraphBackend
-from graphlife.core.errors import StaleGraph
+from graphlife.core.errors import StaleGraph, UsageError
 
 _Check = Callable[[], None]
 _ALWAYS = ctypes.c_uint32(1)
+
+_live: dict["GraphRecord", None] = {}
 
 
 class ReplayChecks:
@@ -75,6 +77,12 @@ class Graph:
         self._checks.run()
         self._launch()
 
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise UsageError(
+            f"cannot copy or pickle graph {self._label!r} of {self._session!r}, which works on "
+            "the memory that it captured. Share this object, or capture another graph."
+        )
+
     def __repr__(self) -> str:
         return f"<Graph {self._label!r} of {self._session!r}>"
 
@@ -87,6 +95,7 @@ class GraphRecord:
         on_end: Run when the capture fails, or else when the graph leaves the ledger.
         held: The serials of the ledger entries that it points at, for the log.
         collectives: Its calls of graphlife's communicators, until they join the scope's manifest.
+        torch_calls: The same for torch's, each with the number of ``collectives`` before it.
         attached: The hooks' own data about this graph. It is dropped after ``on_end`` has run.
     """
 
@@ -100,6 +109,7 @@ class GraphRecord:
         self.on_end: list[Callable[[], object]] = []
         self.held: set[int] = set()
         self.collectives: list[Item] = []
+        self.torch_calls: list[tuple[int, Item]] = []
         self.attached = Attachments()
 
     def __str__(self) -> str:
@@ -108,6 +118,14 @@ class GraphRecord:
     @property
     def is_live(self) -> bool:
         return self.entry is not None and self.entry.is_live
+
+    def set_entry(self, entry: ledger.Entry) -> None:
+        """List it in `live_graphs` until ``entry``, which runs ``on_end``, is closed."""
+        self.entry, _live[self] = entry, None
+        self.on_end.insert(0, self._unlist)
+
+    def _unlist(self) -> None:
+        del _live[self]
 
     def allow_replays(self, launch: Callable[[], None]) -> None:
         self.graph._launch = launch
@@ -120,8 +138,11 @@ class GraphRecord:
 
 def live_graphs() -> list[GraphRecord]:
     """Return the record of every graph in this process's ledger, oldest first."""
-    subjects = (entry.subject for entry in ledger.live_entries())
-    return [subject for subject in subjects if isinstance(subject, GraphRecord)]
+    return list(_live.copy())  # a finaliser may end one at any time
+
+
+def count_live_graphs() -> int:
+    return len(_live)
 
 
 def _refusal(label: str, session: str, why: str) -> Callable[[], NoReturn]:

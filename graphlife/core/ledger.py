@@ -52,6 +52,11 @@ class Phase(enum.Enum):
     LOCAL = "release.local"
 
 
+class Owner(Protocol):
+    def forget(self, entry: "Entry") -> None:
+        """Stop listing an entry that has left the ledger. It must be safe in a finaliser."""
+
+
 class Step(NamedTuple):
     phase: Phase
     run: Callable[[Deadline], object]
@@ -65,6 +70,7 @@ next_serial = itertools.count().__next__
 """Numbers entries, scopes and checkpoints in the order of their creation."""
 
 _live: dict[int, "Entry"] = {}
+_by_subject: dict[int, "Entry"] = {}
 
 closers: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
 """Communicators and workspaces, each with the function that shutdown calls to stop it at once."""
@@ -81,6 +87,7 @@ class Entry:
         retire: Stops new use. Called when release begins, whether or not any step can run.
         cancel: Makes its kernels stop waiting for peers.
         check: Raises if the resource has failed or was cancelled.
+        has_raised: Set by whoever raises that failure to the program, so ``close()`` need not.
         outlasts_checkpoints: A rollback to a checkpoint skips it, since an older graph needs it.
         on_close: Run once it has left the ledger. Like `close`, they must be safe in a finaliser.
         scope: Set by `Scope.add`, and read by ``scopes_of``.
@@ -96,8 +103,10 @@ class Entry:
     check: Callable[[], None] = _nothing
     outlasts_checkpoints: bool = False
     on_close: list[Callable[[], object]] = attrs.Factory(list)
+    has_raised: bool = attrs.field(default=False, init=False)
+    is_cancelled: bool = attrs.field(default=False, init=False)
     serial: int = attrs.field(factory=next_serial, init=False)
-    scope: object = attrs.field(default=None, init=False)
+    scope: Owner | None = attrs.field(default=None, init=False)
     releasing: threading.Lock = attrs.field(factory=threading.Lock, init=False)
 
     @property
@@ -106,11 +115,21 @@ class Entry:
 
     def open(self) -> None:
         _live[self.serial] = self
+        if self.subject is not None:
+            _by_subject[id(self.subject)] = self
         events.info("resource.recorded", **self.fields())
+
+    def stop_waiting(self) -> None:
+        self.is_cancelled = True
+        self.cancel()
 
     def close(self) -> None:
         """Leave the ledger. It touches neither a device nor a peer, so a finaliser may call it."""
         if _live.pop(self.serial, None) is not None:
+            if _by_subject.get(id(self.subject)) is self:
+                del _by_subject[id(self.subject)]
+            if self.scope is not None:
+                self.scope.forget(self)
             self.steps, self.subject, self.scope, self.retire = [], None, None, _nothing
             events.info("resource.released", **self.fields())
             run_once(self.on_close)
@@ -130,6 +149,10 @@ def run_once(callbacks: list[Callable[[], object]]) -> None:
     for callback in callbacks:
         callback()
     callbacks.clear()
+
+
+def entry_of(subject: object) -> Entry | None:
+    return _by_subject.get(id(subject))
 
 
 def live_entries() -> list[Entry]:

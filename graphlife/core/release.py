@@ -7,7 +7,7 @@ import attrs
 from graphlife.core import events, faults
 from graphlife.core.deadline import Deadline
 from graphlife.core.device import Device, synchronize_on_thread
-from graphlife.core.errors import DeviceLost, GraphlifeError, summarize
+from graphlife.core.errors import ChannelBroken, DeviceLost, GraphlifeError, summarize
 from graphlife.core.ledger import Entry, Phase, run_once
 
 
@@ -20,22 +20,28 @@ class ReleaseFailure:
         return f"{self.what}: {summarize(self.error)}"
 
 
+@attrs.frozen
+class Fault(ReleaseFailure):
+    """A channel that had broken unnoticed. It holds nothing back, but must be raised."""
+
+    error: ChannelBroken
+
+
 def release(
     entries: list[Entry],
     devices: set[Device],
-    timeout: float,
+    device_deadline: Deadline,
     peer_deadline: Deadline,
     after_graphs: list[Callable[[], object]],
 ) -> list[ReleaseFailure]:
     """Stop all use of the entries, wait for the devices, and run the steps phase by phase.
 
     An entry stays live if its step fails, or is unsafe after another failure.
-    ``timeout`` bounds the wait for the devices, and ``peer_deadline`` the wait for other ranks.
     """
     newest_first = sorted(entries, key=lambda entry: -entry.serial)
     for entry in newest_first:
         entry.retire()
-    failures = _wait_for_devices(devices, Deadline(timeout))
+    failures = _wait_for_devices(devices, device_deadline)
     # A lost device runs nothing more, so nothing can follow a pointer. A busy one still might.
     if all(isinstance(failure.error, DeviceLost) for failure in failures):
         is_healthy = not failures
@@ -46,10 +52,10 @@ def release(
             failures += _run_phase(phase, unreachable, peer_deadline)
         if is_healthy:
             failures += _reclaim(devices)
+    causes = {failure.what: failure for failure in reversed(failures)}
     for entry in newest_first:
         if failures and entry.is_live:
-            own = (failure for failure in failures if failure.what == _describe(entry))
-            cause = next(own, failures[0])
+            cause = causes.get(_describe(entry), failures[0])
             message = f"keeping {_describe(entry)} until a later close(), because of {cause}"
             events.warning("resource.kept", message, **entry.fields())
     return failures
@@ -60,6 +66,12 @@ def as_error(name: str, failures: list[ReleaseFailure]) -> BaseException:
     for failure in failures:
         if not isinstance(failure.error, Exception):
             return failure.error
+    if all(isinstance(failure, Fault) for failure in failures):
+        first, *others = (failure.error for failure in failures)
+        for other in others:
+            first.add_note(f"Also: {other.args[0]}")
+        first.add_note(f"It was found as {name!r} released it. Do not use the latest results.")
+        return first
     listed = "".join(f"\n  - {failure}" for failure in failures)
     error = GraphlifeError(
         f"{name!r} is not fully released. What is left stays in the ledger, and close() tries "

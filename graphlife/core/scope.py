@@ -7,14 +7,17 @@ import collections
 import contextlib
 import contextvars
 import enum
+import itertools
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Self
 
 import attrs
 
+from graphlife.core import collector
 from graphlife.core.attachments import Attachments
-from graphlife.core.consensus.manifest import Item, Ranks
+from graphlife.core.consensus.manifest import Manifest, Ranks
 from graphlife.core.consensus.sequence import Abort, Agreed, Path, VoteSequence
 from graphlife.core.consensus.store_group import StoreGroup
 from graphlife.core.deadline import GRACE, Deadline
@@ -26,6 +29,7 @@ from graphlife.core.errors import (
     UsageError,
     summarize,
 )
+from graphlife.core.generators import RandomState
 from graphlife.core.graph import GraphRecord
 from graphlife.core.hooks import Hook
 from graphlife.core.interrupts import shielded
@@ -54,6 +58,8 @@ innermost = contextvars.ContextVar["Scope | None"]("graphlife_scope", default=No
 roots: "weakref.WeakSet[Scope]" = weakref.WeakSet()
 """The outermost scopes. If the program drops a session, its live entries keep its scope alive."""
 
+_entries_lock = threading.RLock()  # any thread can drop a graph, and so can a finaliser
+
 
 def current_scope() -> "Scope | None":
     """Return the innermost open scope. A copied context may still name one that has ended."""
@@ -70,11 +76,17 @@ class Scope:
         abort: Why it can no longer commit, or None.
         attached: The hooks' own data about this scope. It is dropped when the scope is released.
         capture: The graph that is being captured now.
+        channel_bytes: The bytes of all the channels that it has ever opened.
+        devices: Its device, and those of the scopes that have been inside it.
+        entries: The live entries by serial, those of nested scopes included.
+        graph_count: How many graphs it has captured, whether or not their makers still have them.
+        graphs: Its own live graphs by label.
         is_abort_posted: Whether the store already has that abort, for the peers to read.
         is_watch: Whether `watch` made it, for graphs that are captured outside any session.
         manifest: What it has done, in order. The ranks compare it when they vote.
         name_counts: How many external graphs have been given each name.
         on_rollback: Restores the current stream and the random state.
+        shared_entries: Those of ``entries`` that ranks release together, which are channels.
         reports_losses: Whether a buffer that loses its contents in a pause is a finding.
         settings: Values that must be equal at the commit, on all ranks that have them.
         while_open: Contexts that are left when it commits or rolls back.
@@ -104,11 +116,15 @@ class Scope:
         self.is_disposable = False
         self.is_watch = False
         self.reports_losses = True
-        self.children: list[Scope] = []
-        self.entries: list[Entry] = []
+        self.children: dict[Scope, None] = {}
+        self.devices = {device}
+        self.entries: dict[int, Entry] = {}
+        self.shared_entries: dict[Entry, None] = {}
+        self.channel_bytes = 0
         self.graphs: dict[str, GraphRecord] = {}
+        self.graph_count = 0
         self.name_counts: collections.Counter[str] = collections.Counter()
-        self.manifest: list[Item] = []
+        self.manifest = Manifest()
         self.settings: dict[str, str] = {}
         self.attached = Attachments()
         self.capture: GraphRecord | None = None
@@ -116,10 +132,14 @@ class Scope:
         self.is_abort_posted = False
         self.while_open = contextlib.ExitStack()
         self.on_rollback: list[Callable[[], None]] = []
-        self._shared_entries: list[Entry] = []
+        self.random_state: RandomState | None = None
         self._has_collected = False
         if parent is None:
             roots.add(self)
+        else:
+            parent.children[self] = None
+            for outer in parent.lineage():
+                outer.devices.add(device)
 
     @classmethod
     def outermost(
@@ -136,6 +156,12 @@ class Scope:
     def root(self) -> "Scope":
         return self if self.parent is None else self.parent.root
 
+    @property
+    def open_child(self) -> "Scope | None":
+        """Only the newest can be open, since no other is opened beside an open one."""
+        newest = next(reversed(self.children), None)
+        return newest if newest is not None and newest.state is State.OPEN else None
+
     def lineage(self) -> Iterator["Scope"]:
         """Yield this scope, then those around it."""
         yield self
@@ -149,26 +175,35 @@ class Scope:
             yield from child.tree()
 
     def live_entries(self) -> list[Entry]:
-        entries = (entry for scope in self.tree() for entry in scope.entries if entry.is_live)
-        return sorted(entries, key=lambda entry: entry.serial)
+        return [entry for _, entry in sorted(self.entries.copy().items())]
+
+    def entries_since(self, serial: int) -> list[Entry]:
+        """Return the live entries that are newer than ``serial``, without visiting the others."""
+        with _entries_lock, collector.paused():
+            newer = sorted(itertools.takewhile(serial.__lt__, reversed(self.entries)))
+            return [self.entries[each] for each in newer]
 
     def live_graphs(self) -> list[GraphRecord]:
         """Return its own graphs that are not released, without those of nested scopes."""
-        return [record for record in list(self.graphs.values()) if record.is_live]
+        return list(self.graphs.copy().values())
 
     def add(self, entry: Entry) -> None:
-        self.entries.append(entry)
         entry.scope = self
-        if entry.ranks:
-            self._shared_entries.append(entry)
+        self.channel_bytes += entry.info.nbytes if entry.ranks else 0
+        with _entries_lock:
+            for scope in self.lineage():
+                scope.entries[entry.serial] = entry
+                if entry.ranks:
+                    scope.shared_entries[entry] = None
         entry.open()
 
-    def channel_bytes(self) -> int:
-        """Return the bytes of all the channels that it has ever opened."""
-        return sum(entry.info.nbytes for entry in self._shared_entries)
-
-    def forget_released(self) -> None:
-        self.entries = [entry for entry in self.entries if entry.is_live]
+    def forget(self, entry: Entry) -> None:
+        if isinstance(entry.subject, GraphRecord):
+            self.graphs.pop(entry.subject.label, None)
+        with _entries_lock:
+            for scope in self.lineage():
+                del scope.entries[entry.serial]
+                scope.shared_entries.pop(entry, None)
 
     def require_open(self, action: str) -> None:
         if self.state is not State.OPEN:
@@ -188,7 +223,7 @@ class Scope:
     def require_idle(self, action: str) -> None:
         """Refuse ``action`` unless this is the caller's innermost scope, and no capture runs."""
         self.require_open(action)
-        if current_scope() is not self or any(c.state is State.OPEN for c in self.children):
+        if current_scope() is not self or self.open_child is not None:
             raise UsageError(
                 f"cannot {action}: {self.name!r} is not the innermost open CaptureSession here. "
                 "Use the innermost one, from the thread or task that opened it."
@@ -203,11 +238,11 @@ class Scope:
 
     def wait_for_device(self) -> None:
         """Wait for the work issued so far. Raise if it hangs, or if a collective in it failed."""
-        shared = [e for scope in self.tree() for e in scope._shared_entries if e.is_live]
+        shared = list(self.shared_entries)
         if not self._is_idle_within(Deadline(self.timeout)):
             # Cancel our kernels. If one of them hung, it then reports which peer it waited for.
             for entry in shared:
-                entry.cancel()
+                entry.stop_waiting()
             self.device.synchronize(Deadline(GRACE))
         for entry in shared:
             entry.check()
@@ -219,7 +254,7 @@ class Scope:
         """Vote with ``ranks`` (by default all). On an abort, fail and raise `CaptureAborted`."""
         self.raise_if_failed()
         sequence = self.sequence.among(ranks or self.ranks)
-        items, settings = (self.manifest, self.settings) if compare else ([], None)
+        items, settings = (self.manifest, self.settings) if compare else (Manifest(), None)
         deadline = Deadline(self.timeout)
         outcome = sequence.agree(self.path, purpose, payload, items, deadline, settings)
         if isinstance(outcome, Agreed):

@@ -5,16 +5,18 @@ go through `_release`.
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 
-from graphlife.core import capture, events, faults, interrupts
-from graphlife.core.consensus.manifest import Item
+from graphlife.core import capture, events, faults, health, interrupts
+from graphlife.core.consensus.manifest import Item, Manifest, Mark
 from graphlife.core.deadline import GRACE, Deadline
 from graphlife.core.errors import CaptureAborted, ChannelBroken, UsageError, summarize
-from graphlife.core.ledger import Entry
-from graphlife.core.release import ReleaseFailure, as_error, release
+from graphlife.core.generators import RandomState
+from graphlife.core.ledger import Entry, next_serial
+from graphlife.core.release import Fault, ReleaseFailure, as_error, release
 from graphlife.core.scope import Scope, State, scopes_of
 
 
@@ -23,8 +25,14 @@ class Checkpoint:
     """A savepoint, good only for the ``CaptureSession`` that made it."""
 
     _serial: int
-    _manifest_length: int
-    _restore_random_state: Callable[[], None]
+    _graph_count: int
+    _mark: Mark
+    _random_state: RandomState
+
+
+def checkpoint_of(scope: Scope) -> Checkpoint:
+    random_state = RandomState(scope.device.generators())
+    return Checkpoint(next_serial(), scope.graph_count, scope.manifest.mark(), random_state)
 
 
 def finish(scope: Scope, error: BaseException | None) -> None:
@@ -47,15 +55,18 @@ def finish(scope: Scope, error: BaseException | None) -> None:
 def _vote(scope: Scope) -> None:
     """Return once all ranks are ready to commit the same manifest, or raise."""
     scope.raise_if_failed()
-    inner = next((child for child in scope.children if child.state is State.OPEN), None)
-    if inner is not None or scope.capture is not None:
+    if (inner := scope.open_child) is not None or scope.capture is not None:
         what = f"CaptureSession {inner.name!r}" if inner else "a capture"
         raise UsageError(f"{scope.name!r} ended while {what} was still open. End that first.")
     scope.wait_for_device()
     for hook in scope.hooks:
         hook.before_commit(scope)
     faults.reach("vote")
-    scope.agree("the discard" if scope.is_disposable else "the commit")
+    if not scope.is_disposable or scope.random_state is None:
+        scope.agree("the commit")
+    # All ranks rewind their generators or none does, so that ranks that drew alike still do.
+    elif any(scope.agree("the discard", not scope.random_state.decide() or None).payloads.values()):
+        scope.random_state.keep()
 
 
 def commit(scope: Scope) -> None:
@@ -68,7 +79,7 @@ def commit(scope: Scope) -> None:
             inner.sequence.detach()
         wait_for_readers(scope, Deadline(scope.timeout))
     else:
-        scope.parent.manifest.append(Item(f"CaptureSession {scope.name!r}", scope.ranks))
+        scope.parent.manifest.extend([Item(f"CaptureSession {scope.name!r}", scope.ranks)])
 
 
 def fail(scope: Scope, error: BaseException) -> BaseException:
@@ -84,7 +95,7 @@ def fail(scope: Scope, error: BaseException) -> BaseException:
         if inner.capture is not None:
             capture.discard(inner, inner.capture, error)
     for entry in scope.live_entries():
-        entry.cancel()
+        entry.stop_waiting()
     failures = _roll_back(scope)
 
     if isinstance(error, ChannelBroken) and error.rank is not None:  # a peer's fault, not ours
@@ -113,8 +124,8 @@ def _roll_back(scope: Scope) -> list[ReleaseFailure]:
 def roll_back_to(scope: Scope, checkpoint: Checkpoint) -> None:
     """Release what the scope took after ``checkpoint``, and leave it open."""
     since = checkpoint._serial
-    children = [child for child in scope.children if child.serial > since]
-    entries = [entry for entry in scope.entries if entry.is_live and entry.serial > since]
+    children = [*itertools.takewhile(lambda child: child.serial > since, reversed(scope.children))]
+    entries = [entry for entry in scope.entries_since(since) if entry.scope is scope]
     entries = [entry for entry in entries if not entry.outlasts_checkpoints]
     entries += [entry for child in children for entry in child.live_entries()]
     for entry in sorted(entries, key=lambda entry: entry.serial):
@@ -122,14 +133,16 @@ def roll_back_to(scope: Scope, checkpoint: Checkpoint) -> None:
             purpose = f"the rollback of {entry.info.kind} {entry.info.name!r}"
             scope.agree(purpose, ranks=entry.ranks, compare=False)
 
-    devices = {inner.device for inner in scope.tree()}
+    deadline = Deadline(scope.timeout)
+    found = _faults(entries, deadline)
     with _release_hooks([scope], entries, since) as after_graphs:
-        failures = release(entries, devices, scope.timeout, Deadline(scope.timeout), after_graphs)
-    for child in children:
+        failures = release(entries, scope.devices, deadline, Deadline(scope.timeout), after_graphs)
+    failures += found
+    for child in reversed(children):
         _set_final_state(child, State.ROLLED_BACK)
-    scope.graphs = {k: r for k, r in scope.graphs.items() if r.entry and r.entry.serial < since}
-    del scope.manifest[checkpoint._manifest_length :]
-    checkpoint._restore_random_state()
+    scope.graph_count = checkpoint._graph_count
+    scope.manifest.rewind(checkpoint._mark)
+    checkpoint._random_state.restore(scope.name)
     events.info("checkpoint.rolled_back", session=scope.name, serial=since)
     if failures:
         error = as_error(scope.name, failures)
@@ -138,12 +151,23 @@ def roll_back_to(scope: Scope, checkpoint: Checkpoint) -> None:
 
 
 def close(*scopes: Scope, timeout: float | None = None) -> list[ReleaseFailure]:
-    """Release the scopes in one pass, so no rank waits on one before it has unmapped the rest."""
+    """Release the scopes in one pass, so no rank waits on one before it has unmapped the rest.
+
+    The result also has a `Fault` for each channel that had broken without the program's knowing.
+    """
     for scope in scopes:
         if outer := next((s for s in scope.lineage() if s.state is State.OPEN), None):
             outer.manifest.append(Item(f"the closing of {scope.name!r}", scope.ranks))
     timeout = timeout or scopes[0].timeout
-    return _release(scopes, State.CLOSED, timeout, timeout)
+    deadline = Deadline(timeout)
+    found = _faults([entry for scope in scopes for entry in list(scope.shared_entries)], deadline)
+    return _release(scopes, State.CLOSED, timeout, timeout, deadline) + found
+
+
+def _faults(entries: list[Entry], deadline: Deadline) -> list[ReleaseFailure]:
+    return [
+        Fault("the latest work", error) for error in health.unreported_faults(entries, deadline)
+    ]
 
 
 def release_early(entries: list[Entry], timeout: float) -> list[ReleaseFailure]:
@@ -151,14 +175,19 @@ def release_early(entries: list[Entry], timeout: float) -> list[ReleaseFailure]:
     scopes = scopes_of(entries)
     devices, peer_deadline = {scope.device for scope in scopes}, Deadline(timeout)
     with _release_hooks(scopes, entries, None) as after_graphs:
-        return release(entries, devices, timeout, peer_deadline, after_graphs)
+        return release(entries, devices, Deadline(timeout), peer_deadline, after_graphs)
 
 
 def _release(
-    scopes: tuple[Scope, ...], final_state: State, timeout: float, peer_seconds: float
+    scopes: tuple[Scope, ...],
+    final_state: State,
+    timeout: float,
+    peer_seconds: float,
+    begun: Deadline | None = None,
 ) -> list[ReleaseFailure]:
+    """``begun`` is the deadline of a wait for the device that the caller has already begun."""
     entries = [entry for scope in scopes for entry in scope.live_entries()]
-    devices = {inner.device for scope in scopes for inner in scope.tree()}
+    devices = {device for scope in scopes for device in scope.devices}
     peer_deadline = Deadline(peer_seconds)
     for scope in scopes:
         # From here on, work that an undo callable issues no longer belongs to this scope.
@@ -168,7 +197,8 @@ def _release(
                 inner.state = State.BROKEN
     since = scopes[0].serial if final_state is State.ROLLED_BACK else None
     with _release_hooks(scopes, entries, since) as after_graphs:
-        failures = release(entries, devices, timeout, peer_deadline, after_graphs)
+        deadline = begun or Deadline(timeout)
+        failures = release(entries, devices, deadline, peer_deadline, after_graphs)
     for scope in scopes:
         _set_final_state(scope, final_state)
     for scope in scopes:
@@ -192,13 +222,12 @@ def _set_final_state(scope: Scope, final_state: State) -> None:
     """Move the scope and those inside it to ``final_state``, or to broken if anything is left."""
     for child in list(scope.children):
         _set_final_state(child, final_state)
-    scope.forget_released()
-    scope.manifest = []
+    scope.manifest = Manifest()
     scope.attached.clear()
     scope.state = State.BROKEN if scope.entries or scope.children else final_state
     events.info(f"session.{scope.state}", session=scope.name)
-    if scope.state is final_state and scope.parent is not None and scope in scope.parent.children:
-        scope.parent.children.remove(scope)
+    if scope.state is final_state and scope.parent is not None:
+        scope.parent.children.pop(scope, None)
 
 
 def peer_timeout(scope: Scope) -> float:

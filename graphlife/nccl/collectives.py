@@ -1,7 +1,9 @@
-"""Detects on which NCCL groups a capture issued collectives, sends or receives."""
+"""Detects the collectives, sends and receives that a CUDA capture issues on NCCL groups."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.distributed import ProcessGroup
@@ -9,48 +11,83 @@ from torch.distributed import ProcessGroup
 from graphlife import _torch_compat
 from graphlife.core.patches import Method, Patches
 from graphlife.core.scope import Scope, State
+from graphlife.nccl import calls
+from graphlife.nccl.calls import Call
 
 _Backends = dict[ProcessGroup, Any]
+_OnCall = Callable[[ProcessGroup, Call], None]
+
+
+class _Thread(threading.local):
+    is_in_method = False
+
+
+_thread = _Thread()
 
 
 class _Listener:
-    """Collects the groups in use, until ``lifetime`` is closed.
+    """Collects the groups in use and reports the captured calls, until ``lifetime`` is closed.
 
     Before torch 2.14 there are no pre-hooks, so it compares each group's count of collectives. That
     count misses ``send`` and ``recv``, which are patched instead.
+
+    A pre-hook is not told the reduction, so the calls are read from the group's patched methods.
+    The hook adds those that C++ makes, such as functional collectives.
     """
 
-    def __init__(self, lifetime: contextlib.ExitStack) -> None:
+    def __init__(self, root: Scope, lifetime: contextlib.ExitStack) -> None:
         self.used: set[ProcessGroup] = set()
         self._lifetime = lifetime
         self._hooked: set[ProcessGroup] = set()
         self._counts: dict[ProcessGroup, int] = {}
+        self._capture: tuple[Scope, _Backends, _OnCall] | None = None
+        self._is_compared = len(root.ranks) > 1
         if not _torch_compat.HAS_PRE_HOOKS:
-            lifetime.enter_context(_patches.applied())
+            lifetime.enter_context(_transfers.applied())
+        if self._is_compared:
+            lifetime.enter_context(_collectives.applied())
 
-    def start(self, backends: _Backends) -> None:
+    def start(self, scope: Scope, backends: _Backends, on_call: _OnCall) -> None:
         self.used.clear()
+        self._capture = (scope, backends, on_call) if self._is_compared else None
         if not _torch_compat.HAS_PRE_HOOKS:
             self._counts = {g: _torch_compat.collective_count(b) for g, b in backends.items()}
             return
         group: Any
         for group in backends.keys() - self._hooked:
-            group.register_pre_hook(id(self), lambda _, group=group: self.used.add(group))
+            group.register_pre_hook(id(self), functools.partial(self._pre_hook, group))
             self._lifetime.callback(group.unregister_pre_hook, id(self))
             self._hooked.add(group)
 
-    def stop(self, backends: _Backends) -> list[ProcessGroup]:
+    def stop(self) -> None:
+        self._capture = None
+
+    def used_among(self, backends: _Backends) -> list[ProcessGroup]:
         for group, count in self._counts.items():
             if _torch_compat.collective_count(backends[group]) != count:
                 self.used.add(group)
         return [group for group in backends if group in self.used]
+
+    def report(self, group: ProcessGroup, read: Callable[..., Call], *arguments: object) -> None:
+        """Report a call if it is being captured. Another thread's may be running eagerly."""
+        if (capture := self._capture) is not None:
+            scope, backends, on_call = capture
+            if group in backends and scope.device.is_capturing():
+                on_call(group, read(*arguments))
+
+    def _pre_hook(self, group: ProcessGroup, arguments: Any) -> None:
+        self.used.add(group)
+        if self._capture is not None and not _thread.is_in_method:
+            operation = _torch_compat.HOOKED_COLLECTIVES.get(arguments.name.name)
+            if operation is not None:
+                self.report(group, calls.from_hook, operation, arguments)
 
 
 _listeners: dict[Scope, _Listener] = {}
 
 
 @contextlib.contextmanager
-def tracking(scope: Scope, backends: _Backends) -> Iterator[list[ProcessGroup]]:
+def tracking(scope: Scope, backends: _Backends, on_call: _OnCall) -> Iterator[list[ProcessGroup]]:
     """Yield a list, and fill it with the groups that the block has used, unless the block raises.
 
     An open session sets its hooks only once, since torch does not lock them against other threads'
@@ -60,11 +97,12 @@ def tracking(scope: Scope, backends: _Backends) -> Iterator[list[ProcessGroup]]:
     with contextlib.ExitStack() as block:
         if (listener := _listeners.get(root)) is None:
             lifetime = root.while_open if root.state is State.OPEN and not root.is_watch else block
-            listener = _listeners[root] = _Listener(lifetime)
+            listener = _listeners[root] = _Listener(root, lifetime)
             lifetime.callback(_listeners.pop, root)
-        listener.start(backends)
+        block.callback(listener.stop)
+        listener.start(scope, backends, on_call)
         yield used
-        used += listener.stop(backends)
+        used += listener.used_among(backends)
 
 
 def _send_or_recv(original: Method, group: ProcessGroup, *args: Any, **kwargs: Any) -> Any:
@@ -73,4 +111,23 @@ def _send_or_recv(original: Method, group: ProcessGroup, *args: Any, **kwargs: A
     return original(group, *args, **kwargs)
 
 
-_patches = Patches({(ProcessGroup, "send"): _send_or_recv, (ProcessGroup, "recv"): _send_or_recv})
+def _collective(
+    operation: str, original: Method, group: ProcessGroup, /, *args: Any, **kwargs: Any
+) -> Any:
+    was_in_method, _thread.is_in_method = _thread.is_in_method, True
+    try:
+        work = original(group, *args, **kwargs)
+    finally:
+        _thread.is_in_method = was_in_method
+    for listener in () if was_in_method else list(_listeners.values()):
+        listener.report(group, calls.from_method, operation, args, kwargs)
+    return work
+
+
+_transfers = Patches({(ProcessGroup, "send"): _send_or_recv, (ProcessGroup, "recv"): _send_or_recv})
+_collectives = Patches(
+    {
+        (ProcessGroup, name): functools.partial(_collective, operation)
+        for name, operation in _torch_compat.COLLECTIVE_METHODS.items()
+    }
+)

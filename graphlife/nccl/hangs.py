@@ -41,4 +41,4 @@ def _cancel_our_kernels(waited: float) -> None:
         )
         events.warning("device.stuck", message, serials=serials)
     for entry in entries:
-        entry.cancel()
+        entry.stop_waiting()

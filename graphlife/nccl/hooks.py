@@ -1,13 +1,18 @@
 """The session hooks that track which groups each graph uses, and which pools are registered."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
+from typing import Any
 
+from torch.distributed import ProcessGroup
+
+from graphlife import _torch_compat
 from graphlife.core.graph import GraphRecord
 from graphlife.core.hooks import Hook
 from graphlife.core.scope import Scope
 from graphlife.devices.cpu.graph import CpuGraph
-from graphlife.nccl import collectives, groups, registrations, teardown, variables
+from graphlife.nccl import calls, collectives, groups, registrations, teardown, variables
 from graphlife.nccl.variables import GRAPH_REGISTER, LOCAL_REGISTER
 
 
@@ -19,17 +24,26 @@ class RegistrationHook(Hook[Scope]):
 
 
 class NcclGroupsHook(Hook[Scope]):
-    """Records the groups and registrations that each graph uses, so that it is released first."""
+    """Records the groups and registrations that each graph uses, so that it is released first.
+
+    It also notes the graph's ``torch.distributed`` calls, for the ranks to compare.
+    """
 
     @contextlib.contextmanager
     def around_capture(self, scope: Scope, record: GraphRecord) -> Iterator[None]:
-        backends = {}
+        backends, note = {}, functools.partial(calls.note, scope, record)
         if isinstance(record.backend, CpuGraph):
+
+            def note_operator(name: str, group: ProcessGroup, arguments: dict[str, Any]) -> None:
+                if operation := _torch_compat.COLLECTIVE_OPERATORS.get(name):
+                    note(group, calls.from_operator(operation, arguments))
+
+            record.backend.on_collective = note_operator
             yield
             used = list(dict.fromkeys(record.backend.groups))
         else:
             backends = groups.nccl_backends()
-            with collectives.tracking(scope, backends) as used:
+            with collectives.tracking(scope, backends, note) as used:
                 yield
             used = [group for group in used if group.size() > 1]  # one rank's NCCL only copies
         arguments = record.backend.nccl_arguments()

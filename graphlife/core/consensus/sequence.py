@@ -17,7 +17,7 @@ import attrs
 
 from graphlife.core import events, interrupts
 from graphlife.core.consensus import manifest
-from graphlife.core.consensus.manifest import Item, Ranks
+from graphlife.core.consensus.manifest import Item, Manifest, Ranks
 from graphlife.core.consensus.store_group import STORE_TIMEOUT, StoreGroup
 from graphlife.core.consensus.store_vote import Json, StoreVote
 from graphlife.core.deadline import Deadline
@@ -85,7 +85,7 @@ class VoteSequence:
         path: Path,
         purpose: str,
         payload: object,
-        items: list[Item],
+        items: Manifest | list[Item],
         deadline: Deadline,
         settings: dict[str, str] | None = None,
     ) -> Agreed | Abort:
@@ -96,15 +96,15 @@ class VoteSequence:
         store_vote, rank = self._next_vote(), self.store_group.rank
         if len(self.ranks) == 1:
             return Agreed({rank: payload}, store_vote.key)
-        subgroups = manifest.subgroups(items, self.ranks)
+        items = items if isinstance(items, Manifest) else Manifest(items)
         vote = {
             "path": path,
             "purpose": purpose,
             "payload": payload,
             "settings": settings or {},
             "expires": (socket.gethostname(), time.time() + deadline.remaining),
-            "digest": manifest.digest(items, self.ranks),
-            "subgroups": [(ranks, manifest.digest(items, ranks)) for ranks in subgroups],
+            "digest": items.digest(self.ranks),
+            "subgroups": [(ranks, items.digest(ranks)) for ranks in items.subgroups(self.ranks)],
         }
         where = {"session": "/".join(path), "purpose": purpose, "ballot": store_vote.key}
         events.info("vote.cast", digest=vote["digest"], ranks=self.ranks, **where)
@@ -232,10 +232,10 @@ class VoteSequence:
         return StoreLost(path, None, reason)
 
     def _explain_mismatch(
-        self, abort: Abort, key: str, items: list[Item], pair: list[int], ranks: list[int]
+        self, abort: Abort, key: str, items: Manifest, pair: list[int], ranks: list[int]
     ) -> Abort:
         """Say where the manifests differ. Votes carry only digests, so two ranks send theirs."""
-        mine = manifest.shared_lines(items, tuple(ranks)) if self.store_group.rank in pair else []
+        mine = items.lines(tuple(ranks)) if self.store_group.rank in pair else []
         outcome = StoreVote(self.store_group, self.ranks, f"{key}/difference").vote(
             {"view": mine},
             lambda votes: {"found": manifest.first_difference({r: votes[r]["view"] for r in pair})},

@@ -3,13 +3,13 @@
 import collections
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
 import torch.distributed as dist
 
-from graphlife._torch_compat import Store
+from graphlife._torch_compat import Store, global_ranks
 from graphlife.core import events, faults
 from graphlife.core.deadline import GRACE, Deadline, in_background
 from graphlife.core.errors import DeadlineExceeded, GraphlifeError, UsageError, summarize
@@ -30,6 +30,7 @@ class StoreGroup:
         ranks: Global ranks, in the group's order.
         timed_out_ranks: Ranks that missed a timeout and have not voted since.
         has_failed: Whether a store call timed out or lost its connection, and none worked since.
+        is_global: Whether torch made the group from the default one, whose numbers it has.
     """
 
     def __init__(self, ranks: tuple[int, ...], rank: int, store: Store | None) -> None:
@@ -37,10 +38,20 @@ class StoreGroup:
         self.rank = rank
         self.timed_out_ranks: set[int] = set()
         self.has_failed = False
+        self.is_global = False
         self._store = store
         self._idle_connections: list[Store] = []
         self._name_counts: collections.Counter[str] = collections.Counter()
         self._unread: collections.deque[str] = collections.deque(maxlen=16)
+
+    def ranks_of(self, group: dist.ProcessGroup) -> Sequence[int]:
+        """Return a group's ranks as this one numbers them, or none if it numbers them otherwise.
+
+        Engines make groups across jobs, in which a process's rank is not its global one.
+        """
+        if _store_groups.get(group) is self:
+            return self.ranks
+        return global_ranks(group) if self.is_global and _is_global(group) else ()
 
     def next_key(self, name: str) -> str:
         """Return a new key, the same on every rank that uses ``name`` for the n-th time."""
@@ -135,6 +146,11 @@ def _restart_count() -> str:
     return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") if is_single_node else "0"
 
 
+def _is_global(group: dist.ProcessGroup) -> bool:
+    ranks = global_ranks(group)
+    return bool(ranks) and ranks[group.rank()] == global_rank()
+
+
 def single_rank() -> StoreGroup:
     return StoreGroup((global_rank(),), global_rank(), None)
 
@@ -151,4 +167,5 @@ def store_group_of(group: dist.ProcessGroup, whose: str) -> StoreGroup:
         except KeyError:  # made without init_process_group, so it has only its own numbering
             ranks = tuple(range(group.size()))
         _store_groups[group] = StoreGroup(ranks, ranks[group.rank()], group.get_group_store())
+        _store_groups[group].is_global = _is_global(group)
     return _store_groups[group]

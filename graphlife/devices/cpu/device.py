@@ -1,7 +1,6 @@
 """The CPU as a `graphlife.core.device.Device`. Work is done once issued, so nothing is queued."""
 
 import contextlib
-import functools
 import gc
 import mmap
 import os
@@ -11,18 +10,22 @@ import torch
 
 from graphlife.core.deadline import Deadline
 from graphlife.core.device import TRANSPORTS, Transport
+from graphlife.core.graph import count_live_graphs
 from graphlife.devices.cpu.graph import CpuGraph, capturing_cpu_graph
 from graphlife.devices.cpu.memory import SharedMemory
 from graphlife.devices.status_flags import HostFlags
+
+_FEW_GRAPHS = 32
 
 
 class CpuDevice:
     name = torch.device("cpu")
     transports: Mapping[str, Transport] = dict.fromkeys(TRANSPORTS, SharedMemory())
     capacity = mmap.PAGESIZE * os.sysconf("SC_PHYS_PAGES")
+    _graphs_at_last_pass = 0
 
-    def new_graph(self, pool: object, scope: Hashable, timeout: float) -> CpuGraph:
-        return CpuGraph(timeout, pool)
+    def new_graph(self, name: str, pool: object, scope: Hashable, timeout: float) -> CpuGraph:
+        return CpuGraph(name, timeout, pool)
 
     def is_capturing(self) -> bool:
         return capturing_cpu_graph() is not None
@@ -40,7 +43,11 @@ class CpuDevice:
         pass
 
     def collect_garbage(self) -> None:
-        gc.collect()
+        """Collect as on a GPU. A pass visits every graph, so among many, wait until they double."""
+        count = count_live_graphs()
+        if not _FEW_GRAPHS <= self._graphs_at_last_pass <= count < 2 * self._graphs_at_last_pass:
+            self._graphs_at_last_pass = count
+            gc.collect()
 
     def allocate(self, nbytes: int) -> torch.UntypedStorage:
         return torch.UntypedStorage(nbytes, device=self.name)
@@ -54,8 +61,8 @@ class CpuDevice:
     def reclaim(self) -> None:
         pass
 
-    def save_random_state(self) -> Callable[[], None]:
-        return functools.partial(torch.set_rng_state, torch.get_rng_state())
+    def generators(self) -> tuple[torch.Generator, ...]:
+        return (torch.default_generator,)
 
     def save_stream(self) -> Callable[[], None]:
         return lambda: None

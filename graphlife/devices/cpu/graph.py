@@ -2,6 +2,7 @@
 
 Operators run while they are recorded, which gives every later one real shapes. At the end their
 effects are undone and their results are made NaN, because a CUDA capture computes nothing.
+They draw from a generator of their own, so the default one is neither advanced nor rewound.
 """
 
 import collections
@@ -24,6 +25,9 @@ from graphlife._torch_compat import DispatchMode, OpOverload, schema_of, tree_le
 from graphlife.core.errors import ChannelBroken, summarize
 from graphlife.core.patches import Patches
 from graphlife.core.storages import StorageRef
+from graphlife.devices.cpu.addresses import Addresses, Use
+
+_FUNCTIONAL_COLLECTIVES = ("_c10d_functional", "_dtensor")
 
 _thread = threading.local()
 _aliases: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
@@ -46,7 +50,8 @@ def enqueue(name: str, job: Callable[..., None], *tensors: torch.Tensor) -> None
         job(*tensors)
     else:
         backend.note_inputs(name, tensors)
-        backend.steps.append(functools.partial(job, *_aliased(tensors)))
+        aliases = _aliased(tensors)
+        backend.add_step(name, functools.partial(job, *aliases), aliases)
 
 
 def is_alias(tensor: object) -> bool:
@@ -66,22 +71,27 @@ class CpuGraph:
         inputs: Each storage from outside its pool, as it was when the first operator used it.
         outputs: The storages that its operators made.
         groups: The process groups of its collectives.
+        on_collective: Gets the name, the group and the arguments of each ``c10d`` operator.
     """
 
-    def __init__(self, timeout: float, pool: object) -> None:
+    def __init__(self, name: str, timeout: float, pool: object) -> None:
         self.nbytes = self.driver_nbytes = 0
         self.inputs: dict[tuple[int, int], tuple[StorageRef, str]] = {}
         self.outputs: list[StorageRef] = []
         self.groups: list[ProcessGroup] = []
         self.pool = object() if pool is None else pool
         self.steps: list[Callable[[], object]] = []
+        self.on_collective: Callable[[str, ProcessGroup, dict[str, Any]], None] | None = None
+        self._name = name
         self._timeout = datetime.timedelta(seconds=timeout)
-        self._capturing = contextlib.ExitStack()
-        self._undo = contextlib.ExitStack()
+        self._capturing: contextlib.ExitStack | None = None
+        self._undo: list[tuple[Use, torch.Tensor | None]] = []
+        self._uses: dict[int, Use] = {}
+        self._addresses = Addresses(name, [])
         self._invalidated: RuntimeError | None = None
 
     def begin(self) -> None:
-        self._undo.callback(torch.set_rng_state, torch.get_rng_state())
+        self._capturing = contextlib.ExitStack()
         self._capturing.enter_context(_says_capturing.applied())
         self._capturing.enter_context(_HostReads(self))
         self._capturing.enter_context(_Operators(self))
@@ -92,6 +102,12 @@ class CpuGraph:
         self._stop()
         if self._invalidated is not None:
             raise RuntimeError("the capture was invalidated earlier") from self._invalidated
+        made = {id(output.reference()) for output in self.outputs}
+        for key in made & self._uses.keys():  # a graph's pool keeps what it outgrows
+            if (now := Use.of(*self._uses[key][:2])).nbytes > self._uses[key].nbytes:
+                self._uses[key] = now
+        self._addresses = Addresses(self._name, list(self._uses.values()))
+        self._uses.clear()
         return self._replay
 
     def nccl_arguments(self) -> set[int]:
@@ -104,6 +120,8 @@ class CpuGraph:
     def reset(self) -> None:
         self.steps.clear()
         self.groups.clear()
+        self._uses.clear()
+        self._addresses = Addresses(self._name, [])
 
     def refuse(self, operation: object) -> RuntimeError:
         self._invalidated = RuntimeError(
@@ -120,6 +138,12 @@ class CpuGraph:
                 key = id(storage), storage.data_ptr()
                 self.inputs.setdefault(key, (StorageRef.of(storage, whole), operator))
 
+    def add_step(self, operator: str, step: Callable[[], object], aliases: Any) -> None:
+        self.steps.append(step)
+        for alias in _tensors(aliases):
+            if (storage := alias.untyped_storage()).nbytes() and id(storage) not in self._uses:
+                self._uses[id(storage)] = Use.of(alias, operator)
+
     def record(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.Tag.inplace_view in op.tags:  # changes a tensor's shape, not its memory
             return op(*args, **kwargs)
@@ -133,9 +157,11 @@ class CpuGraph:
             _pool_of[args[0].untyped_storage()] = self.pool
 
         written = list(_written(op, args, kwargs))
-        for tensor in written:
-            self._undo.callback(_aliased(tensor).copy_, tensor.clone())
-        result = _run_for_shapes(op, args, kwargs, written)
+        earlier = [(_aliased(tensor), tensor.clone()) for tensor in written]
+        try:
+            result = _run_for_shapes(op, args, kwargs, written)
+        finally:  # only now, since ``out=`` may have been resized
+            self._undo += ((Use.of(alias, str(op)), values) for alias, values in earlier)
         known = {_storage(tensor) for tensor in _tensors((args, kwargs))}
         fresh = {
             position: _aliased(leaf)
@@ -147,12 +173,11 @@ class CpuGraph:
             self.outputs.append(StorageRef.of(tensor.untyped_storage(), tensor))
             _pool_of[tensor.untyped_storage()] = self.pool
             if tensor.is_floating_point():
-                self._undo.callback(tensor.fill_, torch.nan)
+                self._undo.append((Use.of(tensor, str(op)), None))
         if written or fresh:
             self.note_inputs(str(op), (args, kwargs))
-            self.steps.append(
-                functools.partial(_rerun, op, _aliased(args), _aliased(kwargs), fresh)
-            )
+            aliases = _aliased(args), _aliased(kwargs), fresh
+            self.add_step(str(op), functools.partial(_rerun, op, *aliases), aliases)
         return result
 
     def _record_collective(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -174,20 +199,30 @@ class CpuGraph:
                     "the same graphs, then make a new process group."
                 ) from error
 
-        self.steps.append(run)
+        self.add_step(str(op), run, args)
         boxed = (argument for argument in args if isinstance(argument, torch.ScriptObject))
         self.groups.append(ProcessGroup.unbox(next(boxed)))  # a reduction's operator comes later
+        if self.on_collective is not None:
+            names = (argument.name for argument in schema_of(op).arguments)
+            arguments = dict(zip(names, args, strict=False))
+            self.on_collective(op.overloadpacket.__name__, self.groups[-1], arguments)
         work = _torch_compat.finished_work()
         return (args[0], work) if len(schema_of(op).returns) == 2 else work
 
     def _stop(self) -> None:
-        self._capturing.close()
+        if self._capturing is not None:
+            self._capturing.close()
+        self._capturing = self.on_collective = None
         with torch.inference_mode():
-            self._undo.close()
+            while self._undo:
+                use, values = self._undo.pop()
+                if use.alias.untyped_storage().nbytes() >= use.nbytes:  # else it has been freed
+                    use.alias.fill_(torch.nan) if values is None else use.alias.copy_(values)
 
     def _replay(self) -> None:
         if capturing_cpu_graph() is not None:
             raise self.refuse("replay()")
+        self._addresses.check()
         with torch.inference_mode(), torch.autocast("cpu", enabled=False):
             for step in self.steps:
                 step()
@@ -204,9 +239,33 @@ class _Operators(DispatchMode):
         kwargs = kwargs or {}
         if any(kind is not torch.Tensor for kind in types):
             return NotImplemented  # the subclass unwraps itself, and we see what it then does
+        if func.namespace in _FUNCTIONAL_COLLECTIVES:
+            with self:  # so that the c10d operator inside is recorded, and not run
+                return _torch_compat.run_kernel(func, args, kwargs)
         with self:  # inference mode hands composite operators over whole, hiding what they do
             result = func.decompose(*args, **kwargs)
         return self._backend.record(func, args, kwargs) if result is NotImplemented else result
+
+
+class _OwnGenerator(DispatchMode):
+    """Has random operators draw from a new generator, also those inside other operators."""
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return self.run(func, args, kwargs or {})
+
+    @classmethod
+    def run(cls, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        if op.namespace == "aten" and torch.Tag.nondeterministic_seeded not in op.tags:
+            return op(*args, **kwargs)
+        names = [argument.name for argument in schema_of(op).arguments]
+        if op.namespace != "aten" or "generator" not in names:
+            with cls():
+                return _torch_compat.run_kernel(op, args, kwargs)
+        if (position := names.index("generator")) < len(args):
+            return op(*args[:position], torch.Generator(), *args[position + 1 :], **kwargs)
+        return op(*args, **{**kwargs, "generator": torch.Generator()})
 
 
 class _HostReads(TorchFunctionMode):
@@ -238,10 +297,10 @@ def _run_for_shapes(op: OpOverload, args: Any, kwargs: Any, written: list[torch.
         return tensor if is_output else torch.full_like(tensor, int(tensor.is_floating_point()))
 
     try:
-        return op(*args, **kwargs)
+        return _OwnGenerator.run(op, args, kwargs)
     except (RuntimeError, IndexError):
         args, kwargs = tree_map_only(torch.Tensor, harmless, (args, kwargs))
-    return op(*args, **kwargs)
+    return _OwnGenerator.run(op, args, kwargs)
 
 
 def _reads_values(op: OpOverload, args: Any, kwargs: Any) -> bool:

@@ -34,7 +34,7 @@ class CudaDevice:
         self._streams = CaptureStreams(index)
         self._can_poll = call(cu.cuDriverGetVersion) >= 12050  # has cuCtxRecordEvent
 
-    def new_graph(self, pool: object, scope: Hashable, timeout: float) -> OwnCudaGraph:
+    def new_graph(self, name: str, pool: object, scope: Hashable, timeout: float) -> OwnCudaGraph:
         return OwnCudaGraph(self._index, self._streams, scope, pool)
 
     def is_capturing(self) -> bool:
@@ -91,15 +91,8 @@ class CudaDevice:
     def reclaim(self) -> None:
         empty_caches()
 
-    def save_random_state(self) -> Callable[[], None]:
-        generators = (torch.default_generator, torch.cuda.default_generators[self._index])
-        states = [generator.get_state() for generator in generators]
-
-        def restore() -> None:
-            for generator, state in zip(generators, states, strict=True):
-                generator.set_state(state)
-
-        return restore
+    def generators(self) -> tuple[torch.Generator, ...]:
+        return torch.default_generator, torch.cuda.default_generators[self._index]
 
     def save_stream(self) -> Callable[[], None]:
         stream, device = current_stream(self._index), torch.cuda.current_device()

@@ -70,7 +70,7 @@ class _ExternalCudaGraph(CudaGraph):
 
     def reset(self) -> None:
         self._detach()
-        self.nodes = GraphNodes()  # its scope keeps the record of a dropped graph
+        self.nodes = GraphNodes()
         if (graph := self._graph()) is not None:
             graph.reset()
 
