@@ -8,12 +8,14 @@ import pickle
 import threading
 import types
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
 
-from graphlife import CaptureSession, StaleGraph, current_session, live_resources
-from tests.support.helpers import names, python, refused, session
+from graphlife import CaptureSession, StaleGraph, current_session, live_resources, shutdown
+from graphlife.devices.cpu.memory import NAME
+from tests.support.helpers import communicator, names, part, python, refused, session, total
 
 
 def test_a_committed_graph_replays_until_close(run):
@@ -249,3 +251,22 @@ def test_a_graph_and_a_session_cannot_be_copied(duplicate):
     graph.replay()
     assert x.tolist() == [1] * 4
     boot.close()
+
+
+@pytest.mark.cpu
+def test_a_dropped_session_keeps_one_descriptor_for_its_channel(run):
+    @run(2)
+    def _(me):
+        reduce, x, counts = communicator(me), part(me), []
+        with pytest.warns(RuntimeWarning, match="was dropped") as caught:
+            for _ in range(21):
+                with session(me) as boot, boot.capture("step") as graph:
+                    y = reduce.all_reduce(x)
+                counts.append(
+                    sum(NAME in str(each.resolve()) for each in Path("/proc/self/fd").iterdir())
+                )
+            del boot
+        assert (len(caught), counts[-1] - counts[0]) == (1, 20)
+        graph.replay()
+        assert torch.equal(y, total(me))
+        shutdown(destroy_groups=False)

@@ -36,7 +36,7 @@ def findings(scope: Scope) -> list[Finding]:
 def unreported_faults(entries: Iterable[Entry], deadline: Deadline) -> list[ChannelBroken]:
     """Wait for the device, and return the faults of these entries that the program has not had.
 
-    Call it before they are released. The release reports it if the wait fails.
+    Call it before they are released, and raise the faults. The release reports a failed wait.
     """
     channels = [entry for entry in entries if entry.ranks and not entry.has_raised]
     scopes = {
@@ -44,9 +44,13 @@ def unreported_faults(entries: Iterable[Entry], deadline: Deadline) -> list[Chan
     }
     for scope in scopes.values():
         _wait(scope, deadline)
-    faults = ((entry, _fault(entry)) for entry in channels)
-    # A hung device has all channels cancelled. One that names no peer had no call running.
-    return [f for entry, f in faults if f and not (entry.is_cancelled and f.rank is None)]
+    faults = []
+    for entry in channels:
+        # A hung device has all channels cancelled. One that names no peer had no call running.
+        if (fault := _fault(entry)) and not (entry.is_cancelled and fault.rank is None):
+            entry.has_raised = True
+            faults.append(fault)
+    return faults
 
 
 def _wait(scope: Scope, deadline: Deadline) -> RuntimeError | None:

@@ -116,12 +116,12 @@ def test_a_capture_sees_the_groups_that_it_uses_and_no_others(run):
         backends = {group: group._get_backend(me.device) for group in everyone}
         x, torchs = part(me), dict(vars(dist.ProcessGroup))
         with session(me, disposable=True) as boot:
-            with collectives.tracking(boot._scope, backends) as used:
+            with collectives.tracking(boot._scope, backends, lambda *call: None) as used:
                 dist.all_reduce(x, group=everyone[2])
                 (dist.recv if me.rank else dist.send)(x, 1 - me.rank)
             assert used == [everyone[0], everyone[2]]
             dist.all_reduce(x)
-            with collectives.tracking(boot._scope, backends) as used:
+            with collectives.tracking(boot._scope, backends, lambda *call: None) as used:
                 dist.broadcast(x, 0, group=everyone[1])
             assert used == [everyone[1]]
         assert vars(dist.ProcessGroup) == torchs
