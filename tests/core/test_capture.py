@@ -43,13 +43,18 @@ def test_a_graph_keeps_the_memory_it_saw_not_the_python_name(run):
     def _(me):
         x = torch.ones(4, device=me.device)
         original = x.detach()
-        with session(me) as boot, boot.capture("step") as graph:
+        with session(me, "bare", audit="off") as bare, bare.capture("step") as graph:
             y = x * 2
+        with session(me) as boot, boot.capture("step") as audited:
+            x.add_(1)
         x.data = torch.zeros(4, device=me.device)
         original.fill_(4)
         graph.replay()
         assert y.tolist() == [8] * 4
+        with pytest.raises(StaleGraph, match="replaced"):
+            audited.replay()
         boot.close()
+        bare.close()
 
 
 def test_reading_values_invalidates_a_capture_even_if_caught(run):
