@@ -128,10 +128,7 @@ class Watch:
             scope = Scope.outermost("watch", single_rank(), device, DEFAULT_TIMEOUT, HOOKS)
             scope.audit, scope.is_watch = self._mode, True
             self._scopes[device] = scope
-        scope = self._scopes[device]
-        if len(scope.graphs) % 64 == 0:  # other scopes do this as they end, but this one never does
-            scope.forget_released()
-        return scope
+        return self._scopes[device]
 
     def _at_exit(self) -> None:
         if self._summary.print_report():

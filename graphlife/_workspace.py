@@ -3,13 +3,12 @@
 import functools
 import math
 import operator
-import warnings
 import weakref
 from collections.abc import Hashable, Sequence
 
 import torch
 
-from graphlife.core import events, keepalive
+from graphlife.core import dropped, events, keepalive
 from graphlife.core.capture import locate
 from graphlife.core.errors import UsageError, checked_name
 from graphlife.core.interrupts import shielded
@@ -134,8 +133,5 @@ def _forget(lanes: dict[Hashable, _Lane], key: Hashable, generation: RetainedSto
 def _warn_if_unclosed(name: str, lanes: dict[Hashable, _Lane]) -> None:
     if eager := [lane for key, lane in lanes.items() if not isinstance(key, Scope)]:
         events.info("session.dropped", session=eager[0].path)
-        warnings.warn(
-            f"Workspace {name!r} was dropped with memory, which stays allocated. Call close().",
-            ResourceWarning,
-            stacklevel=1,
-        )
+        message = f"Workspace {name!r} was dropped with memory, which stays allocated."
+        dropped.warn_once("Workspace", f"{message} Call close().")

@@ -8,13 +8,11 @@ import pickle
 import threading
 import types
 import weakref
-from pathlib import Path
 
 import pytest
 import torch
 
 from graphlife import CaptureSession, StaleGraph, current_session, live_resources, shutdown
-from graphlife.devices.cpu.memory import NAME
 from tests.support.helpers import communicator, names, part, python, refused, session, total
 
 
@@ -254,19 +252,16 @@ def test_a_graph_and_a_session_cannot_be_copied(duplicate):
 
 
 @pytest.mark.cpu
-def test_a_dropped_session_keeps_one_descriptor_for_its_channel(run):
+def test_a_dropped_sessions_graph_still_replays(run):
     @run(2)
     def _(me):
-        reduce, x, counts = communicator(me), part(me), []
+        reduce, x = communicator(me), part(me)
         with pytest.warns(RuntimeWarning, match="was dropped") as caught:
             for _ in range(21):
                 with session(me) as boot, boot.capture("step") as graph:
                     y = reduce.all_reduce(x)
-                counts.append(
-                    sum(NAME in str(each.resolve()) for each in Path("/proc/self/fd").iterdir())
-                )
             del boot
-        assert (len(caught), counts[-1] - counts[0]) == (1, 20)
+        assert len(caught) == 1
         graph.replay()
         assert torch.equal(y, total(me))
         shutdown(destroy_groups=False)

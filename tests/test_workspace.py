@@ -219,7 +219,7 @@ def test_dropping_an_unclosed_workspace_only_warns(run):
     def _(me):
         scratch = Workspace("attention", device=me.device)
         scratch.get(4, torch.float32)
-        with pytest.warns(ResourceWarning, match="'attention' was dropped"):
+        with pytest.warns(RuntimeWarning, match="'attention' was dropped"):
             del scratch
             gc.collect()
         assert generations(live_resources()) == [("attention/eager", 16)]

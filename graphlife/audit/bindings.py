@@ -16,7 +16,7 @@ from torch.nn import Module
 from torch.utils.weak import WeakIdKeyDictionary
 
 from graphlife import _torch_compat
-from graphlife.audit import members, names
+from graphlife.audit import names
 from graphlife.audit.buffers import CheckCache, Retained
 from graphlife.core import keepalive
 from graphlife.core.findings import FindingKind
@@ -147,7 +147,7 @@ class Rebinding:
 
 
 def _resolve(holder: object, path: _Path) -> object:
-    return functools.reduce(members.member_of, path, holder)
+    return functools.reduce(_torch_compat.member_of, path, holder)
 
 
 def _bindings_in(
@@ -158,7 +158,7 @@ def _bindings_in(
         for kept in keepalive.retainers_of(storage):
             if (layout := _layout_of(value)) is not None:
                 yield Binding(holder, path, Retained(kept), layout, is_plain)
-    for name, member in members.members_of(value):
+    for name, member in _torch_compat.members_of(value):
         if not any(member is outer for outer in around):  # a module may refer to its parent
             is_inner_plain = name in vars(value) if isinstance(value, Module) else is_plain
             yield from _bindings_in(holder, (*path, name), member, is_inner_plain, *around, value)

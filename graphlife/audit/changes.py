@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from graphlife.audit import members
+from graphlife import _torch_compat
 from graphlife.audit.bindings import Rebinding
 from graphlife.audit.buffers import CheckCache
 from graphlife.core.patches import Method, Patches
@@ -72,13 +72,13 @@ def _set_member(method: Method, module: Module, name: str, *args: Any, **kwargs:
 def _may_rebind(module: Module, name: object, new: object = None, *_: object) -> bool:
     """Return False for an attribute that neither is nor becomes a tensor or a submodule."""
     return isinstance(name, str) and (
-        issubclass(type(new), (Tensor, Module)) or members.member_of(module, name) is not None
+        issubclass(type(new), (Tensor, Module)) or _torch_compat.member_of(module, name) is not None
     )
 
 
 def _convert(method: Method, module: Module, *args: Any, **kwargs: Any) -> Any:
     """Wrap what ``Module.to`` calls for each submodule. It assigns buffers past ``__setattr__``."""
-    own = (name for name, member in members.members_of(module) if isinstance(member, Tensor))
+    own = (name for name, member in _torch_compat.members_of(module) if isinstance(member, Tensor))
     own = (name for name in own if name not in vars(module))
     return _rebind([Rebinding(module, name) for name in own], method, module, *args, **kwargs)
 
@@ -129,13 +129,13 @@ patches = Patches(
         (Module, "register_parameter"): _set_member,
         (Module, "register_buffer"): _set_member,
         (Module, "add_module"): _set_member,
-        members.MODULE_APPLY: _convert,
+        _torch_compat.MODULE_APPLY: _convert,
         (Tensor, "__setattr__"): _set_attribute,
         (Tensor, "set_"): _set_storage,
-        members.SWAP_TENSORS: _swap,
+        _torch_compat.SWAP_TENSORS: _swap,
         (Tensor, "resize_"): _resize,
         (Tensor, "resize_as_"): _resize,
         (torch.UntypedStorage, "resize_"): _resize,
-        **dict.fromkeys(members.CLEAR_CUBLAS_SCRATCH, _free_scratch),
+        **dict.fromkeys(_torch_compat.CLEAR_CUBLAS_SCRATCH, _free_scratch),
     }
 )

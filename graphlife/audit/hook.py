@@ -129,7 +129,7 @@ class AuditHook(Hook[Scope]):
     ) -> Iterator[Callable[[], None]]:
         scope = scopes[0]
         what = f"the release of {scope.name!r}"
-        devices = {inner.device for outer in scopes for inner in outer.tree()}
+        devices = {device for outer in scopes for device in outer.devices}
         going = {entry.subject for entry in entries if isinstance(entry.subject, GraphRecord)}
         measure: Callable[[], None] | None = None
         with _logging_errors(scope, what):

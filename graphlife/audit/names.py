@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from graphlife.audit import heap, members
+from graphlife import _torch_compat
+from graphlife.audit import heap
 from graphlife.core.storages import storage_in
 from graphlife.devices.cpu.graph import is_alias
 
@@ -24,7 +25,7 @@ class Names:
         self._tensors: dict[int, list[Tensor]] = collections.defaultdict(list)  # by storage
         for found in heap.instances_of(Module, Tensor):
             if isinstance(found, Module):
-                for name, member in members.members_of(found):
+                for name, member in _torch_compat.members_of(found):
                     self._holders[id(member)].append((found, name))
             elif not is_alias(found) and (storage := storage_in(found)) is not None:
                 self._tensors[id(storage)].append(found)
@@ -48,7 +49,7 @@ class Names:
         while outer := [slot for slot in self._holders[id(module)] if id(slot[0]) not in seen]:
             module, name = outer[0]
             seen.add(id(module))
-            path = path if name == members.COMPILED_MODULE else (name, *path)
+            path = path if name == _torch_compat.COMPILED_MODULE else (name, *path)
         return ".".join(path)
 
 

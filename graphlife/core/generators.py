@@ -29,31 +29,31 @@ counting_threads = Patches({(threading.Thread, "start"): _start}).applied
 
 
 class RandomState:
-    """The state of some generators, to go back to."""
+    """The state of some generators, to go back to.
 
-    def __init__(self, generators: Sequence[torch.Generator]) -> None:
-        self._generators = generators
+    Args:
+        has_peers: Whether other ranks roll back too. Ranks that sample alike must stay in step, so
+            they rewind whatever their threads did, unless they have voted to `keep` the state.
+    """
+
+    def __init__(self, generators: Sequence[torch.Generator], has_peers: bool) -> None:
+        self._generators, self._has_peers = generators, has_peers
         self._others = _work_of_other_threads()
         self._saved = self._read()
-        self._decided: tuple[bool, list[torch.Tensor]] | None = None
+        self._is_kept = False
 
-    def decide(self) -> bool:
-        """Return whether `restore` can rewind. It then does, unless another thread draws first."""
-        states = self._read()
-        self._decided = _are_equal(states, self._saved) or self._is_alone(), states
-        return self._decided[0]
+    def can_rewind(self) -> bool:
+        """Return whether no other thread would get a number twice."""
+        return all(map(torch.equal, self._read(), self._saved)) or self._is_alone()
 
     def keep(self) -> None:
-        """Have the next `restore` leave the generators as they are, as another rank must."""
-        self._decided = False, []
+        self._is_kept = True
 
     def restore(self, session: str) -> None:
-        may_rewind, earlier = self._decided or (True, self._saved)
-        self._decided, states = None, self._read()
-        if not may_rewind or not (_are_equal(states, earlier) or self._is_alone()):
+        if self._is_kept or not (self._has_peers or self.can_rewind()):
             events.info("random.kept", session=session)
             return
-        for generator, now, saved in zip(self._generators, states, self._saved, strict=True):
+        for generator, now, saved in zip(self._generators, self._read(), self._saved, strict=True):
             if not now.equal(saved):
                 generator.set_state(saved)
         self._others = _work_of_other_threads()
@@ -63,10 +63,6 @@ class RandomState:
 
     def _read(self) -> list[torch.Tensor]:
         return [generator.get_state() for generator in self._generators]
-
-
-def _are_equal(states: list[torch.Tensor], others: list[torch.Tensor]) -> bool:
-    return all(map(torch.equal, states, others))
 
 
 def _work_of_other_threads() -> tuple[int, dict[int, int | None]]:

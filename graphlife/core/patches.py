@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import torch
+from graphlife import _torch_compat
 
 Method = Callable[..., Any]
 
@@ -86,9 +86,7 @@ def _patched(wrapper: Method, inner: Method) -> Method:
         return wrapper(inner, *args, **kwargs)
 
     patched.__code__ = patched.__code__.replace()
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(patched.__code__, frames._FrameExecStrategy(skip, skip))
+    _torch_compat.never_compile(patched.__code__)
     return patched
 
 

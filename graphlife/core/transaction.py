@@ -31,7 +31,7 @@ class Checkpoint:
 
 
 def checkpoint_of(scope: Scope) -> Checkpoint:
-    random_state = RandomState(scope.device.generators())
+    random_state = RandomState(scope.device.generators(), len(scope.ranks) > 1)
     return Checkpoint(next_serial(), scope.graph_count, scope.manifest.mark(), random_state)
 
 
@@ -62,11 +62,11 @@ def _vote(scope: Scope) -> None:
     for hook in scope.hooks:
         hook.before_commit(scope)
     faults.reach("vote")
-    if not scope.is_disposable or scope.random_state is None:
+    if not scope.is_disposable or (random_state := scope.random_state) is None:
         scope.agree("the commit")
     # All ranks rewind their generators or none does, so that ranks that drew alike still do.
-    elif any(scope.agree("the discard", not scope.random_state.decide() or None).payloads.values()):
-        scope.random_state.keep()
+    elif any(scope.agree("the discard", not random_state.can_rewind() or None).payloads.values()):
+        random_state.keep()
 
 
 def commit(scope: Scope) -> None:

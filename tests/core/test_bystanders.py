@@ -109,11 +109,12 @@ def test_an_idle_thread_does_not_keep_the_generators_from_being_rewound(run):
             assert torch.equal(torch.rand(4, device=me.device), expected), how
 
 
-def test_ranks_that_drew_alike_still_do_after_a_disposable_session(run):
+@pytest.mark.parametrize("how", ["disposable", "checkpoint", "error"])
+def test_ranks_that_drew_alike_still_do_after_a_rollback(run, how):
     @run(2)
     def drawn(me):
         torch.manual_seed(1)
-        with undone(me, "disposable"):
+        with undone(me, how):
             if me.rank == 0:
                 (thread := threading.Thread(target=int)).start()
                 thread.join(60)

@@ -162,7 +162,7 @@ def test_the_vote_on_a_call_leaves_nothing_behind(run):
             torch.rand(1)
             random_state = torch.get_rng_state()
             rig.step()
-            assert (owner.children, owner.manifest) == before
+            assert ([*owner.children], [*owner.manifest]) == before
             assert torch.get_rng_state().equal(random_state)
         boot.close()
         rig.close()
