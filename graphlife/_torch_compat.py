@@ -298,7 +298,7 @@ def member_of(owner: object, name: str) -> object:
 
 
 def never_compile(code: types.CodeType) -> None:
-    """Have Dynamo leave alone the frames of ``code`` and all that they call. It may still inline."""
+    """Have Dynamo skip the frames of ``code`` and all that they call. It may still inline it."""
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
