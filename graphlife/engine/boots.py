@@ -30,6 +30,7 @@ class Boots:
     sessions: list[CaptureSession] = attrs.Factory(list)
     sleep_scopes: dict[Scope, Scope] = attrs.Factory(dict)  # a boot's stage, if stages sleep apart
     has_failed: bool = False
+    _owners: list[Scope] = attrs.Factory(list)  # the sessions of the engine's graph managers
 
     @contextlib.contextmanager
     def transaction(
@@ -63,12 +64,32 @@ class Boots:
             self.has_failed = True
             raise
 
-    def nested_session(self, name: str) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def nested_session(self, name: str) -> Iterator[None]:
         """Open a session in the transaction, if there is one. A repeated name gets a number."""
         if (outer := current_scope()) is None:
-            return contextlib.nullcontext()
+            yield
+            return
         count = sum(child.path[-1].partition("#")[0] == name for child in outer.children)
-        return self._enter(CaptureSession(f"{name}#{count + 1}" if count else name))
+        owner = CaptureSession(f"{name}#{count + 1}" if count else name)
+        with self._enter(owner):
+            if outer not in self._owners:
+                self._owners = [*self._live_owners(), owner._scope]
+            yield
+
+    def wait_for_owners(self) -> None:
+        """Wait for the last replays of the nested sessions, and raise if one of them broke."""
+        for owner in self._live_owners():
+            owner.wait_for_device()
+
+    @shielded
+    def close_owners(self) -> None:
+        """Close the nested sessions. That needs only the tensor-parallel group of each.
+
+        Their boot may span more ranks, so the next transaction closes it.
+        """
+        if (owners := self._live_owners()) and (problems := transaction.close(*owners)):
+            raise as_error(owners[0].name, problems)
 
     def count_graphs(self) -> collections.Counter[str]:
         resources = (resource for boot in self.sessions for resource in boot.resources)
@@ -81,6 +102,9 @@ class Boots:
             if boot.state in (State.COMMITTED, State.SUSPENDED):
                 by_ranks.setdefault(boot._scope.ranks, []).append(boot._scope)
         return by_ranks
+
+    def _live_owners(self) -> list[Scope]:
+        return [owner for owner in self._owners if owner.state not in ENDED]
 
     def _retain_communicators(self, boot: CaptureSession, retained: set[int]) -> set[int]:
         """Keep the engine's communicators alive in ``boot``, except those with these ids."""

@@ -19,6 +19,8 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _MAX_TOKENS = 256
 """Caps the DCP batch, because a channel grows with it and every session has one."""
 
+OTHER_STAGE = "another pipeline stage sends the tokens, and would not learn of a broken collective"
+
 _REDUCES, _GATHERS, _MERGES = "all-reduces", "DCP gathers", "DCP merges"
 
 Geometry = tuple[int, int, int]
@@ -86,6 +88,10 @@ class Dispatch:
             return "there is one decode-context-parallel rank"
         if not set(group.ranks) <= set(tp_group.ranks):  # only those capture the same graphs
             return "its group reaches beyond the tensor-parallel group"
+        if group.world_size < tp_group.world_size:
+            return (
+                "the rank that sends tokens would not learn of a broken exchange in another group"
+            )
         tokens = min(tokens or _MAX_TOKENS, _MAX_TOKENS)
         reason: str | None = "the model has no attention layer"
         for heads, query_dim, head_dim in sorted(set(geometries)):
@@ -110,6 +116,15 @@ class Dispatch:
         """Keep it, and open its eager channel now, so that the engine's memory profile sees it."""
         self.communicators.append(communicator)
         self.channel_bytes += communicator._open_channel()
+
+    def check(self) -> None:
+        """Raise `ChannelBroken` if a collective has given up. Any thread may call it.
+
+        It reads host memory only, so call it once a step's result has reached the host.
+        """
+        for communicator in self.communicators:
+            for channel in tuple(communicator._channels._open.values()):
+                channel.check()
 
     def count_calls(self) -> dict[str, int]:
         """Count the calls that our kernels have taken, for each feature that is on."""

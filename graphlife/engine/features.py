@@ -15,14 +15,19 @@ from graphlife.nccl import configure_graph_registration, groups
 
 CAPTURE = "capture"
 RECAPTURE = "recapture"
+UPDATES = "weight updates"
 PROFILING = "profiling"
 AR_GUARD = "custom all-reduce guard"
 SLEEP = "sleep"
 SHUTDOWN = "shutdown"
 ALL_REDUCE = "all-reduce"
 DCP = "DCP"
+OUTPUT_CHECK = "output check"
 
-_NEED_CAPTURE = (RECAPTURE, PROFILING, ALL_REDUCE, DCP)
+_NEEDED_BY = {
+    CAPTURE: (RECAPTURE, UPDATES, PROFILING, ALL_REDUCE, DCP),
+    OUTPUT_CHECK: (ALL_REDUCE, DCP),
+}
 
 
 @attrs.frozen
@@ -49,8 +54,8 @@ class FeatureSet:
             return
         self.on.remove(feature)
         self.off[feature] = reason
-        for dependent in _NEED_CAPTURE if feature == CAPTURE else ():
-            self.switch_off(dependent, f"it needs {CAPTURE}")
+        for dependent in _NEEDED_BY.get(feature, ()):
+            self.switch_off(dependent, f"it needs {feature}")
 
     def mark_missing(self, reasons: Mapping[str, str]) -> None:
         if reasons and self.is_strict:
@@ -59,8 +64,8 @@ class FeatureSet:
                 f"{self.engine} lacks what graphlife hooks into. Use a tested release, or unset "
                 f"GRAPHLIFE_STRICT to go on without these:{listed}"
             )
-        # Capture goes last, so that the features which need it keep their own reasons.
-        for feature in sorted(reasons, key=CAPTURE.__eq__):
+        # What others need goes last, so that those keep their own reasons.
+        for feature in sorted(reasons, key=_NEEDED_BY.__contains__):
             self.switch_off(feature, reasons[feature])
 
     def mark_unknown(self, what: str, consequence: str) -> None:

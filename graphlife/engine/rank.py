@@ -11,9 +11,11 @@ from graphlife.engine.boots import Boots
 from graphlife.engine.communicators import EngineCommunicators
 from graphlife.engine.dispatch import Dispatch
 from graphlife.engine.features import CAPTURE, FeatureSet
+from graphlife.engine.recapture import Recapture
 from graphlife.engine.settings import EngineSettings
 from graphlife.engine.shutdown import Shutdown
 from graphlife.engine.sleep import Sleep
+from graphlife.engine.updates import WeightUpdates
 from graphlife.engine.votes import Votes
 
 
@@ -33,6 +35,8 @@ class RankState:
         self.boots = Boots(device, settings.timeout, communicators, aborter)
         self.votes = Votes(device, settings.timeout, self.boots, aborter)
         self.sleep = Sleep(self.boots)
+        self.recapture = Recapture(self.boots, self.votes)
+        self.updates = WeightUpdates(self.boots, self.votes, self.sleep, self.recapture)
         self.shutdown = Shutdown(settings.timeout, self.boots, self.votes, self.dispatch, aborter)
 
     def log_boot(self, logger: logging.Logger) -> None:

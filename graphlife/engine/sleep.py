@@ -15,6 +15,10 @@ class Sleep:
     _boots: Boots
     _paused: set[str] = attrs.Factory(set)
 
+    @property
+    def is_asleep(self) -> bool:
+        return bool(self._paused)
+
     @shielded
     def pause(self, tags: Iterable[str]) -> set[str]:
         """Suspend the graphs before these tags are paused. Return the tags that were awake."""

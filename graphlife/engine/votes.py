@@ -75,10 +75,37 @@ class Votes:
 
     def gather(self, question: str, group: ProcessGroup, ask: Callable[[], Any]) -> dict[int, Any]:
         """Return every rank's answer, by a vote between transactions."""
-        timeout = self._aborter.limit(self._timeout)
-        vote = CaptureSession(
-            question, group=group, device=self._device, timeout=timeout, audit="off"
-        )
+        return self._gather(question, group, ask, self._device, self._timeout)
+
+    def merge(
+        self,
+        question: str,
+        groups: Iterable[ProcessGroup],
+        ask: Callable[[], dict[str, str]],
+        timeout: float | None,
+    ) -> dict[str, str]:
+        """Merge the answers within each group in turn. For each key, the lowest rank's value wins.
+
+        It does not wait for the GPU, on which a send may wait for another stage's next step.
+        """
+        timeout, merged = min(timeout or self._timeout, self._timeout), {}
+        for group in groups:
+            answers = self._gather(question, group, ask, torch.device("cpu"), timeout)
+            for rank in sorted(answers, reverse=True):
+                merged.update(answers[rank])
+            ask = merged.copy
+        return merged
+
+    def _gather(
+        self,
+        question: str,
+        group: ProcessGroup,
+        ask: Callable[[], Any],
+        device: torch.device,
+        timeout: float,
+    ) -> dict[int, Any]:
+        timeout = self._aborter.limit(timeout)
+        vote = CaptureSession(question, group=group, device=device, timeout=timeout, audit="off")
         with vote:
             return dict(vote._scope.agree(question, ask()).payloads)
 

@@ -29,12 +29,14 @@ def custom_all_reduce_capture(state: RankState, original: Function, custom: Any)
     """Wrap ``CustomAllreduce.capture()``, whose exit exchanges IPC handles unless it is disabled.
 
     The ranks vote first, and skip that collective after a failure. The buffers of the failed
-    capture stay on its list, so it is also left out of later captures.
+    capture stay on its list, so it is also left out of later captures. So it is after a weight
+    update: it never closes a handle, and would keep each set of graphs' memory mapped in its peers.
     """
-    was_disabled = custom.disabled
-    custom.disabled = is_left_out = was_disabled or state.boots.has_failed
+    was_disabled, has_failed = custom.disabled, state.boots.has_failed
+    custom.disabled = is_left_out = was_disabled or has_failed or state.recapture.is_running
     if is_left_out and not was_disabled:
-        message = "leaving the custom all-reduce out of these graphs, since a capture failed."
+        why = "a capture failed" if has_failed else "it never frees what it registers"
+        message = f"leaving the custom all-reduce out of these graphs, since {why}."
         events.warning("adapter.excluded", message)
     try:
         with original(custom):

@@ -35,9 +35,11 @@ def transaction(state: SchedulerState, name: str) -> Iterator[None]:
 
 @for_scheduler
 def boot(state: SchedulerState, original: Function, *args: Any, **kwargs: Any) -> Any:
-    with transaction(state, "boot"):
+    with transaction(state, state.recapture.transaction_name):
         result = original(*args, **kwargs)
-    state.log_boot(logger)
+    if not state.recapture.is_running:
+        state.log_boot(logger)
+        state.updates.remember({runner.model_runner.model for runner in state.sessions})
     return result
 
 

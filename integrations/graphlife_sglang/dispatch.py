@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphlife.engine.dispatch import Geometry, base_of
+from graphlife.engine.dispatch import OTHER_STAGE, Geometry, base_of
 from graphlife.engine.hook_points import Function
 from graphlife_sglang.rank import SchedulerState, for_scheduler, parallel_state
 
@@ -29,6 +29,7 @@ def enable(state: SchedulerState, option: Callable[[str], Any], model: Any) -> N
         "multiplexing runs prefill and decode at once": option("enable_pdmux"),
         "deterministic inference needs one algorithm for all sizes": is_deterministic,
         "a restored graph would have no channel": option("cuda_graph_persistence"),
+        OTHER_STAGE: not parallel_state().get_pp_group().is_first_rank,
     }
     state.dispatch.enable(obstacles, all_reduce, dcp)
 

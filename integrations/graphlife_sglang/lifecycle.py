@@ -10,6 +10,7 @@ from graphlife_sglang.rank import SchedulerState, for_scheduler
 @for_scheduler
 def pause(state: SchedulerState, original: Function, saver: Any, tag: str) -> Any:
     """Suspend the graphs, except for a tag that covers no memory and may never be resumed."""
+    state.updates.announce()  # a paused graph is not examined, so it has to come first
     if tag != "cuda_graph" or state.has_pausable_pool:
         state.sleep.pause([tag])
     return original(saver, tag)

@@ -5,7 +5,7 @@ from typing import Any
 
 from graphlife import GraphlifeError
 from graphlife.engine.adapter import Adapter, is_nvidia
-from graphlife.engine.features import CAPTURE, SLEEP, FeatureSet
+from graphlife.engine.features import CAPTURE, SLEEP, UPDATES, FeatureSet
 from graphlife.engine.hook_points import Function
 from graphlife.engine.memory_saver import SAVER_REMEDY, saver_defect
 from graphlife.engine.settings import EngineSettings
@@ -60,8 +60,9 @@ def _start(settings: EngineSettings, original: Function, scheduler: Any) -> Any:
         features.switch_off(CAPTURE, "elastic expert parallelism replaces its ranks")
     if option("enable_dp_attention_local_control_broadcast"):
         features.switch_off(SLEEP, "each data-parallel shard releases its memory in its own step")
+        features.switch_off(UPDATES, "each data-parallel shard updates its weights in its own step")
     model_runner = scheduler.tp_worker.model_runner
-    rank.current = rank.SchedulerState(settings, features, model_runner, is_pausable)
+    rank.current = rank.SchedulerState(settings, features, model_runner, is_pausable, option)
     dispatch.enable(rank.current, option, model_runner.model_config)
     features.log(logger)
     return result

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import importlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -22,7 +22,12 @@ logger = logging.getLogger("sglang.graphlife")
 
 class SchedulerState(RankState):
     def __init__(
-        self, settings: EngineSettings, features: FeatureSet, model_runner: Any, is_pausable: bool
+        self,
+        settings: EngineSettings,
+        features: FeatureSet,
+        model_runner: Any,
+        is_pausable: bool,
+        option: Callable[[str], Any],
     ) -> None:
         is_gpu = model_runner.device == "cuda"
         device = torch.device(f"cuda:{torch.cuda.current_device()}" if is_gpu else "cpu")
@@ -31,6 +36,8 @@ class SchedulerState(RankState):
         self.tp_group = parallel_state().get_tp_group()
         self.dtype: torch.dtype = model_runner.dtype
         self.has_pausable_pool = is_pausable
+        self.option = option
+        self.is_eager = False  # whether a weight update has left it without graphs
         self.sessions: WeakKeyDictionary[Any, CaptureSession] = WeakKeyDictionary()  # by runner
         self.stream: Any = None  # that of the graphs which a recapture last replaced
 

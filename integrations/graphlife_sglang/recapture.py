@@ -1,11 +1,11 @@
 """Replaces the decode graphs of a running engine, which goes on serving if that fails."""
 
 import contextlib
-import gc
 from typing import Any
 
 from graphlife import CaptureSession, current_session
 from graphlife.engine.hook_points import Function
+from graphlife.engine.recapture import collecting_garbage
 from graphlife.engine.votes import graphs_are_valid
 from graphlife_sglang.capture import transaction
 from graphlife_sglang.rank import SchedulerState, for_scheduler, logger, srt
@@ -36,11 +36,11 @@ def recapture(state: SchedulerState, original: Function, model_runner: Any) -> N
         _release(session)
 
     if not _try_capture(state, original, model_runner):
-        _serve_with(model_runner, None)
-        _restore(saved)
-        _collect_garbage()
+        with collecting_garbage():
+            serve_with(model_runner, None)
+            _restore(saved)
         if state.votes.recover(group, session):
-            _serve_with(model_runner, old)
+            serve_with(model_runner, old)
             return
     _release(session)
 
@@ -59,27 +59,22 @@ def graph_capture(
 
 def _release(session: CaptureSession | None) -> None:
     if session is not None:
-        # Eager code may have borrowed the graph pool's free space, which ends with its graphs.
-        pool = srt("model_executor.runner_utils.pool")
-        with getattr(pool, "graph_pool_capture_scope", contextlib.nullcontext)():
+        with reclaiming_the_pool():
             session.close()
 
 
-def _serve_with(model_runner: Any, runner: Any) -> None:
+def reclaiming_the_pool() -> contextlib.AbstractContextManager[None]:
+    """Eager code may have borrowed the graph pool's free space, which ends with its graphs."""
+    pool = srt("model_executor.runner_utils.pool")
+    return getattr(pool, "graph_pool_capture_scope", contextlib.nullcontext)()
+
+
+def serve_with(model_runner: Any, runner: Any) -> None:
     """Run decode batches with ``runner``, or eagerly if it is None."""
     model_runner.decode_cuda_graph_runner = runner
     if hasattr(model_runner, "decode_cuda_graph_captured"):
         model_runner.decode_cuda_graph_captured = runner is not None
         model_runner.decode_cuda_graph_capture_bs = list(getattr(runner, "capture_bs", ()))
-
-
-def _collect_garbage() -> None:
-    """Free the half-built runner: a cycle, which SGLang may have frozen with the whole heap."""
-    was_frozen = gc.get_freeze_count()
-    gc.unfreeze()
-    gc.collect()
-    if was_frozen:
-        gc.freeze()
 
 
 def _try_capture(state: SchedulerState, original: Function, model_runner: Any) -> bool:

@@ -5,9 +5,19 @@ import importlib.metadata
 from typing import Any
 
 from graphlife.engine import wrappers
-from graphlife.engine.features import ALL_REDUCE, AR_GUARD, CAPTURE, DCP, RECAPTURE, SHUTDOWN, SLEEP
+from graphlife.engine.features import (
+    ALL_REDUCE,
+    AR_GUARD,
+    CAPTURE,
+    DCP,
+    OUTPUT_CHECK,
+    RECAPTURE,
+    SHUTDOWN,
+    SLEEP,
+    UPDATES,
+)
 from graphlife.engine.hook_points import HookPoint, Wrapper
-from graphlife_sglang import capture, dispatch, lifecycle, recapture
+from graphlife_sglang import capture, dispatch, lifecycle, recapture, steps
 from graphlife_sglang.rank import for_scheduler, srt
 
 TESTED = ("0.5.17", "0.5.18", "0.5.19", "0.5.20", "0.5.21", "0.5.22", "0.5.23", "1.0.1")
@@ -18,6 +28,9 @@ DEDUP = "graph dedup"
 
 _ARGS = "sglang.srt.arg_groups.model_override_base"
 _SCHEDULER = "sglang.srt.managers.scheduler:Scheduler"
+_COMPONENTS = "sglang.srt.managers.scheduler_components"
+_STREAMER = f"{_COMPONENTS}.output_streamer:SchedulerOutputStreamer"
+_HANDOVER = "sglang.srt.disaggregation.utils:MetadataBuffers"  # from a prefill server
 _EXECUTOR = "sglang.srt.model_executor"
 _MODEL = f"{_EXECUTOR}.model_runner:ModelRunner"
 _ATTENTION = "sglang.srt.layers.attention.base_attn_backend:AttentionBackend"
@@ -42,6 +55,11 @@ def _backend(mode: str, module: str, name: str) -> HookPoint:
     path = f"{_EXECUTOR}.runner_backend.{module}_cuda_graph_backend:{name}.capture_one"
     wrapper = for_scheduler(functools.partial(capture.capture_one, mode))
     return HookPoint(CAPTURE, path, wrapper, "self shape_key forward_fn")
+
+
+def _update(name: str, *, is_optional: bool = False) -> HookPoint:
+    path = f"{_COMPONENTS}.weight_updater:SchedulerWeightUpdaterManager.{name}"
+    return HookPoint(UPDATES, path, steps.announce, is_optional=is_optional)
 
 
 def _merge(name: str, wrapper: Wrapper, more: str) -> HookPoint:
@@ -84,6 +102,22 @@ HOOK_POINTS = {
     "free_memory": HookPoint(
         RECAPTURE, "sglang.srt.utils:get_available_gpu_memory", parameters="device gpu_id"
     ),
+    "from_disk": _update("update_weights_from_disk"),
+    "from_tensor": _update("update_weights_from_tensor"),
+    "from_distributed": _update("update_weights_from_distributed"),
+    "from_ipc": _update("update_weights_from_ipc"),
+    "from_plugin": _update("plugin_weight_update", is_optional=True),
+    "begin_update": _update("begin_weight_update", is_optional=True),
+    "end_update": _update("end_weight_update", is_optional=True),
+    "rpc": HookPoint(UPDATES, f"{_SCHEDULER}.handle_rpc_request", steps.announce, ""),
+    "step": HookPoint(
+        UPDATES, f"{_SCHEDULER}.run_batch", steps.run_batch, "self batch pp_proxy_tensors"
+    ),
+    "tokens": HookPoint(OUTPUT_CHECK, f"{_STREAMER}._stream_output_generation", steps.check_output),
+    "embeddings": HookPoint(
+        OUTPUT_CHECK, f"{_STREAMER}._stream_output_embedding", steps.check_output
+    ),
+    "first_token": HookPoint(OUTPUT_CHECK, f"{_HANDOVER}.set_buf", steps.check_output),
     "custom": HookPoint(AR_GUARD, f"{_CUSTOM}:CustomAllreduce.capture", _guard),
     "custom_v2": HookPoint(AR_GUARD, f"{_CUSTOM}_v2:CustomAllReduceV2.capture", _guard),
     "pause": HookPoint(SLEEP, f"{_SAVER}.pause", lifecycle.pause, "self tag"),

@@ -60,6 +60,7 @@ def capture_manager(
         forward = create_forward_fn(descriptor, *args, **kwargs)
         return functools.partial(state.votes.synchronize_after, forward)
 
+    state.managers.add(manager)
     with state.boots.nested_session(_session_name(state, manager)), contextlib.ExitStack() as label:
         return original(manager, create, *args, **kwargs)
 
@@ -120,7 +121,7 @@ def grow_workspace(original: Function, *args: Any, **kwargs: Any) -> Any:
 
 def _transaction(state: WorkerState) -> AbstractContextManager[None]:
     transaction = state.boots.transaction(
-        "boot" if state.profile is None else "profile",
+        state.recapture.transaction_name if state.profile is None else "profile",
         state.world,
         parallel_state().get_tp_group().cpu_group,
         disposable=state.profile is not None,

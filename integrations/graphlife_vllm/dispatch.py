@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from graphlife.engine.dispatch import Geometry, base_of
+from graphlife.engine.dispatch import OTHER_STAGE, Geometry, base_of
 from graphlife.engine.hook_points import Function, is_wrapped
 from graphlife_vllm.rank import WorkerState, envs, parallel_state
 
@@ -32,6 +32,7 @@ def enable(state: WorkerState) -> None:
         "micro-batches run on several threads": parallel.use_ubatching,
         "elastic expert parallelism replaces its groups": parallel.enable_elastic_ep,
         "batch invariance needs one algorithm for all sizes": envs().VLLM_BATCH_INVARIANT,
+        OTHER_STAGE: not parallel_state().get_pp_group().is_last_rank,
     }
     state.dispatch.enable(obstacles, all_reduce, dcp)
 

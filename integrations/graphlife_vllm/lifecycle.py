@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from graphlife.engine.aborter import EXIT_TIMEOUT
+from graphlife.engine.features import UPDATES
 from graphlife.engine.hook_points import Function
-from graphlife_vllm import dispatch
+from graphlife_vllm import dispatch, recapture
 from graphlife_vllm.rank import WorkerState, envs, for_worker, logger, states
 
 
@@ -13,6 +14,9 @@ from graphlife_vllm.rank import WorkerState, envs, for_worker, logger, states
 def load_model(state: WorkerState, original: Function, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
     dispatch.enable(state)
+    if _runs_in_a_ray_graph(state):
+        reason = "Ray's compiled graph bypasses the worker. Set VLLM_USE_RAY_V2_EXECUTOR_BACKEND=1"
+        state.features.switch_off(UPDATES, reason)
     state.features.log(logger)
     return result
 
@@ -21,7 +25,14 @@ def load_model(state: WorkerState, original: Function, *args: Any, **kwargs: Any
 def warm_up(state: WorkerState, original: Function, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
     state.log_boot(logger)
+    if UPDATES in state.features.on:
+        recapture.remember(state)
     return result
+
+
+def _runs_in_a_ray_graph(state: WorkerState) -> bool:
+    is_ray = state.config.parallel_config.distributed_executor_backend == "ray"
+    return is_ray and not getattr(envs(), "VLLM_USE_RAY_V2_EXECUTOR_BACKEND", True)  # up to 0.32
 
 
 @for_worker
@@ -35,6 +46,7 @@ def discard(state: WorkerState, original: Function, worker: Any, tags: Iterable[
 
 
 def _pause(state: WorkerState, tags: Iterable[str], pause: Callable[[], Any]) -> Any:
+    state.updates.announce()  # a trainer in this process needs no call of vLLM's for an update
     were_awake = state.sleep.pause(tags)
     try:
         return pause()

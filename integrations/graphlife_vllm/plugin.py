@@ -7,7 +7,7 @@ from graphlife.engine.adapter import Adapter, is_nvidia
 from graphlife.engine.features import CAPTURE
 from graphlife.engine.hook_points import Function
 from graphlife.engine.settings import EngineSettings
-from graphlife_vllm import rank, releases
+from graphlife_vllm import rank, releases, steps
 from graphlife_vllm.rank import logger
 
 ADAPTER = Adapter("vLLM", releases.installed, releases.TESTED, releases.HOOK_POINTS, logger)
@@ -21,6 +21,8 @@ def load() -> None:
         entry.log(logger)
     else:
         releases.ENTRY.wrap(functools.partial(_init_device, settings))
+        rpc = releases.HOOK_POINTS["rpc"]  # in the engine core. A worker says so if it is missing.
+        ADAPTER.check([rpc], settings).wrap(rpc, steps.collective_rpc)
 
 
 def _init_device(settings: EngineSettings, original: Function, worker_wrapper: Any) -> None:

@@ -23,6 +23,11 @@ class WorkerState(RankState):
         super().__init__(settings, features, worker.device, communicators)
         self.worker: Function = weakref.ref(worker)  # else we would keep its weights alive
         self.profile: contextlib.ExitStack | None = None  # ends a running profile's transaction
+        self.managers: weakref.WeakSet[Any] = weakref.WeakSet()  # the V2 runner's graph managers
+        self.wrappers: weakref.WeakSet[Any] = weakref.WeakSet()  # the other owners of its graphs
+        self.streams: dict[str, Any] = {}  # the capture stream of each session
+        self.compiled: weakref.WeakSet[Any] = weakref.WeakSet()  # what vLLM's compiler returned
+        self.has_stopped_compiled_code = False
 
     @property
     def config(self) -> Any:
@@ -53,8 +58,8 @@ def for_worker(wrapper: Wrapper) -> Wrapper:
         for state in states:
             worker = state.worker()
             if this is worker or this is getattr(worker, "model_runner", None):
-                states.remove(state)
-                states.append(state)
+                if state is not states[-1]:
+                    states[:] = [*(other for other in states if other is not state), state]
                 return wrapper(state, original, this, *args, **kwargs)
         return original(this, *args, **kwargs)
 

@@ -5,9 +5,19 @@ import importlib.metadata
 from typing import Any
 
 from graphlife.engine import wrappers
-from graphlife.engine.features import ALL_REDUCE, AR_GUARD, CAPTURE, DCP, PROFILING, SHUTDOWN, SLEEP
+from graphlife.engine.features import (
+    ALL_REDUCE,
+    AR_GUARD,
+    CAPTURE,
+    DCP,
+    OUTPUT_CHECK,
+    PROFILING,
+    SHUTDOWN,
+    SLEEP,
+    UPDATES,
+)
 from graphlife.engine.hook_points import HookPoint, Wrapper
-from graphlife_vllm import capture, dispatch, lifecycle
+from graphlife_vllm import capture, dispatch, lifecycle, recapture, steps
 from graphlife_vllm.rank import for_active_worker
 
 TESTED = (
@@ -28,6 +38,8 @@ _SCRATCH = f"{_WORKSPACE}:WorkspaceManager"
 _COMMS = "vllm.distributed.device_communicators"
 _CUDA = f"{_COMMS}.cuda_communicator:CudaCommunicator"
 _CUSTOM = f"{_COMMS}.custom_all_reduce:CustomAllreduce"
+_COMPILED = "vllm.compilation.caching:VllmSerializableFunction"
+_GROUP = "vllm.distributed.parallel_state:GroupCoordinator"
 _COMBINE = "cp_attn_out cp_attn_lse cp_group ctx return_lse is_lse_base_on_e"
 
 
@@ -35,6 +47,16 @@ def _v1(method: str, wrapper: Wrapper, parameters: str = "self") -> HookPoint:
     """Return a method of the V1 runner, which is gone from 0.34."""
     path = f"vllm.v1.worker.gpu_model_runner:GPUModelRunner.{method}"
     return HookPoint("V1 capture", path, wrapper, parameters, is_optional=True)
+
+
+def _output(path: str) -> HookPoint:
+    """Return a function of the V2 runner's that returns a step's result on the host."""
+    return HookPoint(OUTPUT_CHECK, f"vllm.v1.worker.gpu.async_utils:{path}", steps.check_output)
+
+
+def _v1_output(path: str) -> HookPoint:
+    path = f"vllm.v1.worker.gpu_model_runner:{path}"
+    return HookPoint(OUTPUT_CHECK, path, steps.check_output, is_optional=True)
 
 
 def _dcp(name: str, older: str, wrapper: Any, parameters: str, optional: bool = False) -> HookPoint:
@@ -92,6 +114,23 @@ HOOK_POINTS = {
         SLEEP, f"{_WORKER}.discard", lifecycle.discard, "self tags", is_optional=True
     ),
     "wake_up": HookPoint(SLEEP, f"{_WORKER}.wake_up", lifecycle.wake_up, "self tags"),
+    "rpc": HookPoint(  # `plugin` wraps it as it loads
+        UPDATES, "vllm.v1.engine.core:EngineCore.collective_rpc", None, "self method"
+    ),
+    "step": HookPoint(
+        UPDATES, f"{_WORKER}.execute_model", steps.execute_model, "self scheduler_output"
+    ),
+    "dummy_step": HookPoint(UPDATES, f"{_WORKER}.execute_dummy_batch", steps.execute_dummy_batch),
+    "graph_capture": HookPoint(
+        UPDATES, f"{_GROUP}.graph_capture", recapture.graph_capture, "self graph_capture_context"
+    ),
+    "compiled": HookPoint(UPDATES, f"{_COMPILED}.__init__", recapture.note_compiled),
+    "output": _output("AsyncOutput.get_output"),
+    "pooled_output": _output("AsyncPoolingOutput.get_output"),
+    "v1_output": _v1_output("AsyncGPUModelRunnerOutput.get_output"),
+    "v1_pooled_output": _v1_output("AsyncGPUPoolingModelRunnerOutput.get_output"),
+    "v1_sample": _v1_output("GPUModelRunner.sample_tokens"),  # these two without async scheduling
+    "v1_pool": _v1_output("GPUModelRunner._pool"),
     "shutdown": HookPoint(SHUTDOWN, f"{_WORKER}.shutdown", lifecycle.shutdown),
     "all_reduce": HookPoint(ALL_REDUCE, f"{_CUDA}.all_reduce", _all_reduce, "self input_"),
     "all_gather": HookPoint(DCP, f"{_CUDA}.all_gather", _all_gather, "self input_ dim"),

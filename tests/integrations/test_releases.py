@@ -1,6 +1,7 @@
 """What the adapters make of every supported release, by the snapshots of the real wheels."""
 
 import logging
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -19,6 +20,7 @@ from tests.support import snapshots
 
 EVERYTHING = EngineSettings(is_strict=True, all_reduce=True, dcp=True)
 COMMON = {"capture", "custom all-reduce guard", "sleep", "shutdown", "all-reduce", "DCP"}
+COMMON |= {"weight updates", "output check"}
 RELEASES = [("vllm", r) for r in vllm.TESTED] + [("sglang", r) for r in sglang.TESTED]
 
 
@@ -57,7 +59,7 @@ def test_every_hook_point_has_a_wrapper_unless_the_adapter_only_calls_it():
     def unwrapped(table):
         return {name for name, point in table.items() if point.wrapper is None}
 
-    assert unwrapped(vllm.HOOK_POINTS) == {"abort_nccl", "make_workspace", "mask"}
+    assert unwrapped(vllm.HOOK_POINTS) == {"abort_nccl", "make_workspace", "mask", "rpc"}
     assert unwrapped(sglang.HOOK_POINTS) == {"attention", "free_memory"}
 
 
@@ -97,6 +99,8 @@ def test_what_the_hooks_read_is_there(engine, release):
     missing = snapshots.load(engine, release)["missing_attributes"]
     if engine == "vllm" and between(release, "0.26", "0.28"):  # MLA layers have no DCP manager
         missing = [path for path in missing if "dcpmanager" not in path.lower().replace("_", "")]
+    if engine == "vllm" and between(release, "0.34"):  # the V1 runner is gone
+        missing = [p for p in missing if not re.search("gpu_model_runner|cudagraph_dispatcher", p)]
     assert missing == []
 
 
@@ -114,6 +118,19 @@ def test_an_unknown_release_is_named_with_what_stays_off(look_at, caplog):
     )
     assert "; sleep is off: vllm.v1.worker.gpu_worker:Worker.discard takes (self, level" in line
     assert "; vLLM 9.0 is unknown, so a feature whose hooks have changed stays off" in line
+
+
+def test_our_kernels_stay_off_in_a_release_whose_outputs_cannot_be_checked(look_at, caplog):
+    look_at("vllm", vllm.TESTED[-1])[vllm.HOOK_POINTS["output"].path] = None
+    settings = EngineSettings(all_reduce=True)
+    line = line_of(check("vLLM", "9.0", vllm.TESTED, vllm.ALL_HOOK_POINTS, settings), caplog)
+    assert "get_output is missing; all-reduce is off: it needs output check" in line
+
+
+def test_no_output_is_checked_unless_our_kernels_are_asked_for(look_at):
+    look_at("sglang", sglang.TESTED[-1])
+    found = check("SGLang", "1.0.1", sglang.TESTED, sglang.ALL_HOOK_POINTS, EngineSettings())
+    assert "output check" not in [*found.on, *found.off]
 
 
 def test_in_strict_mode_an_unknown_release_stops_the_boot_although_it_has_every_hook_point(look_at):

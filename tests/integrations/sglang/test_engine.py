@@ -44,11 +44,14 @@ def write_models(folder):
 
 def serve(folder, steps, ranks=1, **arguments):
     """Checks every answer, and the shutdown. ``seen`` has each rank's view after each step."""
-    reference = write_models(folder)
+    references = {"target": write_models(folder), "update": tiny.write_update(folder)}
+    reference = references["target"]
     done = launch(folder, ranks, steps=list(steps.values()), **PLAN, **arguments)
     assert done.returncode == 0, done.stdout[-6000:]
     seen = {}
     for number, (name, step) in enumerate(steps.items()):
+        if step[0] == "update":
+            reference = references[step[1]["model_path"]]
         if step == GENERATE:
             answers = json.loads((folder / f"tokens-{number}.json").read_text())
             assert [*map(len, answers)] == [tiny.TOKENS] * len(tiny.PROMPTS)
@@ -164,6 +167,94 @@ def test_each_rank_says_how_it_goes_on_and_only_the_culprit_takes_the_blame(reca
         ways = [event["graphs"] for event in log if event["event"] == "adapter.recovered"]
         assert ways == [True] * 3 + [False] * 2
     assert "session.failed" not in {event["event"] for event in recaptures.logs[0]}
+
+
+def update(path, *rebinding_ranks):
+    return {
+        "ask": ("ask", {"files": [f"rebind-{rank}" for rank in rebinding_ranks]}),
+        "load": ("update", {"model_path": path}),
+    }
+
+
+@pytest.fixture(scope="module")
+def updates(tmp_path_factory):
+    """Each case ends with a batch, whose tokens `serve` checks against the newest weights."""
+    asleep, awake = ("release", {}), ("resume", {"tags": ["kv_cache", "cuda_graph"]})
+    cases = {"boot": {}, "in place": update("update")}
+    cases |= {f"update {n}": update("update" if n % 2 else "target", 0, 1) for n in range(10)}
+    cases["one rank"] = update("target", 1)
+    cases["buckets"] = {
+        f"{name} {bucket}": step
+        for bucket in range(3)
+        for name, step in update("update", 0).items()
+    }
+    cases["half awake"] = {
+        "sleep": asleep,
+        "weights": ("resume", {"tags": ["weights"]}),
+        **update("target", 0, 1),
+        "cache": awake,
+    }
+    cases["in flight"] = {
+        "ask": ("ask", {"files": ["rebind-0", "rebind-1"]}),
+        "arm": ("update_in_flight", {"path": "target"}),
+    }
+    cases["idle again"] = {}
+    cases["fails"] = {"arm": ("fail_the_next_capture", {}), **update("update", 0, 1)}
+    steps = {}
+    for case, its in cases.items():
+        steps |= {f"{case}: {name}": step for name, step in its.items()} | {case: GENERATE}
+    env = OUR_SUM | ({"LD_LIBRARY_PATH": library_path_with_cuda()} if HAS_GPU else {})
+    saver = {"enable_memory_saver": True, "enable_weights_cpu_backup": True}
+    return serve(tmp_path_factory.mktemp("updates"), steps, 2, options=saver, env=env)
+
+
+def named(log, name):
+    return [event for event in log if event["event"] == name]
+
+
+def test_an_update_in_place_keeps_the_graphs(updates):
+    assert owners(updates.seen["in place"]) == replayed(updates.seen["in place"]) == ["boot/decode"]
+
+
+@pytest.mark.parametrize("case", ["update 0", "one rank", "buckets", "half awake", "idle again"])
+def test_after_an_update_that_rebinds_all_ranks_serve_with_new_graphs(updates, case):
+    assert owners(updates.seen[case]) == replayed(updates.seen[case]) == ["recapture/decode"]
+    assert [view["findings"] for view in updates.seen[case]] == [[], []]
+
+
+def test_ten_updates_leave_the_ledger_and_memory_flat(updates):
+    for second, last in zip(updates.seen["update 1"], updates.seen["update 9"], strict=True):
+        assert len(last["resources"]) == len(second["resources"])
+        assert last["memory"][0] == 0  # replaced weights
+        assert all(now <= then for now, then in zip(last["memory"], second["memory"], strict=True))
+
+
+def test_each_update_costs_one_recapture_however_many_buckets_it_has(updates):
+    for log in updates.logs:
+        assert len(named(log, "adapter.dropped")) == 15
+        assert len(named(log, "adapter.recaptured")) == 14
+        assert named(log, "adapter.dropped")[10]["reason"].startswith("on rank 1, graph ")
+
+
+@pytest.mark.parametrize("case", ["in flight", "fails"])
+def test_it_serves_eagerly_while_requests_are_in_flight_and_after_a_failure(updates, case):
+    assert owners(updates.seen[case]) == replayed(updates.seen[case]) == []
+    for log in updates.logs:
+        (eager,) = named(log, "adapter.eager")
+        assert eager["level"] == "error" and "injected at capture.end on rank 1" in eager["reason"]
+
+
+@pytest.mark.parametrize("is_overlapped", [False, True])
+def test_no_token_is_sent_from_a_broken_step(tmp_path, is_overlapped):
+    """Rank 1 is late for the last step, so no later replay can raise in time."""
+    write_models(tmp_path)
+    (tmp_path / "impatient").touch()
+    steps = [GENERATE, ("ask", {"files": ["late-1"]}), ("generate", {"max_new_tokens": 2})]
+    options = {"disable_overlap_schedule": not is_overlapped}
+    done = launch(tmp_path, 2, options=options, env=OUR_SUM, steps=steps, **PLAN)
+    assert [file.name for file in tmp_path.glob("tokens-*")] == ["tokens-0.json"]
+    assert done.returncode and "ChannelBroken" in done.stdout
+    assert named(read_events(tmp_path, 0), "channel.broken")[0]["peer"] == 1
 
 
 @pytest.mark.parametrize("options", [pytest.param(EAGLE, marks=pytest.mark.cuda), {}])

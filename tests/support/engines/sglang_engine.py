@@ -38,8 +38,15 @@ def run_scheduler(server_args, ports, gpu_id, tp_rank, *more, **named):
 def take(engine, number, verb, arguments):
     if verb == "generate":
         greedy = {"temperature": 0, "max_new_tokens": PLAN["tokens"], "ignore_eos": True}
-        done = engine.generate(input_ids=PLAN["prompts"], sampling_params=greedy)
+        done = engine.generate(input_ids=PLAN["prompts"], sampling_params=greedy | arguments)
         Path(f"tokens-{number}.json").write_text(json.dumps([one["output_ids"] for one in done]))
+    elif verb == "ask":
+        for name in arguments["files"]:
+            Path(name).touch()
+    elif verb == "update":
+        is_done, message, _ = engine.update_weights_from_disk(**arguments)
+        if not is_done:
+            raise RuntimeError(message)
     elif verb in ("release", "resume"):
         time.sleep(1 if verb == "release" else 0)  # it must not meet a batch that is in flight
         getattr(engine, f"{verb}_memory_occupation")(**arguments)

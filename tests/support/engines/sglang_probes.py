@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import json
 import pkgutil
 import time
@@ -13,10 +14,12 @@ import torch.distributed as dist
 
 import graphlife
 from graphlife.testing import inject
+from tests.support.engines import disturbances
 from tests.support.engines.sglang_dcp import compare_dcp
 from tests.support.engines.watching import epochs
 
 _replays = collections.Counter()
+_faults = contextlib.ExitStack()
 
 
 def _model_runner(scheduler):
@@ -34,11 +37,8 @@ def look(scheduler, step):
         "epochs": epochs(current),
         "replays": _replays,
         "stream": id(getattr(_model_runner(scheduler).decode_cuda_graph_runner, "stream", None)),
-        "memory": [0, 0],
+        "memory": disturbances.memory(),
     }
-    if torch.cuda.is_available():
-        torch.cuda.empty_cache()
-        seen["memory"] = [torch.cuda.memory_allocated(), torch.cuda.memory_reserved()]
     Path(f"seen-{step}-{dist.get_rank()}.json").write_text(json.dumps(seen))
     _replays.clear()
 
@@ -73,7 +73,28 @@ def move_a_weight(scheduler):
         norm.weight = torch.nn.Parameter(norm.weight.detach().clone(), requires_grad=False)
 
 
+def fail_the_next_capture(scheduler):
+    """On the last rank."""
+    _faults.enter_context(inject("capture.end", rank=dist.get_world_size() - 1))
+
+
+def update_in_flight(scheduler, path):
+    """Between two batches, as a pause that keeps its requests allows."""
+    from sglang.srt.managers.io_struct import UpdateWeightFromDiskReqInput
+
+    def run_batch(*args):
+        if next(batches) == 4:
+            del scheduler.run_batch
+            request = UpdateWeightFromDiskReqInput(model_path=path, flush_cache=False)
+            assert scheduler.weight_updater.update_weights_from_disk(request).success
+            _replays.clear()
+        return type(scheduler).run_batch(scheduler, *args)
+
+    batches, scheduler.run_batch = itertools.count(), run_batch
+
+
 _FAULTS = spoil_the_next_forward, run_short_of_memory, move_a_weight
+_FAULTS += fail_the_next_capture, update_in_flight
 PROBES = {probe.__name__: probe for probe in (look, recapture, compare_dcp, *_FAULTS)}
 
 
@@ -86,6 +107,29 @@ def _counted(replay):
         return replay(backend, *args, **kwargs)
 
     return counted
+
+
+def allow_disturbances():
+    """A file ``rebind-<rank>`` makes its next update rebind; ``late-<rank>`` delays a decode."""
+    from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.models.llama import LlamaForCausalLM
+
+    load_weights, forward = LlamaForCausalLM.load_weights, ModelRunner.forward
+
+    def rebind_and_load(model, *args, **kwargs):
+        if disturbances.is_asked("rebind"):
+            Path(f"memory-{dist.get_rank()}.json").write_text(json.dumps(disturbances.memory()))
+            disturbances.rebind(model)
+        return load_weights(model, *args, **kwargs)
+
+    def late_forward(runner, forward_batch, *args, **kwargs):
+        if forward_batch.forward_mode.is_decode():
+            disturbances.be_late_if_asked()
+        return forward(runner, forward_batch, *args, **kwargs)
+
+    LlamaForCausalLM.load_weights, ModelRunner.forward = rebind_and_load, late_forward
+    if Path("impatient").exists():
+        disturbances.lose_patience()
 
 
 def attach():
@@ -103,6 +147,7 @@ def attach():
         return RpcReqOutput(success=True, message="")
 
     Scheduler.handle_rpc_request = handle_rpc_request
+    allow_disturbances()
     for kind in ("Full", "Breakable"):
         module = f"sglang.srt.model_executor.runner_backend.{kind.lower()}_cuda_graph_backend"
         backend = pkgutil.resolve_name(f"{module}:{kind}CudaGraphBackend")

@@ -44,6 +44,13 @@ def write_models(folder, draft_architecture="LlamaForCausalLM", has_bias=False):
     return target.float().eval()
 
 
+def write_update(folder):
+    """Other weights for the Llama, in ``update``. Returns that model, in fp32."""
+    torch.manual_seed(1)
+    (model := _llama(2)).save_pretrained(folder / "update")
+    return model.float().eval()
+
+
 def write_deepseek(folder):
     """MLA and MoE, in sizes that 2 or 3 ranks can share. Returns the target, in fp32.
 

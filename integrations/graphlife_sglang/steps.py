@@ -1,0 +1,44 @@
+"""Wraps what a serving scheduler runs: the requests that change weights, batches, and outputs."""
+
+from typing import Any
+
+from graphlife.engine.hook_points import Function
+from graphlife_sglang.graphs import SchedulerGraphs
+from graphlife_sglang.rank import SchedulerState, for_scheduler
+
+
+@for_scheduler
+def announce(state: SchedulerState, original: Function, *args: Any, **kwargs: Any) -> Any:
+    state.updates.announce()
+    return original(*args, **kwargs)
+
+
+@for_scheduler
+def run_batch(
+    state: SchedulerState,
+    original: Function,
+    scheduler: Any,
+    batch: Any,
+    pp_proxy_tensors: Any = None,
+) -> Any:
+    """A prebuilt batch runs no model, and only on some data-parallel ranks, so it casts no vote."""
+    if state.updates.is_due() and not batch.forward_mode.is_prebuilt():
+        state.updates.before_step(SchedulerGraphs(state, scheduler))
+    if pp_proxy_tensors is not None and state.is_eager:
+        pp_proxy_tensors = _without_padding(pp_proxy_tensors, batch)
+    return original(scheduler, batch, pp_proxy_tensors)
+
+
+def _without_padding(pp_proxy_tensors: Any, batch: Any) -> Any:
+    """The previous stage may have kept its graphs, which pad the batch. An eager one does not."""
+    if batch.global_num_tokens is not None or not batch.spec_algorithm.is_none():
+        return pp_proxy_tensors  # SGLang pads these batches in eager mode too
+    is_decode = batch.forward_mode.is_decode()
+    return pp_proxy_tensors[: batch.batch_size() if is_decode else batch.extend_num_tokens]
+
+
+@for_scheduler
+def check_output(state: SchedulerState, original: Function, *args: Any, **kwargs: Any) -> Any:
+    """Raise instead of sending a broken step's result, which has reached the host by now."""
+    state.dispatch.check()
+    return original(*args, **kwargs)

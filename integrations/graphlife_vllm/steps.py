@@ -1,0 +1,57 @@
+"""Wraps what a serving engine runs: the calls that may change weights, the steps, their outputs."""
+
+from typing import Any
+
+from graphlife.engine.adapter import is_nvidia
+from graphlife.engine.hook_points import Function
+from graphlife_vllm.rank import WorkerState, for_worker, states
+from graphlife_vllm.recapture import WorkerGraphs
+
+_CHANGE_NO_WEIGHT = (
+    *("compute_weight_checksums", "flush_aux_output", "get_model_inspection"),
+    *("has_incomplete_weight_update", "notify_kv_cache_ready", "update_max_model_len"),
+)
+"""The calls that vLLM's engine core makes by the route that it offers to other code."""
+
+
+def collective_rpc(original: Function, core: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
+    """Tell every worker first. A worker could not tell that its peers get the same call.
+
+    ``reload_weights``, weight transfer, ``apply_model`` and worker extensions all come this way.
+    """
+    if method not in _CHANGE_NO_WEIGHT and is_nvidia(core.vllm_config.device_config.device_type):
+        core.model_executor.collective_rpc(announce)
+    return original(core, method, *args, **kwargs)
+
+
+def announce(worker_wrapper: Any) -> None:
+    for state in states:
+        if state.worker() is worker_wrapper.worker:
+            state.updates.announce()
+
+
+@for_worker
+def execute_model(
+    state: WorkerState, original: Function, worker: Any, scheduler_output: Any, *a: Any, **kw: Any
+) -> Any:
+    """Act before the worker posts a receive from another stage, which would block a capture."""
+    if state.updates.is_due() and scheduler_output.total_num_scheduled_tokens:
+        ended = {*scheduler_output.finished_req_ids, *(scheduler_output.preempted_req_ids or ())}
+        state.updates.before_step(WorkerGraphs(state, ended))
+    return original(worker, scheduler_output, *a, **kw)
+
+
+@for_worker
+def execute_dummy_batch(state: WorkerState, original: Function, *args: Any, **kwargs: Any) -> Any:
+    """An idle data-parallel engine replays its graphs too."""
+    if state.updates.is_due():
+        state.updates.before_step(WorkerGraphs(state, set()))
+    return original(*args, **kwargs)
+
+
+def check_output(original: Function, *args: Any, **kwargs: Any) -> Any:
+    """Raise instead of returning a broken step's result. It may run on vLLM's output thread."""
+    output = original(*args, **kwargs)
+    for state in states:
+        state.dispatch.check()
+    return output

@@ -1,0 +1,64 @@
+"""What tests do to a rank of either engine: weight updates that rebind, and a step that is late."""
+
+import functools
+import gc
+import time
+import weakref
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+KERNEL_TIMEOUT = 30 if torch.cuda.device_count() else 10
+"""Seconds until a kernel gives up, after `lose_patience`. A rank may compile for some of them."""
+
+_replaced = []
+
+
+def rebind(model):
+    """Give each parameter new memory, as quantizing again does: half of them by ``.data``."""
+    owners = [(m, name) for m in model.modules() for name, _ in m.named_parameters(recurse=False)]
+    for number, (module, name) in enumerate(owners):
+        old = getattr(module, name)
+        _replaced.append(weakref.ref(old.untyped_storage()))
+        if number % 2:
+            old.data = old.data.clone()
+        else:
+            new = torch.Tensor._make_subclass(type(old), old.data.clone(), False)
+            vars(new).update(vars(old))
+            setattr(module, name, new)
+
+
+def memory():
+    """The replaced weights that are still alive, and the bytes that torch uses and reserves."""
+    gc.collect()
+    alive = sum(reference() is not None for reference in _replaced)
+    if not torch.cuda.is_available():
+        return [alive, 0, 0]
+    torch.cuda.empty_cache()
+    return [alive, torch.cuda.memory_allocated(), torch.cuda.memory_reserved()]
+
+
+def is_asked(what):
+    """Whether the test has left a file for this rank, such as ``late-1``. It counts once."""
+    if is_there := (file := Path(f"{what}-{dist.get_rank()}")).exists():
+        file.unlink()
+    return is_there
+
+
+def lose_patience():
+    """Shorten the kernels' timeout alone, since a boot's votes need theirs."""
+    from graphlife.engine import dispatch
+
+    make = dispatch.OneShotAllReduce
+
+    @functools.wraps(make, updated=())
+    def impatient(*args, **options):
+        return make(*args, **options | {"timeout": KERNEL_TIMEOUT})
+
+    dispatch.OneShotAllReduce = impatient
+
+
+def be_late_if_asked():
+    if is_asked("late"):
+        time.sleep(KERNEL_TIMEOUT + 3)
