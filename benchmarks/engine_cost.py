@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 from tests.support.engines import servers, stopwatch, vllm_launch
 
-CAPTURE_TARGET, CACHE_TARGET, DECODE_TARGET = 0.25, 0.005, 0.01
+CAPTURE_TARGET, CACHE_TARGET, DECODE_TARGET = 0.25, 0.005, 0.005
 STOCK = "stock"
 WAYS = {  # stock comes last, so that a cache which is still cold counts against graphlife
     "graphlife": {"GRAPHLIFE": "1"},
@@ -175,7 +175,7 @@ def _ends(what, boots):
 def _verdict(what, stock, ours, target, unit):
     growth = median(ours) / median(stock) - 1
     without, within = (f"{min(side):.2f} to {max(side):.2f} {unit}" for side in (stock, ours))
-    line = f"{what}: {within} against {without}; adds {growth:.1%} (target: at most {target:.0%})"
+    line = f"{what}: {within} against {without}; adds {growth:.2%} (target: at most {target:.1%})"
     return line, growth <= target
 
 
@@ -194,7 +194,8 @@ def decode(copies=3):
         def time_steps(way, copy):
             _write_config(folder := Path(shared, f"{way} {copy}"), LLAMA_1B)
             plan = {"program": "vllm_timed", "shared": shared, "engines": engines}
-            env = {"GRAPHLIFE_LOG_DIR": "", **WAYS[way]}
+            # One rank has no all-reduce, but asking for ours installs the check of each output.
+            env = {"GRAPHLIFE_LOG_DIR": "", "GRAPHLIFE_ALL_REDUCE": "1", **WAYS[way]}
             (done,) = vllm_launch.launch(folder, options=DUMMY | options, env=env, **plan)
             if done.returncode:
                 raise RuntimeError(f"the engine failed:\n{done.stderr[-4000:]}")

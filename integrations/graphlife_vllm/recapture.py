@@ -165,7 +165,8 @@ class WorkerGraphs:
         """Point the dummy batches at the null block. The last batch's may hold a prefix."""
         runner = self._runner
         if not self._is_v1:
-            for table in runner.block_tables.input_block_tables:
+            by_request = (table.gpu for table in runner.block_tables.block_tables)  # for a draft
+            for table in (*runner.block_tables.input_block_tables, *by_request):
                 table.zero_()
             return
         runner.input_batch.block_table.clear()

@@ -5,6 +5,7 @@ the tokens and the stop, and skips the rest.
 """
 
 import contextlib
+import http.client
 import importlib.util
 import os
 import re
@@ -49,25 +50,36 @@ def needs(engine):
 
 
 @contextlib.contextmanager
-def serving(engine, folder, ranks, options, env):
+def serving(engine, folder, ranks, options, env, **how):
     """Yields a server that has given the reference's tokens, in a batch and one by one."""
     from tests.support.engines import tiny  # late: a skipped test need not import transformers
 
     is_mla = options.get("attention_backend") == MLA["attention_backend"]
     reference = tiny.write_deepseek(folder) if is_mla else tiny.write_models(folder)
     env = env | {"GRAPHLIFE": str(int(not IS_STOCK)), "GRAPHLIFE_LOG_DIR": str(folder / "events")}
-    with engine(folder, engine.TINY | DEFAULTS[engine] | options, env, ranks=ranks) as server:
+    options = engine.TINY | DEFAULTS[engine] | options
+    with engine(folder, options, env, ranks=ranks, **how) as server:
         try:
             server.wait_until_healthy()
-            together = server.generate(tiny.PROMPTS, tiny.TOKENS)
-            apart = [server.generate([prompt], tiny.TOKENS)[0] for prompt in tiny.PROMPTS]
-            for answers in (together, apart):
-                assert [*map(len, answers)] == [tiny.TOKENS] * len(tiny.PROMPTS)
-                print("shortfall", shortfall := tiny.shortfall(reference, answers))
-                assert shortfall <= tiny.TOLERANCE
+            assert_gives_the_tokens_of(reference, server)
+            for rank in () if IS_STOCK else range(ranks):
+                findings = named(read_events(folder / "events", rank), "audit.finding")
+                assert [finding for finding in findings if finding["is_stale"]] == []
+            server.reference = reference
             yield server
         finally:
             print(server.output[-12000:])
+
+
+def assert_gives_the_tokens_of(reference, server):
+    from tests.support.engines import tiny
+
+    together = server.generate(tiny.PROMPTS, tiny.TOKENS)
+    apart = [server.generate([prompt], tiny.TOKENS)[0] for prompt in tiny.PROMPTS]
+    for answers in (together, apart):
+        assert [*map(len, answers)] == [tiny.TOKENS] * len(tiny.PROMPTS)
+        print("shortfall", shortfall := tiny.shortfall(reference, answers))
+        assert shortfall <= tiny.TOLERANCE
 
 
 def serve(engine, folder, ranks=1, env=None, off=(), **options):
@@ -256,3 +268,62 @@ def test_sglang_with_two_ranks_and_our_all_reduce(tmp_path):
             "boot/decode",
             "boot/prefill",
         }
+
+
+ON_TWO_RANKS = [
+    pytest.param(Vllm, {"tensor_parallel_size": 2}, marks=needs(Vllm), id="vllm"),
+    pytest.param(Sglang, {"tp_size": 2}, marks=needs(Sglang), id="sglang"),
+]
+MEMORY_SLACK = 1 << 20, 8 << 20
+"""Bytes in use, and reserved. Keeping a model or a graph pool at each update would exceed them."""
+
+
+@pytest.mark.skipif(IS_STOCK, reason="a stock engine goes on with the old weights")
+@pytest.mark.parametrize(("engine", "options"), ON_TWO_RANKS)
+def test_tokens_follow_ten_updates_that_rebind_and_memory_stays_flat(tmp_path, engine, options):
+    from tests.support.engines import tiny
+
+    def count(name):
+        (found,) = {len(named(read_events(tmp_path / "events", rank), name)) for rank in range(2)}
+        return found
+
+    with serving(engine, tmp_path, 2, options, OUR_SUM, is_disturbed=True) as server:
+        references = {"target": server.reference, "update": tiny.write_update(tmp_path)}
+        server.update("update")
+        assert_gives_the_tokens_of(references["update"], server)
+        assert count("adapter.dropped") == 0  # it was in place
+
+        memory = []
+        for path in ("target", "update") * 5:
+            memory.append(server.update(path, [0, 1]))
+            assert_gives_the_tokens_of(references[path], server)
+        # The weights stay equal, so the cached prefixes are right unless the capture spoils them.
+        memory.append(server.update("update", [1], keeps_cache=True))
+        assert_gives_the_tokens_of(references["update"], server)
+
+    assert (count("adapter.dropped"), count("adapter.recaptured")) == (11, 11)
+    print("replaced weights alive, bytes in use, bytes reserved:", *memory, sep="\n")
+    for (_, *early), (alive, *late) in [
+        (memory[2][0], memory[9][0]),
+        (memory[2][1], memory[10][0]),
+    ]:
+        assert alive == 0
+        assert all(b - a <= slack for a, b, slack in zip(early, late, MEMORY_SLACK, strict=True))
+    for rank in range(2):
+        captured = graphs(read_events(tmp_path / "events", rank))
+        boot = {owner: names for owner, names in captured.items() if owner.startswith("boot/")}
+        assert boot and all(captured[o.replace("boot", "recapture")] == boot[o] for o in boot)
+
+
+@pytest.mark.skipif(IS_STOCK, reason="it needs our kernels")
+@pytest.mark.parametrize(("engine", "options"), ON_TWO_RANKS)
+def test_no_token_is_sent_from_a_broken_step(tmp_path, engine, options):
+    """Rank 1 is late for the last step, so no later replay can raise in time."""
+    (tmp_path / "impatient").touch()
+    options = options | (UNCOMPILED if engine is Vllm else {})
+    with serving(engine, tmp_path, 2, options, OUR_SUM, is_disturbed=True) as server:
+        server.ask_ranks("late", [1])
+        with pytest.raises((OSError, http.client.HTTPException)):
+            server.generate([[5, 6, 7]], 2)
+    assert "ChannelBroken" in server.output
+    assert named(read_events(tmp_path / "events", 0), "channel.broken")[0]["peer"] == 1

@@ -55,7 +55,8 @@ ATTRIBUTES = {
         "vllm.v1.worker.gpu.model_runner:GPUModelRunner": "speculator model_state req_states "
         "block_tables get_model lora_config list_loras maybe_remove_all_loras",
         "vllm.v1.worker.gpu.states:RequestState": "req_id_to_index",
-        "vllm.v1.worker.gpu.block_table:BlockTables": "input_block_tables",
+        "vllm.v1.worker.gpu.block_table:BlockTables": "block_tables input_block_tables",
+        "vllm.v1.worker.gpu.buffer_utils:StagedWriteTensor": "gpu",
         "vllm.v1.worker.gpu_model_runner:GPUModelRunner": "requests input_batch "
         "cudagraph_dispatcher encoder_cudagraph_manager",
         "vllm.v1.cudagraph_dispatcher:CudagraphDispatcher": "keys_initialized",

@@ -20,7 +20,8 @@ from graphlife.engine.features import FeatureSet
 from graphlife.engine.hook_points import is_wrapped
 from graphlife.engine.rank import RankState
 from graphlife.engine.settings import EngineSettings
-from graphlife_sglang import capture, dispatch, rank, releases
+from graphlife_sglang import capture, dispatch, rank, releases, steps
+from graphlife_sglang.graphs import SchedulerGraphs
 from graphlife_sglang.rank import srt
 from tests.support import snapshots
 from tests.support.engines import sglang_cpu
@@ -349,3 +350,36 @@ def test_a_deduplicated_graph_is_checked_before_sglang_launches_it():
         boot.suspend()
         with pytest.raises(StaleGraph, match=r"'breakable/8'.*suspended"):
             graph.replay(stream=0)
+
+
+def test_a_recapture_does_not_write_to_the_slots_of_the_last_batch():
+    @forked(GRAPHLIFE="1")
+    def _():
+        share, seen = srt("model_executor.input_buffers").share_input_buffer, {}
+        for name in ("out_cache_loc", "req_pool_indices", "seq_lens"):
+            share(name, torch.full((2,), 7))
+
+        def make_runners():
+            for name in ("out_cache_loc", "req_pool_indices", "seq_lens"):
+                seen[name] = share(name, torch.full((2,), 0)).tolist()
+
+        SchedulerGraphs(
+            SimpleNamespace(), SimpleNamespace(init_all_cuda_graphs=make_runners)
+        ).capture()
+        assert seen == {"out_cache_loc": [0, 0], "req_pool_indices": [0, 0], "seq_lens": [7, 7]}
+
+
+def test_an_eager_pipeline_stage_drops_the_rows_that_the_previous_stages_graph_has_padded():
+    @forked(GRAPHLIFE="1")
+    def _():
+        start_a_rank()
+        batches = srt("model_executor.forward_batch_info")
+        batch = srt("managers.schedule_batch").ScheduleBatch(
+            reqs=[None] * 3,
+            forward_mode=batches.ForwardMode.DECODE,
+            spec_algorithm=srt("speculative.spec_info").SpeculativeAlgorithm.NONE,
+        )
+        padded = batches.PPProxyTensors({"hidden_states": torch.ones(4, 2)})
+        for rank.current.is_eager, rows in ((False, 4), (True, 3)):
+            given = steps.run_batch(lambda *args: args[-1], None, batch, padded)
+            assert len(given["hidden_states"]) == rows

@@ -1,7 +1,6 @@
 """What tests do to a rank of either engine: weight updates that rebind, and a step that is late."""
 
 import functools
-import gc
 import time
 import weakref
 from pathlib import Path
@@ -31,7 +30,6 @@ def rebind(model):
 
 def memory():
     """The replaced weights that are still alive, and the bytes that torch uses and reserves."""
-    gc.collect()
     alive = sum(reference() is not None for reference in _replaced)
     if not torch.cuda.is_available():
         return [alive, 0, 0]

@@ -24,13 +24,14 @@ class Server:
     """Runs in ``folder``, which has the models, and gets ``output.txt``. Leaving it kills it.
 
     ``options`` are flags by their Python names, and one that is ``None`` is left out. With
-    ``is_timed``, the rank waits for its turn and times its capture: see ``stopwatch``.
+    ``is_timed``, the rank waits for its turn and times its capture: see ``stopwatch``. With
+    ``is_disturbed``, files in ``folder`` ask things of the ranks: see ``disturbances``.
     """
 
-    def __init__(self, folder, options, env, *, ranks=1, is_timed=False):
+    def __init__(self, folder, options, env, *, ranks=1, is_timed=False, is_disturbed=False):
         with socket.create_server(("127.0.0.1", 0)) as reserved:
             self.port = reserved.getsockname()[1]
-        self.folder = folder
+        self.folder, self.is_disturbed = folder, is_disturbed
         command, own = self._command(options, torch.cuda.device_count() < ranks, is_timed)
         with (folder / "output.txt").open("w") as sink:
             self.process = subprocess.Popen(
@@ -80,6 +81,10 @@ class Server:
             raise OSError(f"{path} gave status {response.status}: {text}")
         return text
 
+    def ask_ranks(self, what, ranks):
+        for rank in ranks:
+            (self.folder / f"{what}-{rank}").touch()
+
     def pids(self):
         """Of all its processes that still run, orphans included."""
         found = set()
@@ -123,6 +128,9 @@ class Vllm(Server):
             env["VLLM_USE_DIRECT_DCP_A2A"] = "0"  # torch's symmetric memory wants a GPU for each
         elif is_timed:
             options["worker_cls"] = "tests.support.engines.vllm_workers.Timed"
+        if self.is_disturbed:
+            options["worker_extension_cls"] = "tests.support.engines.vllm_workers.Disturbed"
+            env["VLLM_SERVER_DEV_MODE"] = "1"
         return [
             "-m",
             "vllm.entrypoints.cli.main",
@@ -137,6 +145,17 @@ class Vllm(Server):
         choices = json.loads(self.ask("/v1/completions", body))["choices"]
         return [choice["token_ids"] for choice in choices]
 
+    def update(self, path, rebinding_ranks=(), keeps_cache=False):
+        """Loads weights. Returns the memory of the ranks that rebind, from before."""
+        self.ask_ranks("rebind", rebinding_ranks)
+        call = {"method": "reload_weights", "kwargs": {"weights_path": path}}
+        if rebinding_ranks:
+            call = {"method": "rebind_and_load", "args": [path]}
+        results = json.loads(self.ask("/collective_rpc", call))["results"]
+        if not keeps_cache:
+            self.ask("/reset_prefix_cache", {"is_a_post": True})
+        return [results[rank] for rank in rebinding_ranks]
+
 
 class Sglang(Server):
     NAME = "sglang"
@@ -144,8 +163,8 @@ class Sglang(Server):
 
     def _command(self, options, shares_gpu, is_timed):
         program = ["sglang.launch_server"]
-        if shares_gpu or is_timed:
-            scheduler = "on_first_gpu" if shares_gpu else "timed"
+        wanted = {"disturbed": self.is_disturbed, "on_first_gpu": shares_gpu, "timed": is_timed}
+        if scheduler := next(filter(wanted.get, wanted), None):
             program = ["tests.support.engines.sglang_server", scheduler]
         return ["-m", *program, *_flags(options)], sglang_launch.ENVIRONMENT
 
@@ -153,6 +172,14 @@ class Sglang(Server):
         greedy = {"max_new_tokens": count, "temperature": 0, "ignore_eos": True}
         body = {"input_ids": prompts, "sampling_params": greedy}
         return [answer["output_ids"] for answer in json.loads(self.ask("/generate", body))]
+
+    def update(self, path, rebinding_ranks=(), keeps_cache=False):
+        """Loads weights. Returns the memory of the ranks that rebind, from before."""
+        self.ask_ranks("rebind", rebinding_ranks)
+        time.sleep(1)  # the flush is refused while the last batch is in flight
+        self.ask("/update_weights_from_disk", {"model_path": path, "flush_cache": not keeps_cache})
+        files = (self.folder / f"memory-{rank}.json" for rank in rebinding_ranks)
+        return [json.loads(file.read_text()) for file in files]
 
 
 def _flags(options):

@@ -47,7 +47,7 @@ def launch(folder, ranks=1, *, options=None, env=None, **plan):
     ours = {"GRAPHLIFE": "1", "GRAPHLIFE_STRICT": "1", "GRAPHLIFE_LOG_DIR": str(folder)}
     variables = ENVIRONMENT | importable() | ours | (env or {})
     # `timeout` ends the schedulers too, which are in its process group.
-    words = "timeout", "-k5", "300", sys.executable, "-m", program, json.dumps([options, plan])
+    words = "timeout", "-k5", "600", sys.executable, "-m", program, json.dumps([options, plan])
     with (output := folder / "output.txt").open("w") as sink:
         done = subprocess.run(
             words, env=os.environ | variables, cwd=folder, stdout=sink, stderr=sink

@@ -85,7 +85,9 @@ def update_in_flight(scheduler, path):
     def run_batch(*args):
         if next(batches) == 4:
             del scheduler.run_batch
-            request = UpdateWeightFromDiskReqInput(model_path=path, flush_cache=False)
+            request = UpdateWeightFromDiskReqInput(
+                model_path=path, load_format="auto", flush_cache=False
+            )
             assert scheduler.weight_updater.update_weights_from_disk(request).success
             _replays.clear()
         return type(scheduler).run_batch(scheduler, *args)

@@ -3,7 +3,9 @@
 import os
 import sys
 
-from tests.support.engines import stopwatch
+import torch
+
+from tests.support.engines import sglang_probes, stopwatch
 
 
 def on_first_gpu(server_args, ports, gpu_id, *args, **kwargs):
@@ -11,6 +13,14 @@ def on_first_gpu(server_args, ports, gpu_id, *args, **kwargs):
 
     os.environ["NCCL_HOSTID"] = str(os.getpid())  # NCCL allows a GPU one rank of each host
     run_scheduler_process(server_args, ports, 0, *args, **kwargs)
+
+
+def disturbed(server_args, *args, **kwargs):
+    from sglang.srt.managers.scheduler import run_scheduler_process
+
+    sglang_probes.allow_disturbances()
+    shares_gpu = torch.cuda.device_count() < server_args.tp_size
+    (on_first_gpu if shares_gpu else run_scheduler_process)(server_args, *args, **kwargs)
 
 
 def timed(*args, **kwargs):
@@ -34,7 +44,7 @@ def main(scheduler, *arguments):
     from sglang.srt.entrypoints.http_server import launch_server
     from sglang.srt.server_args import prepare_server_args
 
-    run = {"on_first_gpu": on_first_gpu, "timed": timed}[scheduler]
+    run = {"on_first_gpu": on_first_gpu, "disturbed": disturbed, "timed": timed}[scheduler]
     launch_server(prepare_server_args([*arguments]), run_scheduler_process_func=run)
 
 

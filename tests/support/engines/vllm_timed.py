@@ -2,9 +2,9 @@
 
 import contextlib
 import gc
-import inspect
 import json
 import os
+import pkgutil
 import sys
 import time
 from pathlib import Path
@@ -49,12 +49,22 @@ def checked_graphs():
     return checked
 
 
+def wrapped_methods():
+    """All of the adapter's table, so that a new row is measured too."""
+    from graphlife.engine.hook_points import is_wrapped
+    from graphlife_vllm.releases import HOOK_POINTS
+
+    for point in HOOK_POINTS.values():
+        owner, _, name = (point.locate() or "").rpartition(".")
+        if ":" in owner and is_wrapped(point.find()):
+            yield pkgutil.resolve_name(owner), name
+
+
 @contextlib.contextmanager
 def unhooked(graphs):
-    """Takes off what graphlife leaves on a decode step: the graphs' checks and one hook."""
-    from vllm.v1.worker.workspace import WorkspaceManager
+    """Takes off all that graphlife leaves on a decode step: checks, wrappers and patches."""
+    from graphlife.audit.changes import patches
 
-    grow = WorkspaceManager._ensure_workspace_size
     with contextlib.ExitStack() as undo:
         for graph in graphs:
             has_hooks = hasattr(graph, "_replay_start_hooks")
@@ -63,8 +73,13 @@ def unhooked(graphs):
             )
             undo.callback(setattr, graph, name, getattr(graph, name))
             setattr(graph, name, plain)
-        undo.callback(setattr, WorkspaceManager, "_ensure_workspace_size", grow)
-        WorkspaceManager._ensure_workspace_size = inspect.unwrap(grow)
+        for owner, name in wrapped_methods() if graphs else ():
+            undo.callback(setattr, owner, name, vars(owner)[name])
+            setattr(owner, name, vars(owner)[name].__wrapped__)
+        if patches._users:
+            undo.callback(patches.apply)
+        for user in list(patches._users):
+            patches._release(user)
         yield
 
 

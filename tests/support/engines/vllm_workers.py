@@ -2,12 +2,14 @@
 
 import faulthandler
 import os
+from pathlib import Path
 
+from safetensors.torch import load_file
 from vllm.config import ParallelConfig
 from vllm.v1.sample.ops import topk_topp_triton
 from vllm.v1.worker.gpu_worker import Worker
 
-from tests.support.engines import stopwatch
+from tests.support.engines import disturbances, stopwatch
 
 
 def sample_without_triton():
@@ -27,6 +29,30 @@ class OnFirstGpu(Worker):
     def shutdown(self):
         faulthandler.dump_traceback_later(20)  # shows where one that hangs waits
         super().shutdown()
+
+
+class Disturbed:
+    """For ``--worker-extension-cls``. A file ``late-<rank>`` delays that rank's next decode."""
+
+    def init_worker_extension(self):
+        if Path("impatient").exists():
+            disturbances.lose_patience()
+        execute_model = self.model_runner.execute_model
+
+        def late_execute_model(scheduler_output, *args, **kwargs):
+            if scheduler_output.scheduled_cached_reqs.req_ids:
+                disturbances.be_late_if_asked()
+            return execute_model(scheduler_output, *args, **kwargs)
+
+        self.model_runner.execute_model = late_execute_model
+
+    def rebind_and_load(self, path):
+        """As a trainer's extension does. Returns the memory from before."""
+        memory, model = disturbances.memory(), self.get_model()
+        if disturbances.is_asked("rebind"):
+            disturbances.rebind(model)
+        model.load_weights(load_file(f"{path}/model.safetensors").items())
+        return memory
 
 
 class Timed(Worker):
