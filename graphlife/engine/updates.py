@@ -32,14 +32,16 @@ class WeightUpdates:
     _recapture: Recapture
     _weights: Weights = attrs.Factory(Weights)
     _earlier_findings: set[Finding] | None = None  # set from an announcement until its vote
+    _is_everywhere: bool = False  # whether all ranks are known to have that announcement
     _changes_seen: int = 0
 
     def remember(self, models: Iterable[nn.Module]) -> None:
         """Note the models whose graphs the engine has just captured."""
         self._weights, self._changes_seen = Weights(models), changes.count
 
-    def announce(self) -> None:
-        """Have the next step vote. Call it on every rank, before whatever may change weights."""
+    def announce(self, *, on_every_rank: bool = True) -> None:
+        """Have the next step look for stale graphs. Call it before whatever may change weights."""
+        self._is_everywhere |= on_every_rank
         if self._earlier_findings is None:
             self._earlier_findings = set(self._findings())
 
@@ -54,14 +56,15 @@ class WeightUpdates:
     def before_step(self, engine: EngineGraphs) -> None:
         if self._sleep.is_asleep or current_scope() is not None:
             return
-        if self._earlier_findings is not None:
+        has_changed = self._changes_seen != changes.count
+        if self._is_everywhere:
             self._vote(engine, None)
-        elif self._changes_seen != changes.count and engine.is_idle():
-            # A trainer in this process can change weights past the engine. If it has not done so
-            # on every rank, some never come to the vote, so that waits only briefly.
-            self._changes_seen = changes.count
-            if any(finding.is_stale for finding in self._findings()):
+        elif self._earlier_findings is not None or (has_changed and engine.is_idle()):
+            # A trainer in this process may have changed only some ranks' weights, or none. So only
+            # a stale rank comes to the vote, where it waits but briefly for the others.
+            if self._faults():
                 self._vote(engine, DEFAULT_TIMEOUT)
+            self._earlier_findings, self._changes_seen = None, changes.count
         if self._recapture.is_pending and self._recapture.capture_if_idle(engine):
             self._start_over()
 
@@ -70,7 +73,7 @@ class WeightUpdates:
 
     def _vote(self, engine: EngineGraphs, timeout: float | None) -> None:
         faults = self._votes.merge("the weight update", engine.groups, self._faults, timeout)
-        self._earlier_findings = None
+        self._earlier_findings, self._is_everywhere = None, False
         if _RESHAPED in faults:
             engine.stop_compiled_code()
         if _STALE in faults:

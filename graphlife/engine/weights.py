@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 
 class _Place(NamedTuple):
@@ -42,7 +43,11 @@ def _places(model: nn.Module) -> dict[str, _Place]:
         parameters = dict(module.named_parameters(recurse=False))
         tensors = {**vars(module), **dict(module.named_buffers(recurse=False)), **parameters}
         for name, tensor in tensors.items():
-            if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
+            if (
+                isinstance(tensor, Tensor)
+                and tensor.layout == torch.strided
+                and not is_lazy(tensor)
+            ):
                 layout = name in parameters and (tensor.dtype, tensor.shape, tensor.stride())
                 places[f"{prefix}.{name}".lstrip(".")] = _Place(tensor.data_ptr(), layout)
     return places

@@ -39,7 +39,7 @@ def boot(state: SchedulerState, original: Function, *args: Any, **kwargs: Any) -
         result = original(*args, **kwargs)
     if not state.recapture.is_running:
         state.log_boot(logger)
-        state.updates.remember({runner.model_runner.model for runner in state.sessions})
+    state.updates.remember({runner.model_runner.model for runner in state.sessions})
     return result
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import attrs
+import torch
 
 from graphlife_sglang.rank import SchedulerState, srt
 from graphlife_sglang.recapture import reclaiming_the_pool, serve_with
@@ -65,6 +66,7 @@ def _never(*args: Any, **kwargs: Any) -> bool:
     return False
 
 
+@torch.inference_mode()
 def _forget_slots() -> None:
     """Point the dummy batches at the padding slot. The last batch's may be in the radix cache.
 

@@ -22,7 +22,7 @@ _COMPILED = "vllm.compilation.wrapper:TorchCompileWithNoGuardsWrapper"
 
 
 def remember(state: WorkerState) -> None:
-    """After a boot, note the worker's models, and the graph wrappers that are no other engine's."""
+    """After a capture, note the models, and the graph wrappers that are no other engine's."""
     for path in _WRAPPERS:
         for wrapper in pkgutil.resolve_name(path)._all_instances:
             if not any(wrapper in other.wrappers for other in states):
@@ -138,6 +138,7 @@ class WorkerGraphs:
                 runner.capture_model()
         finally:  # a failure leaves vLLM's dummy adapters, which have the ids of real ones
             runner.maybe_remove_all_loras(runner.lora_config)
+        remember(self._state)
 
     @property
     def _runner(self) -> Any:
@@ -161,6 +162,7 @@ class WorkerGraphs:
         for wrapper in self._state.wrappers:
             wrapper.graph_pool = pool
 
+    @torch.inference_mode()
     def _forget_blocks(self) -> None:
         """Point the dummy batches at the null block. The last batch's may hold a prefix."""
         runner = self._runner
@@ -180,6 +182,6 @@ def _drafter(runner: Any) -> Any:
 
 
 def _models(runner: Any) -> list[nn.Module]:
-    models = runner.get_model(), getattr(_drafter(runner), "model", None)
+    models: list[Any] = [runner.get_model(), getattr(_drafter(runner), "model", None)]
     unwrapped = (model.unwrap() if hasattr(model, "unwrap") else model for model in models)
     return [model for model in unwrapped if isinstance(model, nn.Module)]

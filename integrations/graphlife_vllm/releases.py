@@ -115,7 +115,7 @@ HOOK_POINTS = {
     ),
     "wake_up": HookPoint(SLEEP, f"{_WORKER}.wake_up", lifecycle.wake_up, "self tags"),
     "rpc": HookPoint(  # `plugin` wraps it as it loads
-        UPDATES, "vllm.v1.engine.core:EngineCore.collective_rpc", None, "self method"
+        UPDATES, "vllm.v1.engine.core:EngineCore.collective_rpc", None, "self method timeout"
     ),
     "step": HookPoint(
         UPDATES, f"{_WORKER}.execute_model", steps.execute_model, "self scheduler_output"

@@ -14,20 +14,24 @@ _CHANGE_NO_WEIGHT = (
 """The calls that vLLM's engine core makes by the route that it offers to other code."""
 
 
-def collective_rpc(original: Function, core: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
+def collective_rpc(
+    original: Function, core: Any, method: Any, timeout: Any = None, *args: Any, **kwargs: Any
+) -> Any:
     """Tell every worker first. A worker could not tell that its peers get the same call.
 
     ``reload_weights``, weight transfer, ``apply_model`` and worker extensions all come this way.
     """
     if method not in _CHANGE_NO_WEIGHT and is_nvidia(core.vllm_config.device_config.device_type):
-        core.model_executor.collective_rpc(announce)
-    return original(core, method, *args, **kwargs)
+        core.model_executor.collective_rpc(announce, timeout)
+    return original(core, method, timeout, *args, **kwargs)
 
 
 def announce(worker_wrapper: Any) -> None:
+    """With an external launcher, each rank has an engine core, and may get a call alone."""
     for state in states:
         if state.worker() is worker_wrapper.worker:
-            state.updates.announce()
+            executor = state.config.parallel_config.distributed_executor_backend
+            state.updates.announce(on_every_rank=executor != "external_launcher")
 
 
 @for_worker

@@ -241,6 +241,16 @@ def test_an_update_that_nothing_announced_is_mended_if_all_ranks_had_it_and_else
         engine.state.shutdown.close()
 
 
+def test_a_harmless_call_that_only_one_rank_gets_makes_it_wait_for_no_other(run):
+    @run(2)
+    def _(me):
+        engine = Engine(me, timeout=4 * SHORT)
+        if me.rank == 0:
+            engine.state.updates.announce(on_every_rank=False)
+        assert engine.step() == (2, True) and not engine.state.updates.is_due()
+        engine.state.shutdown.close()
+
+
 def test_a_recapture_leaves_a_frozen_heap_frozen_and_the_custom_all_reduce_out(run):
     @run()
     def _(me):

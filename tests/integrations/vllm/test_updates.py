@@ -19,7 +19,7 @@ from graphlife import ChannelBroken, current_session, live_resources
 from graphlife_vllm import capture, recapture, releases, steps
 from tests.integrations.vllm.test_hook_points import OFFLINE, ON_CPU, load, start_a_rank, unbuilt
 from tests.support.forks import forked
-from tests.support.helpers import SHORT, communicator
+from tests.support.helpers import SHORT, communicator, read_events
 
 if not importlib.util.find_spec("vllm"):
     pytest.skip("needs vLLM: run `make test-vllm`", allow_module_level=True)
@@ -79,7 +79,10 @@ class Engine:
             capture.capture_model, lambda _: self.manager.capture(self._forward), self.runner
         )
         self.parallel = SimpleNamespace(
-            data_parallel_size=1, enable_elastic_ep=False, decode_context_parallel_size=1
+            distributed_executor_backend="uni",
+            data_parallel_size=1,
+            enable_elastic_ep=False,
+            decode_context_parallel_size=1,
         )
         config = SimpleNamespace(
             parallel_config=self.parallel, device_config=SimpleNamespace(device_type="cuda")
@@ -183,6 +186,18 @@ def test_the_manager_runs_eagerly_until_the_last_request_in_flight_has_finished(
         assert engine.step({"first", "second"}) == (6, "FULL")
 
 
+def test_under_an_external_launcher_only_a_call_that_rebinds_leads_to_a_vote(tmp_path):
+    @forked(GRAPHLIFE="1", GRAPHLIFE_LOG_DIR=str(tmp_path))
+    def _():
+        engine = Engine()
+        engine.parallel.distributed_executor_backend = "external_launcher"
+        engine.core.collective_rpc("get_model")
+        assert engine.step() == (2, "FULL")
+        assert "the weight update" not in {e.get("session") for e in read_events(tmp_path, 0)}
+        engine.rebind(3.0)
+        assert engine.step() == (6, "FULL")
+
+
 def test_a_data_parallel_engine_stays_eager():
     @forked(GRAPHLIFE="1")
     def _():
@@ -226,6 +241,7 @@ def test_the_v1_runners_dispatchers_choose_no_graph_until_the_capture():
             requests={"first": None},
             lora_config=None,
             capture_model=note,
+            get_model=lambda: engine.model,
         )
         graphs = recapture.WorkerGraphs(engine.state, {"first"})
         assert graphs.is_idle() and graphs.obstacle() is None
