@@ -311,6 +311,10 @@ def test_no_executor_gets_the_output_of_a_broken_step(run):
         ):
             reduce.all_reduce(x)
 
+        def replay():
+            with contextlib.suppress(ChannelBroken):  # which a GPU's kernel cannot raise
+                step.replay()
+
         def output(finish):
             """The step ends only as vLLM waits for its copy, as on a GPU."""
             result = find("vllm.v1.outputs:ModelRunnerOutput")(["first"], {"first": 0})
@@ -335,10 +339,10 @@ def test_no_executor_gets_the_output_of_a_broken_step(run):
             thread.join(60)
             return sent[-1][-2].name, sent[-1][-1]
 
-        status, result = send(step.replay)
+        status, result = send(replay)
         assert (status, result.sampled_token_ids) == ("SUCCESS", [[7]])
         if me.rank == 0:
-            status, result = send(step.replay)
+            status, result = send(replay)
             assert status == "FAILURE" and "rank 1" in result
             future = find("vllm.v1.executor.uniproc_executor:AsyncOutputFuture")
             with pytest.raises(ChannelBroken):

@@ -37,7 +37,10 @@ def _provide(name, **members):
 
 class _Graph:
     def replay(self):
-        self.recorded.replay()
+        """As on a GPU, a collective that gives up during this replay raises nothing."""
+        self.recorded._checks.run()
+        with contextlib.suppress(graphlife.ChannelBroken):
+            self.recorded._launch()
 
     def reset(self):
         pass

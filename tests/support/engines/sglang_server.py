@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from tests.support.engines import sglang_probes, stopwatch
+from tests.support.engines import stopwatch
 
 
 def on_first_gpu(server_args, ports, gpu_id, *args, **kwargs):
@@ -17,6 +17,8 @@ def on_first_gpu(server_args, ports, gpu_id, *args, **kwargs):
 
 def disturbed(server_args, *args, **kwargs):
     from sglang.srt.managers.scheduler import run_scheduler_process
+
+    from tests.support.engines import sglang_probes  # late, since it imports graphlife
 
     sglang_probes.allow_disturbances()
     shares_gpu = torch.cuda.device_count() < server_args.tp_size
