@@ -108,11 +108,13 @@ class _Benchmark:
         self.sizes = [token_bytes << n for n in range((_MAX_BYTES // token_bytes).bit_length())]
         max_tokens = self.sizes[-1] // token_bytes
         self.backend = str(dist.get_backend(me.group))
-        plans = {self.backend: Plan(always(schedules[0]).steps, cutoff=0)}
-        plans |= {schedule: always(schedule) for schedule in schedules}
+        # With no kernel for any operation, the group's collective is timed without a comparison.
+        never = Plan(always(schedules[0]).steps, cutoff=0)
+        plans = {self.backend: dict.fromkeys(Operation, never)}
+        plans |= {schedule: {operation: always(schedule)} for schedule in schedules}
         self._communicators: dict[str, OneShotAllReduce | DcpExchange] = {}
         for name, plan in plans.items():
-            with calibration.override({operation: plan}, self.backend):
+            with calibration.override(plan, self.backend):
                 self._communicators[name] = self._new_communicator(transport, max_tokens)
 
     def close(self) -> None:

@@ -7,10 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from graphlife import _torch_compat
 from graphlife.comm import formulas
 from graphlife.comm.backend import Norm
 from graphlife.comm.communicator import LARGEST_CALL, Communicator, Route
 from graphlife.comm.fallback import SUMMABLE, CallSite, Fallback
+from graphlife.comm.gradients import tracked, without_gradient
 from graphlife.comm.layout import PACK_BYTES
 from graphlife.comm.operators import new_sum
 from graphlife.comm.packing import is_packed, packed
@@ -69,18 +71,22 @@ class OneShotAllReduce(Communicator):
         The kernel adds in fp32 and in rank order, so all ranks get the same bits.
 
         Raises:
-            ChannelBroken: A call on this channel gave up on a peer, and its result is NaN. On a
-                GPU, calls are asynchronous, so it is a later call or replay that raises.
+            ChannelBroken: A call on this channel gave up on a peer, or met another call, and its
+                result is NaN. On a GPU, it is a later call, replay or `close` that raises.
         """
         self._check_summable(x)
         if out is not None:
-            self._check_like(x, out, "out")
+            self._check_out(x, out)
         if not torch.compiler.is_compiling():
-            return self._all_reduce(x, out)
-        total: Tensor = torch.ops.graphlife.all_reduce(self._token, self._name, x.detach())
+            total = self._all_reduce(x, out)
+        else:
+            total = torch.ops.graphlife.all_reduce(self._token, self._name, x.detach())
+            if out is not None:
+                out.detach().copy_(total)
         if out is None:
-            return total
-        out.detach().copy_(total)
+            return without_gradient(self._name, total, x)
+        if tracked(x, out) and not _is_parameter(out):
+            out.copy_(without_gradient(self._name, total.detach(), x, out))
         return out
 
     def all_reduce_add_rms_norm(
@@ -100,16 +106,20 @@ class OneShotAllReduce(Communicator):
             raise self._refuse(weight, "weight", f"{describe(x.dtype, x.shape[-1:])}, a row of x")
         if not isinstance(eps, int | float) or not 0 <= eps < math.inf:
             raise UsageError(f"eps of {self._name!r} is {eps!r}. Pass a number, 0 or more.")
-        operands = x.detach(), residual.detach(), weight.detach(), eps
-        if not torch.compiler.is_compiling():
-            return self._all_reduce_add_rms_norm(*operands)
-        fused = torch.ops.graphlife.all_reduce_add_rms_norm
-        normed, total = fused(self._token, self._name, *operands)
-        return normed, total
+        operands = x.detach(), residual.detach(), weight.detach(), float(eps)
+        if torch.compiler.is_compiling():
+            fused = torch.ops.graphlife.all_reduce_add_rms_norm
+            normed, total = fused(self._token, self._name, *operands)
+        else:
+            normed, total = self._all_reduce_add_rms_norm(*operands)
+        return (
+            without_gradient(self._name, normed, x, residual, weight),
+            without_gradient(self._name, total, x, residual),
+        )
 
     def _all_reduce(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         if out is not None:
-            self._check_overlap(x, out)
+            self._check_shift(x, out)
         result, route = new_sum(x) if out is None else out, self._route(_SUM, x)
         with self._calling("", x, route) as site:
             self._sum(site, route, x.detach(), result.detach())
@@ -119,24 +129,26 @@ class OneShotAllReduce(Communicator):
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
         route, total = self._route(_SUM, x), new_sum(x)
-        with self._calling(" with norm", x, route) as site:
+        with self._calling(f" with norm (eps {eps})", x, route) as site:
             if route.backend == "fallback" or not x.numel() or weight.nbytes % PACK_BYTES:
                 self._sum(site, route, x, total)
                 return formulas.rms_norm(total.add_(residual), weight, eps), total
             x, norm = packed(x), Norm(packed(residual), packed(weight), eps, new_sum(x))
-            self._kernels.all_reduce(self._begin_call(site, _SUM, x), x, total, norm)
+            with self._on_channel(site, _SUM, x) as call:
+                self._kernels.all_reduce(call, x, total, norm)
             return norm.normed, total
 
     def _sum(self, site: CallSite, route: Route, x: Tensor, out: Tensor) -> None:
-        if not x.numel():
-            return
-        if route.backend == "fallback":
-            total = (out if out.is_contiguous() else new_sum(x)).copy_(x.contiguous())
-            self._require_open().all_reduce(site, total)
+        if route.backend == "fallback" or not x.numel():
+            total = out if out.is_contiguous() else new_sum(x)
+            with self._off_channel(site, _SUM, x, total) as fallback:
+                if x.numel():
+                    fallback.all_reduce(site, total.copy_(x.contiguous()))
         else:
             source = packed(x)
             total = out if is_packed(out) else new_sum(source)
-            self._kernels.all_reduce(self._begin_call(site, _SUM, x), source, total)
+            with self._on_channel(site, _SUM, x) as call:
+                self._kernels.all_reduce(call, source, total)
         if total is not out:
             out.copy_(total.view(-1)[: x.numel()].view(x.shape))
 
@@ -153,10 +165,37 @@ class OneShotAllReduce(Communicator):
         if other.shape != x.shape or other.dtype != x.dtype:
             raise self._refuse(other, role, f"{describe(x.dtype, x.shape)}, like x")
 
-    def _check_overlap(self, x: Tensor, out: Tensor) -> None:
-        repeats = any(n > 1 and not step for n, step in zip(out.shape, out.stride(), strict=True))
-        is_shifted = 0 < abs(out.data_ptr() - x.data_ptr()) < x.nbytes
-        if repeats or (is_shifted and x.is_contiguous() and out.is_contiguous()):
+    def _check_out(self, x: Tensor, out: Tensor) -> None:
+        self._check_like(x, out, "out")
+        if _may_overlap_itself(out):
+            raise UsageError(f"out of {self._name!r} overlaps itself. Pass x, or separate memory.")
+        if out is not x and tracked(x) and _is_parameter(out):
             raise UsageError(
-                f"out of {self._name!r} overlaps itself or part of x. Pass x, or separate memory."
+                f"out of {self._name!r} is a leaf that requires grad, so backward() would miss "
+                "the gradient of x. Pass another out, or call it under torch.no_grad()."
             )
+
+    def _check_shift(self, x: Tensor, out: Tensor) -> None:
+        """Refuse a partial overlap, unless strides make the sum go through a copy anyway."""
+        is_shifted = 0 < abs(out.data_ptr() - x.data_ptr()) < x.nbytes
+        if is_shifted and x.is_contiguous() and out.is_contiguous():
+            raise UsageError(
+                f"out of {self._name!r} overlaps part of x. Pass x, or separate memory."
+            )
+
+
+def _may_overlap_itself(tensor: Tensor) -> bool:
+    """Return False only if each dimension steps over all that those of smaller strides reach."""
+    if tensor.is_contiguous():
+        return False
+    steps = [(n, step) for n, step in zip(tensor.shape, tensor.stride(), strict=True) if n > 1]
+    return any(
+        step <= sum((n - 1) * s for j, (n, s) in enumerate(steps) if j != i and s <= step)
+        for i, (_, step) in enumerate(steps)
+    )
+
+
+def _is_parameter(tensor: Tensor) -> bool:
+    """Return whether it is a leaf that requires grad, or a view of one. Those take no history."""
+    base = _torch_compat.base_of(tensor)
+    return tensor.requires_grad and (tensor.is_leaf or base.is_leaf)

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, Protocol
 from torch import Tensor
 
 from graphlife.comm.channel import Channel
+from graphlife.comm.identity import Identity
 from graphlife.comm.layout import Layout
 from graphlife.comm.schedules import Schedule
 from graphlife.comm.symmetric_buffer import SymmetricBuffer
@@ -16,12 +17,12 @@ PROBE_TOKEN = 0x5EED0000
 
 
 class Call(NamedTuple):
-    """Where and how one call runs. ``nbytes`` is its size before any padding."""
+    """Where and how one call runs, and which call it is."""
 
     channel: Channel
     layout: Layout
     schedule: Schedule
-    nbytes: int
+    identity: Identity
 
 
 class Norm(NamedTuple):
@@ -45,6 +46,12 @@ class Kernels(Protocol):
         self, call: Call, out: Tensor, lse: Tensor, base: Base, merged: Tensor, merged_lse: Tensor
     ) -> None:
         """``merged_lse`` is contiguous, or empty if it is not wanted."""
+
+    def compare(self, call: Call, *results: Tensor) -> None:
+        """Send no data, but break the channel unless every rank makes this call."""
+
+    def spoil(self, call: Call, *results: Tensor) -> None:
+        """Make the dense ``results`` NaN if `compare` has failed, where that could not raise."""
 
     def write_probe(self, buffer: SymmetricBuffer) -> None:
         """Write a token into every region, and wait until that is done."""

@@ -1,8 +1,10 @@
 """A channel: shared memory for one ordered sequence of collectives."""
 
 import enum
+import threading
 from collections.abc import Callable
 
+from graphlife.comm import identity
 from graphlife.comm.symmetric_buffer import SymmetricBuffer
 from graphlife.core import events, faults
 from graphlife.core.consensus.manifest import Item
@@ -25,7 +27,8 @@ class Failure(enum.IntEnum):
     TIMEOUT = 1
     PEER_LEFT = 2
     CANCELLED = 3
-    OTHER_SIZE = 4
+    MISMATCH = 4
+    CONCURRENT = 5
 
 
 _CAUSES = {
@@ -33,21 +36,29 @@ _CAUSES = {
     Failure.TIMEOUT: "rank {} did not send its part in time",
     Failure.PEER_LEFT: "rank {} left it before sending its part",
     Failure.CANCELLED: "rank {} did not send its part in time",
-    Failure.OTHER_SIZE: "rank {} sent a tensor of another size",
 }
-_LOGGED_CAUSES: dict[int, str] = {Failure.PEER_LEFT: "peer_left", Failure.OTHER_SIZE: "other_size"}
+_LOGGED_CAUSES: dict[int, str] = {
+    failure: failure.name.lower()
+    for failure in (Failure.PEER_LEFT, Failure.MISMATCH, Failure.CONCURRENT)
+}
 
 
 class Channel:
-    """A channel enters its scope's ledger before it allocates, so a failed `open` is undone."""
+    """A channel enters its scope's ledger before it allocates, so a failed `open` is undone.
+
+    Attributes:
+        lock: Held from `begin_call` until that call is issued, and on the CPU while it runs.
+    """
 
     def __init__(self, buffer: SymmetricBuffer, name: str, on_retire: Callable[[], object]) -> None:
         self.buffer = buffer
         self.scope = buffer.scope
         self.name = name
+        self.lock = threading.RLock()
         self._on_retire = on_retire
-        self._is_usable = False
-        self._is_reported = False
+        self._is_usable = self._was_opened = False
+        self._is_logged = False
+        self._was_raised = False
         self._last_use: tuple[object, int] | None = None
         self._entry = Entry(
             ResourceInfo("channel", name, buffer.nbytes, self.scope.name),
@@ -69,7 +80,7 @@ class Channel:
                 error.add_note(f"It was raised while {self} was being opened.")
             self.scope.mark_failed(error)
             raise
-        self._is_usable = True
+        self._is_usable = self._was_opened = True
         self.scope.manifest.append(Item(f"channel {self.name!r}", self.buffer.ranks))
         events.info("channel.opened", ranks=self.buffer.group, **self._entry.fields())
 
@@ -88,7 +99,15 @@ class Channel:
     def check(self) -> None:
         """Raise `ChannelBroken` if a collective has given up. It does not wait for the device."""
         if self._is_usable and (self.buffer.flags.error.value or self.buffer.flags.cancel.value):
+            self._was_raised = True
             raise self._report()
+
+    def take_unseen_fault(self) -> ChannelBroken | None:
+        """Return a fault that no call has raised. It works after a release too."""
+        if self._was_raised or not self._has_failed():
+            return None
+        self._was_raised = True
+        return self._report()
 
     def __str__(self) -> str:
         return f"channel {self.name!r} of {self.scope.name!r}"
@@ -109,25 +128,43 @@ class Channel:
                 ) from error
         self.scope.agree(f"the mapping of channel {self.name!r}", ranks=self.buffer.ranks)
 
+    def _has_failed(self) -> bool:
+        """Return whether a call gave up for a reason other than this rank's own rollback."""
+        if not self._was_opened:
+            return False
+        return bool(self.buffer.flags.error.value) and not self.buffer.flags.cancel.value
+
     def _report(self) -> ChannelBroken:
         """Return the error that the error word stands for, and log it the first time."""
-        failure, index = divmod(self.buffer.flags.error.value, 1 << 8)
-        peer = self.buffer.group[index] if failure else None
+        flags, group = self.buffer.flags, self.buffer.group
+        failure, index = divmod(flags.error.value, 1 << 8)
+        peer = group[index] if failure not in (0, Failure.CONCURRENT) else None
+        if failure == Failure.MISMATCH:
+            sides = group[index], flags.peer_call.raw, group[self.buffer.index], flags.own_call.raw
+            what, remedy = identity.difference(*sides), identity.REMEDY
+        elif failure == Failure.CONCURRENT:
+            what = f"this rank called {identity.text(flags.own_call.raw)} during another call"
+            remedy = "Run the graphs of one session one at a time, or give each its own session"
+        else:
+            what, remedy = _CAUSES[failure].format(peer), "See that rank's log"
         error = ChannelBroken(
-            f"{self} is broken: {_CAUSES[failure].format(peer)}, and results since then are NaN. "
-            "See that rank's log; then close and replace its session or communicator on all ranks.",
+            f"{self} is broken: {what}, and results since then are NaN. {remedy}; then close and "
+            "replace its session or communicator on all ranks.",
             peer,
         )
         error._timed_out = failure in (Failure.TIMEOUT, Failure.CANCELLED)
-        if not self._is_reported:
-            self._is_reported = True
+        if not self._is_logged:
+            self._is_logged = True
             cause, fields = _LOGGED_CAUSES.get(failure, "timeout"), self._entry.fields()
             events.error("channel.broken", error.args[0], peer=peer, cause=cause, **fields)
         return error
 
-    def _retire(self) -> None:
-        if self._is_usable and self.buffer.flags.error.value and not self.buffer.flags.cancel.value:
+    def _log_fault(self) -> None:
+        if self._has_failed():
             self._report()  # no later call is left to log it
+
+    def _retire(self) -> None:
+        self._log_fault()
         self._is_usable, self._last_use = False, None
         self._on_retire()
 
@@ -137,5 +174,6 @@ class Channel:
 
     def _leave(self, deadline: Deadline) -> None:
         """Tell the peers, so that a kernel that waits for this rank stops before its timeout."""
+        self._log_fault()  # of a call that still ran as the release began
         for region in self.buffer.imports.values():
             region.store(4 * self.buffer.index, 0, Deadline(max(GRACE, self.scope.timeout)))

@@ -1,6 +1,7 @@
 """Finds or opens the channel for a call: its scope's, or outside any session its stream's."""
 
 import contextlib
+import threading
 from collections.abc import Hashable, Iterator
 
 import attrs
@@ -39,6 +40,8 @@ class ChannelCache:
     _timeout: float
     _open: dict[Hashable, Channel] = attrs.field(factory=dict, init=False)
     _eager_scopes: list[Scope] = attrs.field(factory=list, init=False)
+    _eager_channels: list[Channel] = attrs.field(factory=list, init=False)
+    _opening: threading.Lock = attrs.field(factory=threading.Lock, init=False)
 
     def for_call(self, scope: Scope | None) -> Channel:
         """Return the channel, opened collectively if new. Eager ones pair by order of first use."""
@@ -58,18 +61,33 @@ class ChannelCache:
             )
 
     def close(self) -> None:
+        """Release the eager channels. Then raise a fault that no call was left to raise."""
         if (scopes := self.unreleased()) and (problems := transaction.close(*scopes)):
-            raise as_error(self._name, problems)
+            error = as_error(self._name, problems)
+            if fault := self._unseen_fault():
+                error.add_note(str(fault))
+            raise error
+        if fault := self._unseen_fault():
+            raise fault
+
+    def _unseen_fault(self) -> ChannelBroken | None:
+        faults = [channel.take_unseen_fault() for channel in self._eager_channels]
+        return next(filter(None, faults), None)
 
     @shielded
     def _add(self, key: Hashable, scope: Scope | None) -> Channel:
         if scope is not None:
             return self._open_for(key, scope)
+        with self._opening:  # another thread may have opened it meanwhile
+            return self._open.get(key) or self._open_eager(key)
+
+    def _open_eager(self, key: Hashable) -> Channel:
         name = f"{self._name}/eager/{len(self._eager_scopes)}"
         scope = Scope.outermost(name, self._store_group, self._device, self._timeout)
         self._eager_scopes.append(scope)
         with standalone_transaction(scope):
-            return self._open_for(key, scope)
+            self._eager_channels.append(channel := self._open_for(key, scope))
+            return channel
 
     def _open_for(self, key: Hashable, scope: Scope) -> Channel:
         def forget() -> None:

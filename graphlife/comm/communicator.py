@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import dataclasses
-import warnings
+import threading
 import weakref
 from collections.abc import Iterator
 from typing import ClassVar, Literal
@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from graphlife.comm import operators
+from graphlife.comm import identity, operators
 from graphlife.comm.backend import Call, Kernels
 from graphlife.comm.channel_cache import ChannelCache
 from graphlife.comm.fallback import CallSite, Fallback
@@ -27,12 +27,15 @@ from graphlife.core.consensus.store_group import store_group_of
 from graphlife.core.deadline import checked_timeout
 from graphlife.core.device import TRANSPORTS
 from graphlife.core.errors import UsageError, summarize
+from graphlife.core.graph import GraphRecord
 from graphlife.core.interrupts import shielded
 from graphlife.core.scope import Scope
 from graphlife.core.storages import describe, dtype_name
 from graphlife.devices.selection import DeviceLike, resolve
 
 LARGEST_CALL = 1 << 30
+
+_has_warned = False
 
 
 @dataclasses.dataclass(frozen=True)  # torch.compile can construct this, but not an attrs class
@@ -71,9 +74,11 @@ class Communicator(abc.ABC):
         self._world = len(store_group.ranks)
         self._device = resolve(device, whose)
         timeout = checked_timeout(timeout, whose)
-        fallback = Fallback(group, self._ranks, self._device, timeout)
+        fallback = Fallback(group, store_group.ranks, self._device, timeout)
         self._fallback: Fallback | None = fallback
         self._logged_reasons: set[str] = set()
+        self._positions = weakref.WeakKeyDictionary[GraphRecord, int]()
+        self._names_threads = True  # an engine orders its calls itself, on whatever thread
 
         kernels: Kernels | str
         try:
@@ -104,6 +109,7 @@ class Communicator(abc.ABC):
             operation: Route("fallback", f"the tensor is above {operation}'s cutoff of {n} bytes")
             for operation, n in self._limits.items()
         }
+        self._has_channels = any(self._limits.values())
         self._layout = Layout.fitting(self._world, calls)
         self._channels = ChannelCache(
             agreed.name, store_group, self._device, transport, self._layout.nbytes, timeout
@@ -132,11 +138,16 @@ class Communicator(abc.ABC):
         site = self._call_site(f"the warm-up of {self._name}")
         self._open_channel(site.scope)
         if site.capture is None and fallback.backend == "nccl":
+            fallback.meet(site)
             self._connect(fallback, site)
 
     @shielded
     def close(self) -> None:
-        """Release the eager channels. Repeatable; close the sessions that use it first."""
+        """Release the eager channels. Repeatable; close the sessions that use it first.
+
+        Raises:
+            ChannelBroken: An eager call failed, and no later one raised that. All is released.
+        """
         if self._device.is_capturing():
             raise UsageError(f"cannot close {self._name!r} during a capture. Close it afterwards.")
         self._channels.require_unused()
@@ -155,7 +166,7 @@ class Communicator(abc.ABC):
         """Open the scope's channel and return its size, or zero if no call would use a kernel."""
         if self._disabled_reason is not None:
             self._log_once(self._disabled_reason)
-        return self._channels.for_call(scope).buffer.nbytes if any(self._limits.values()) else 0
+        return self._channels.for_call(scope).buffer.nbytes if self._has_channels else 0
 
     def _stop(self) -> None:
         if self._fallback is not None:
@@ -188,10 +199,47 @@ class Communicator(abc.ABC):
         elif site.scope is not None:
             site.scope.manifest.append(Item(site.text, self._ranks))
 
-    def _begin_call(self, site: CallSite, operation: Operation, x: Tensor) -> Call:
-        channel = self._channels.for_call(site.scope)
-        channel.begin_call(site.capture)
-        return Call(channel, self._layout, self._plans[operation].schedule(x.nbytes), x.nbytes)
+    @contextlib.contextmanager
+    def _on_channel(self, site: CallSite, operation: Operation, x: Tensor) -> Iterator[Call]:
+        """Take this call's turn on its channel. The block launches its kernels."""
+        channel, schedule = self._channels.for_call(site.scope), self._plans[operation].schedule
+        with channel.lock:
+            channel.begin_call(site.capture)
+            yield Call(channel, self._layout, schedule(x.nbytes), self._identify(site))
+
+    @contextlib.contextmanager
+    def _off_channel(
+        self, site: CallSite, operation: Operation, x: Tensor, *results: Tensor
+    ) -> Iterator[Fallback]:
+        """Compare a call that is empty or falls back, since a peer's may be neither.
+
+        The block fills the dense ``results``. They become NaN if the ranks' calls differ.
+        """
+        fallback = self._require_open()
+        if not self._has_channels:
+            with fallback.lock:
+                fallback.meet(site)
+                fallback.compare(site, self._identify(site), *results)
+                yield fallback
+            return
+        with self._on_channel(site, operation, x) as call:
+            self._kernels.compare(call, *results)
+            if x.numel():
+                if self._device.name.type == "cuda" and fallback.backend != "nccl":
+                    torch.cuda.current_stream(self._device.name).synchronize()  # as gloo would
+                    call.channel.check()
+                fallback.meet(site)
+            yield fallback
+            self._kernels.spoil(call, *results)
+
+    def _identify(self, site: CallSite) -> identity.Identity:
+        """Positions count this communicator's calls alone: other groups' may differ by rank."""
+        if (capture := site.capture) is not None:
+            position = self._positions[capture] = self._positions.get(capture, 0) + 1
+            place = identity.in_graph(capture.label, position)
+        else:
+            place = identity.in_thread() if self._names_threads else "eagerly"
+        return identity.Identity.of(f"{site.text} {place}")
 
     def _require_open(self) -> Fallback:
         if self._fallback is None:
@@ -239,12 +287,15 @@ def _limit(capacity: int | None, cutoff: int | None) -> int:
 
 
 def _warn_if_unclosed(name: str, channels: ChannelCache) -> None:
-    if scopes := channels.unreleased():
-        for scope in scopes:
-            events.info("session.dropped", session=scope.name)
-        warnings.warn(
-            f"{name!r} was dropped with channels, which stay allocated. "
-            "Call close() on every rank.",
-            ResourceWarning,
-            stacklevel=1,
+    """Log each dropped communicator, but warn of the first only, and of none as Python exits."""
+    global _has_warned
+    scopes = channels.unreleased()
+    for scope in scopes:
+        events.info("session.dropped", session=scope.name)
+    if scopes and not _has_warned and threading.main_thread().is_alive():
+        _has_warned = True
+        message = (
+            f"{name!r} was dropped with channels, which stay allocated. Call close() on every "
+            "rank. No other communicator will be warned of."
         )
+        events.warning("communicator.dropped", message, name=name)

@@ -10,6 +10,7 @@ from graphlife.comm import formulas
 from graphlife.comm.backend import Base
 from graphlife.comm.communicator import Communicator, Route
 from graphlife.comm.fallback import CallSite, Fallback
+from graphlife.comm.gradients import without_gradient
 from graphlife.comm.layout import PACK_BYTES
 from graphlife.comm.operators import new_gathered, new_merged
 from graphlife.comm.packing import with_packed_rows
@@ -96,15 +97,16 @@ class DcpExchange(Communicator):
         """Gather ``[B, H/N, query_dim]`` into ``[B, H, query_dim]``, in rank order, bit for bit.
 
         Raises:
-            ChannelBroken: A call on this channel gave up on a peer, and its result is NaN. On a
-                GPU, calls are asynchronous, so it is a later call or replay that raises.
+            ChannelBroken: A call on this channel gave up on a peer, or met another call, and its
+                result is NaN. On a GPU, it is a later call, replay or `close` that raises.
         """
         self._check_rows(q, "q", _GATHER)
         operands = q.detach(), self._world
-        if not torch.compiler.is_compiling():
-            return self._all_gather_heads(*operands)
-        gathered: Tensor = torch.ops.graphlife.all_gather_heads(self._token, self._name, *operands)
-        return gathered
+        if torch.compiler.is_compiling():
+            gathered = torch.ops.graphlife.all_gather_heads(self._token, self._name, *operands)
+        else:
+            gathered = self._all_gather_heads(*operands)
+        return without_gradient(self._name, gathered, q)
 
     @overload
     def lse_reduce(
@@ -162,17 +164,22 @@ class DcpExchange(Communicator):
             merged, merged_lse = torch.ops.graphlife.lse_reduce(self._token, self._name, *operands)
         else:
             merged, merged_lse = self._lse_reduce(*operands)
-        return (merged, merged_lse) if return_lse else merged
+        merged = without_gradient(self._name, merged, out, lse)
+        return (merged, without_gradient(self._name, merged_lse, lse)) if return_lse else merged
 
     def _all_gather_heads(self, q: Tensor, world: int) -> Tensor:
         route, gathered = self._route(_GATHER, q), new_gathered(q, world)
         with self._calling(" gather", q, route) as site:
             if len(q) and route.backend == "kernel":
                 q = with_packed_rows(q)
-                self._kernels.all_gather_heads(self._begin_call(site, _GATHER, q), q, gathered)
-            elif len(q):
-                parts = self._require_open().all_gather(site, formulas.as_bytes(q))
-                formulas.join_heads(parts, gathered)
+                with self._on_channel(site, _GATHER, q) as call:
+                    self._kernels.all_gather_heads(call, q, gathered)
+            else:
+                with self._off_channel(site, _GATHER, q, gathered) as fallback:
+                    if len(q):
+                        formulas.join_heads(
+                            fallback.all_gather(site, formulas.as_bytes(q)), gathered
+                        )
         return gathered
 
     def _lse_reduce(
@@ -182,11 +189,13 @@ class DcpExchange(Communicator):
         with self._calling(f" merge in base {base}", out, route) as site:
             if len(out) and route.backend == "kernel":
                 out = with_packed_rows(out)
-                call = self._begin_call(site, _MERGE, out)
-                self._kernels.lse_reduce(call, out, lse, base, *results)
-            elif len(out):
-                parts = self._require_open().all_to_all(site, formulas.split_heads(out, lse, world))
-                formulas.merge_shards(parts, base, *results)
+                with self._on_channel(site, _MERGE, out) as call:
+                    self._kernels.lse_reduce(call, out, lse, base, *results)
+            else:
+                with self._off_channel(site, _MERGE, out, *results) as fallback:
+                    if len(out):
+                        parts = fallback.all_to_all(site, formulas.split_heads(out, lse, world))
+                        formulas.merge_shards(parts, base, *results)
         return results
 
     def _route(self, operation: Operation, x: Tensor) -> Route:

@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,12 +12,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from graphlife import _torch_compat
+from graphlife.comm import formulas, identity
 from graphlife.core.consensus.manifest import Ranks
 from graphlife.core.device import Device
 from graphlife.core.errors import ChannelBroken, UsageError, summarize
 from graphlife.core.graph import GraphRecord
 from graphlife.core.identity import global_rank
 from graphlife.core.scope import Scope
+from graphlife.devices.cpu.graph import enqueue
 
 SUMMABLE = (
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
@@ -35,15 +38,19 @@ class CallSite(NamedTuple):
 
 
 class Fallback:
-    """``backend`` names the group's backend for the device, if any. Every NCCL is "nccl"."""
+    """``backend`` names the group's backend for the device, if any. Every NCCL is "nccl".
+
+    ``ranks`` are in the group's order. A caller holds ``lock``, and first calls `meet`.
+    """
 
     def __init__(
         self, group: dist.ProcessGroup, ranks: Ranks, device: Device, timeout: float
     ) -> None:
+        self.lock = threading.Lock()
         self._group = group
         self._ranks = ranks
         self._device = device
-        self._timeout = datetime.timedelta(seconds=timeout)
+        self._timeout = timeout
         self._captured: weakref.WeakKeyDictionary[Scope, set[str]] = weakref.WeakKeyDictionary()
         backend = _torch_compat.backend_of(group, device.name.type)
         is_nccl = isinstance(backend, _torch_compat.NCCL_BACKENDS)
@@ -58,6 +65,49 @@ class Fallback:
                 f"{'capture' if self.backend else 'send'} tensors on {device}. "
                 f"Give it a {'gloo' if device.type == 'cpu' else 'NCCL'} group."
             )
+
+    def meet(self, site: CallSite) -> None:
+        """Vote in a session, since a rank that enters a collective alone cannot be called back.
+
+        Ranks also vote before they capture each new size, for which NCCL may connect an algorithm.
+        """
+        text, scope, capture = site
+        if scope is None or len(self._ranks) == 1:
+            return
+        if capture is None or text not in self._captured.get(scope, ()):
+            step = text if capture is None else f"the capture of {text}"
+            scope.agree(step, ranks=tuple(sorted(self._ranks)), compare=False)
+            if capture is not None:
+                self._captured.setdefault(scope, set()).add(text)
+
+    def compare(self, site: CallSite, call: identity.Identity, *results: Tensor) -> None:
+        """Raise unless every rank makes this call. gloo would end the process over another size.
+
+        This is for a communicator that has no channels. It reads the identities on the host, so it
+        leaves out NCCL's calls, for which the host must not wait.
+        """
+        text, scope, capture = site
+        is_on_gpu = self.backend == "nccl" or (capture and self._device.name.type == "cuda")
+        if len(self._ranks) == 1 or self.backend is None or is_on_gpu:
+            return
+        ours, where = call.tag.to_bytes(4) + call.description, "a replay" if capture else None
+        timeout = min(self._timeout, scope.timeout) if scope and capture else self._timeout
+        gather = functools.partial(_torch_compat.all_gather_single, self._group)
+
+        def run(*results: Tensor) -> None:
+            row = torch.frombuffer(bytearray(ours), dtype=torch.uint8).to(self._device.name)
+            rows, options = (
+                row.new_empty(len(self._ranks), len(row)),
+                _torch_compat.AllgatherOptions(),
+            )
+            self._issue(text, where, timeout, options, gather, rows.view(-1), row)
+            for peer, theirs in zip(self._ranks, map(bytes, rows.tolist()), strict=True):
+                if theirs != ours:
+                    formulas.spoil(*results)
+                    sides = peer, theirs[4:], self._ranks[self._group.rank()], call.description
+                    raise ChannelBroken(f"{identity.difference(*sides)}. {identity.REMEDY}.", peer)
+
+        enqueue("graphlife_compare", run, *results)
 
     def all_reduce(self, site: CallSite, tensor: Tensor) -> None:
         """Sum ``tensor`` in place."""
@@ -84,17 +134,21 @@ class Fallback:
         return received
 
     def _run(self, site: CallSite, options: Any, start: Callable[..., Any], *args: object) -> None:
-        text, scope, capture = site
-        if scope is not None and (capture is None or text not in self._captured.get(scope, ())):
-            # Vote first: a rank that enters the collective alone cannot be called back. Also vote
-            # before capturing each new size, for which NCCL may connect another algorithm.
-            step = text if capture is None else f"the capture of {text}"
-            scope.agree(step, ranks=self._ranks, compare=False)
-            if capture is not None:
-                self._captured.setdefault(scope, set()).add(text)
+        has_timeout = site.capture is None and self.backend != "nccl"  # nccl2 would end the process
+        self._issue(site.text, None, self._timeout if has_timeout else None, options, start, *args)
+
+    def _issue(
+        self,
+        text: str,
+        where: str | None,
+        timeout: float | None,
+        options: Any,
+        start: Callable[..., Any],
+        *args: object,
+    ) -> None:
         options.asyncOp = False
-        if capture is None and self.backend != "nccl":  # nccl2 would end the process at a timeout
-            options.timeout = self._timeout
+        if timeout is not None:
+            options.timeout = datetime.timedelta(seconds=timeout)
         try:
             with self._device.setting_up():  # NCCL connects at its first call, even a captured one
                 work = start(*args, options)
@@ -106,6 +160,6 @@ class Fallback:
                 work.wait()
         except RuntimeError as error:
             raise ChannelBroken(
-                f"{text} failed in {self.backend}: {summarize(error)}. Check that every rank "
-                "makes the same calls, then make a new process group."
+                f"{text} failed in {where or self.backend}: {summarize(error)}. Check that every "
+                "rank makes the same calls, then make a new process group."
             ) from error

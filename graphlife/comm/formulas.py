@@ -12,6 +12,13 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.contiguous().view(-1).view(torch.uint8)
 
 
+def spoil(*results: Tensor) -> None:
+    """Fill the results of a failed call with NaN, if their dtype has one."""
+    for result in results:
+        if result.is_floating_point() or result.is_complex():
+            result.fill_(torch.nan)
+
+
 def _at_least_fp32(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 

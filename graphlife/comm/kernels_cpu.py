@@ -1,7 +1,7 @@
 """The CPU device's kernels: one exchange in shared memory, with CUDA's results and failures.
 
-The header holds, per sender, the epoch of the latest call whose data is complete, and a size for
-each of its two slots.
+The header holds, per sender, the epoch of the latest call whose data is complete, and the tag of
+the call in each of its two slots. It also describes this rank's own two latest calls.
 """
 
 import ctypes
@@ -19,6 +19,7 @@ from graphlife.comm.symmetric_buffer import SymmetricBuffer
 from graphlife.core.deadline import Deadline
 from graphlife.devices.cpu.graph import enqueue
 from graphlife.devices.cpu.memory import SharedBuffer
+from graphlife.devices.status_flags import DESCRIPTION_BYTES
 
 _EPOCH_WRAP = 1 << 32
 
@@ -42,13 +43,13 @@ class CpuKernels:
                 normed.copy_(formulas.rms_norm(total.add_(residual), weight, eps))
 
         operands = (norm.residual, norm.weight, norm.normed) if norm else ()
-        enqueue("graphlife_all_reduce", run, x, total, *operands)
+        _enqueue(call, "graphlife_all_reduce", run, x, total, *operands)
 
     def all_gather_heads(self, call: Call, q: Tensor, gathered: Tensor) -> None:
         def run(q: Tensor, gathered: Tensor) -> None:
             formulas.join_heads(self._exchange(call, formulas.as_bytes(q), gathered), gathered)
 
-        enqueue("graphlife_all_gather_heads", run, q, gathered)
+        _enqueue(call, "graphlife_all_gather_heads", run, q, gathered)
 
     def lse_reduce(
         self, call: Call, out: Tensor, lse: Tensor, base: Base, merged: Tensor, merged_lse: Tensor
@@ -57,7 +58,16 @@ class CpuKernels:
             shares = formulas.split_heads(out, lse, len(call.channel.buffer.group))
             formulas.merge_shards(self._exchange(call, shares, *results), base, *results)
 
-        enqueue("graphlife_lse_reduce", run, out, lse, merged, merged_lse)
+        _enqueue(call, "graphlife_lse_reduce", run, out, lse, merged, merged_lse)
+
+    def compare(self, call: Call, *results: Tensor) -> None:
+        def run(*results: Tensor) -> None:
+            self._exchange(call, torch.empty(0, dtype=torch.uint8), *results)
+
+        _enqueue(call, "graphlife_compare", run, *results)
+
+    def spoil(self, call: Call, *results: Tensor) -> None:
+        """A failed `compare` has raised."""
 
     def write_probe(self, buffer: SymmetricBuffer) -> None:
         for peer, region in enumerate(buffer.regions):
@@ -85,18 +95,22 @@ class CpuKernels:
             start = regions[receiver].address + HEADER_BYTES + epoch % 2 * call.layout.recv_bytes
             return start + position * (call.layout.recv_bytes // (world - 1))
 
-        for rank, region in enumerate(regions):
-            if rank != me:
-                ctypes.memmove(slot(me, rank), shares[rank].data_ptr(), nbytes)
-            region.store(_size(me, epoch), call.nbytes)
-            region.store(_counter(me), epoch)
-
-        if error := self._await_peers(own.load, world, epoch, call.nbytes):
-            channel.buffer.flags.error.value = error
-            for region in regions:
-                region.store(4 * me, 0)
-            for result in results:
-                result.fill_(torch.nan)
+        flags, (tag, description) = channel.buffer.flags, call.identity
+        if not flags.error.value:  # it may have broken while this thread waited for the lock
+            own.memory[_description(epoch)] = description
+            for rank, region in enumerate(regions):
+                if rank != me:
+                    ctypes.memmove(slot(me, rank), shares[rank].data_ptr(), nbytes)
+                region.store(_tag(me, epoch), tag)
+                region.store(_counter(me), epoch)
+            if error := self._await_peers(own.load, world, epoch, tag):
+                flags.own_call.raw = description
+                flags.peer_call.raw = regions[error & 0xFF].memory[_description(epoch)]
+                flags.error.value = error
+                for region in regions:
+                    region.store(4 * me, 0)
+        if flags.error.value:
+            formulas.spoil(*results)
             channel.check()
         parts = shares.clone(memory_format=torch.contiguous_format)
         for rank in range(world):
@@ -104,7 +118,7 @@ class CpuKernels:
                 ctypes.memmove(parts[rank].data_ptr(), slot(rank, me), nbytes)
         return parts
 
-    def _await_peers(self, load: Callable[[int], int], world: int, epoch: int, nbytes: int) -> int:
+    def _await_peers(self, load: Callable[[int], int], world: int, epoch: int, tag: int) -> int:
         """Wait for every peer's data. Return the channel's error word, which is zero if it came."""
 
         def has_sent(rank: int) -> bool:
@@ -113,17 +127,39 @@ class CpuKernels:
         def has_left(rank: int) -> bool:
             return load(4 * rank) == 0 and not has_sent(rank)
 
+        def differs(rank: int) -> bool:
+            return has_sent(rank) and load(_tag(rank, epoch)) != tag
+
+        def is_decided() -> bool:
+            return all(map(has_sent, ranks)) or any(has_left(r) or differs(r) for r in ranks)
+
         ranks = range(world)
-        Deadline(self._timeout).poll(lambda: all(map(has_sent, ranks)) or any(map(has_left, ranks)))
-        errors = [Failure.PEER_LEFT << 8 | rank for rank in ranks if has_left(rank)]
-        errors += [Failure.TIMEOUT << 8 | rank for rank in ranks if not has_sent(rank)]
-        errors += [Failure.OTHER_SIZE << 8 | r for r in ranks if load(_size(r, epoch)) != nbytes]
+        Deadline(self._timeout).poll(is_decided)
+        # In this order, so that a peer that arrives only now is either missed or compared.
+        late = [Failure.TIMEOUT << 8 | rank for rank in ranks if not has_sent(rank)]
+        errors = [Failure.MISMATCH << 8 | rank for rank in ranks if differs(rank)]
+        errors += [Failure.PEER_LEFT << 8 | rank for rank in ranks if has_left(rank)] + late
         return errors[0] if errors else 0
+
+
+def _enqueue(call: Call, name: str, job: Callable[..., None], *tensors: Tensor) -> None:
+    """Threads take turns on a channel. If ranks' turns differ, so do their calls' identities."""
+
+    def run(*tensors: Tensor) -> None:
+        with call.channel.lock:
+            job(*tensors)
+
+    enqueue(name, run, *tensors)
 
 
 def _counter(rank: int) -> int:
     return STATE_OFFSET + 12 * rank
 
 
-def _size(rank: int, epoch: int) -> int:
+def _tag(rank: int, epoch: int) -> int:
     return _counter(rank) + 4 + 4 * (epoch % 2)
+
+
+def _description(epoch: int) -> slice:
+    start = _counter(MAX_RANKS) + epoch % 2 * DESCRIPTION_BYTES
+    return slice(start, start + DESCRIPTION_BYTES)

@@ -1,7 +1,7 @@
 """Builds and launches ``kernels/*.cu``. The ctypes structures mirror the C++ ones."""
 
 import math
-from ctypes import Structure, c_float, c_uint32, c_uint64, c_void_p
+from ctypes import Structure, c_char, c_float, c_uint32, c_uint64, c_void_p
 from importlib import resources
 from typing import cast
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from graphlife.comm import layout
 from graphlife.comm.backend import PROBE_TOKEN, Base, Call, Norm
 from graphlife.comm.channel import HEADER_BYTES, MAX_RANKS, STATE_OFFSET, Failure
+from graphlife.comm.identity import Identity
 from graphlife.comm.layout import PACK_BYTES, Grid, Layout
 from graphlife.comm.schedules import Schedule
 from graphlife.comm.symmetric_buffer import SymmetricBuffer
@@ -22,8 +23,11 @@ from graphlife.devices.cuda.driver import outside_capture
 from graphlife.devices.cuda.memory import MappedFlags
 from graphlife.devices.cuda.modules import load_module
 from graphlife.devices.cuda.streams import await_service, service_stream
+from graphlife.devices.status_flags import DESCRIPTION_BYTES
 
-_Argument = Structure | Tensor | None
+_Argument = Structure | c_uint64 | Tensor | None
+_ONE_WARP = Grid(blocks=1, threads=32, span=0, cells=0)
+_ONE_BLOCK = _ONE_WARP._replace(threads=layout.MAX_THREADS)
 
 
 class _Comm(Structure):
@@ -34,6 +38,8 @@ class _Comm(Structure):
         ("timeout_ns", c_uint64),
         ("recv_bytes", c_uint64),
         ("send_bytes", c_uint64),
+        ("tag", c_uint32),
+        ("description", c_char * DESCRIPTION_BYTES),
     )
 
 
@@ -64,6 +70,11 @@ class _HeadsShape(Structure):
     )
 
 
+def sources() -> dict[str, str]:
+    folder = resources.files(__package__).joinpath("kernels")
+    return {f.name: f.read_text() for f in folder.iterdir() if f.name.endswith((".cu", ".cuh"))}
+
+
 def build(source: str, architecture: str, world: int, rank: int) -> bytes:
     constants = {
         "WORLD": world,
@@ -73,13 +84,12 @@ def build(source: str, architecture: str, world: int, rank: int) -> bytes:
         "MAX_RANKS": MAX_RANKS,
         "HEADER_BYTES": HEADER_BYTES,
         "STATE_OFFSET": STATE_OFFSET,
+        "DESCRIPTION_BYTES": DESCRIPTION_BYTES,
         "PROBE_TOKEN": PROBE_TOKEN,
         **{failure.name: failure.value for failure in Failure},
     }
-    folder = resources.files(__package__).joinpath("kernels")
-    files = {f.name: f.read_text() for f in folder.iterdir() if f.name.endswith((".cu", ".cuh"))}
     options = [f"-D{name}={value}" for name, value in constants.items()]
-    return compile_cubin(source, files, architecture, options)
+    return compile_cubin(source, sources(), architecture, options)
 
 
 class CudaKernels:
@@ -124,6 +134,14 @@ class CudaKernels:
         wanted = merged_lse if merged_lse.numel() else None
         self._exchange(name, call, grid, shape, out, lse, merged, wanted)
 
+    def compare(self, call: Call, *results: Tensor) -> None:
+        self._exchange("compare", call, _ONE_WARP)
+
+    def spoil(self, call: Call, *results: Tensor) -> None:
+        for result in results:
+            if result.numel():
+                self._exchange("spoil", call, _ONE_BLOCK, result, c_uint64(result.nbytes))
+
     def write_probe(self, buffer: SymmetricBuffer) -> None:
         self._probe("write", buffer)
 
@@ -140,7 +158,7 @@ class CudaKernels:
         strides = ((t.stride(0) // per_pack, t.stride(1) // per_pack) for t in (source, result))
         return grid, _HeadsShape(*divisors, *strides, (0, 0), packs, grid.cells)
 
-    def _comm(self, buffer: SymmetricBuffer, sizes: Layout) -> _Comm:
+    def _comm(self, buffer: SymmetricBuffer, sizes: Layout, identity: Identity) -> _Comm:
         regions = buffer.regions
         return _Comm(
             tuple(region.address for region in regions),
@@ -149,10 +167,12 @@ class CudaKernels:
             round(self._timeout * 1e9),
             sizes.recv_bytes,
             sizes.send_bytes,
+            *identity,
         )
 
     def _exchange(self, name: str, call: Call, grid: Grid, *arguments: _Argument) -> None:
-        self._launch(name, call, grid, self._comm(call.channel.buffer, call.layout), *arguments)
+        comm = self._comm(call.channel.buffer, call.layout, call.identity)
+        self._launch(name, call, grid, comm, *arguments)
 
     def _launch(self, name: str, call: Call, grid: Grid, *arguments: _Argument) -> None:
         pointers = (c_void_p(a.data_ptr()) if isinstance(a, Tensor) else a for a in arguments)
@@ -161,7 +181,8 @@ class CudaKernels:
         self._module.launch(f"graphlife_{name}", *grid[:2], stream, values, early=True)
 
     def _probe(self, step: str, buffer: SymmetricBuffer) -> None:
-        stream, comm = service_stream(self._index).cuda_stream, self._comm(buffer, Layout(0, 0))
+        stream = service_stream(self._index).cuda_stream
+        comm = self._comm(buffer, Layout(0, 0), Identity.of("a probe"))
         with outside_capture(self._index):
             self._module.launch(f"graphlife_probe_{step}", 1, 32, stream, [comm], early=False)
             await_service(self._index, Deadline(self._timeout), f"a test {step} between GPUs")

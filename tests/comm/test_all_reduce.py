@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import itertools
 import time
 
@@ -21,9 +22,10 @@ from graphlife import (
 from tests.support.helpers import (
     SHORT,
     communicator,
-    kinds,
+    logged,
     part,
     read_events,
+    refused,
     scheduled,
     schedules,
     session,
@@ -89,6 +91,7 @@ def test_only_a_dtype_that_a_backend_cannot_sum_is_refused(run, device):
         for dtype in (torch.float64, torch.bool, torch.int8, torch.int64, torch.complex64):
             x = torch.eye(3, device=me.device).to(dtype)
             assert torch.equal(reduce.all_reduce(x[me.rank]), x[0] + x[1])
+        reduce.close()
 
 
 def test_a_peer_that_never_comes_to_the_fallback_breaks_it(run, tmp_path):
@@ -190,7 +193,7 @@ def test_what_the_kernel_cannot_take_goes_to_torch_distributed(run, tmp_path):
             assert reduce.route(x).backend == "fallback"
             assert torch.equal(reduce.all_reduce(x), total(me, size, dtype=dtype))
             assert torch.equal(x, part(me, size, dtype=dtype))
-        assert live_resources() == []
+        reduce.close()
 
     reasons = [e["reason"] for e in read_events(tmp_path, 0) if e["event"] == "route.fallback"]
     assert reasons == [
@@ -226,7 +229,7 @@ def test_the_norm_falls_back_in_a_graph_too(run, device):
         reduce = communicator(me, max_bytes=256)
         with session(me, disposable=True) as boot:
             exercise(boot, reduce, [norm_case(me, (3, 64), dtype) for dtype in DTYPES])
-            assert "channel" not in kinds(boot.resources)
+            assert all(" by kernel" not in item.text for item in boot._scope.manifest)
 
 
 @pytest.mark.cuda
@@ -439,12 +442,29 @@ def test_a_peer_that_never_opens_the_eager_channel_is_named(run):
         reduce.close()
 
 
-@pytest.mark.cpu
-def test_eager_calls_of_different_sizes_break_a_cpu_channel(run):
+def test_an_out_that_overlaps_itself_is_refused(run):
     @run(2)
     def _(me):
-        with (
-            contextlib.closing(communicator(me)) as reduce,
-            pytest.raises(ChannelBroken, match=f"rank {1 - me.rank} sent a tensor of another size"),
-        ):
-            reduce.all_reduce(part(me, 2 << me.rank))
+        with contextlib.closing(communicator(me)) as reduce:
+            x, memory = part(me, (4, 4)), torch.zeros(64, device=me.device)
+            compiled = torch.compile(reduce.all_reduce, backend="eager")
+            for strides in [(1, 1), (3, 1), (2, 3), (0, 1)]:
+                for call in (reduce.all_reduce, compiled):
+                    with refused("out of .* overlaps itself"):
+                        call(x, memory.as_strided((4, 4), strides))
+            for strides in [(4, 1), (1, 4), (7, 2), (2, 16)]:
+                out = memory.as_strided((4, 4), strides)
+                assert torch.equal(reduce.all_reduce(x, out), total(me, (4, 4)))
+
+
+def test_dropped_communicators_give_one_visible_warning(run, tmp_path):
+    @run(2, leaks=True)
+    def _(me):
+        configure_logging(tmp_path)
+        for _ in range(3):
+            communicator(me).all_reduce(part(me))
+            gc.collect()
+
+    (warning,) = logged(tmp_path, "communicator.dropped")
+    assert warning["level"] == "warning" and "'all_reduce#0' was dropped" in warning["message"]
+    assert len(logged(tmp_path, "session.dropped")) == 3

@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import random
 import shutil
+import struct
 import sys
 import time
 
@@ -136,7 +137,9 @@ def set_epoch(me, channel, epoch):
     if me.device.type == "cuda":
         from graphlife.devices.cuda.driver import call, cu
 
-        call(cu.cuMemsetD32, own.local + STATE_OFFSET, epoch, 16)
+        finished, started = (16 * epoch - 1) % 2**32, (epoch << 32) - 1
+        state = struct.pack("<IiQ", finished, -1, started)  # as in `Header`
+        call(cu.cuMemcpyHtoD, own.local + STATE_OFFSET, state, len(state))
     else:
         for rank in range(me.world_size):
             own.store(STATE_OFFSET + 12 * rank, epoch)
@@ -147,7 +150,7 @@ def set_epoch(me, channel, epoch):
 def test_the_epoch_wraps_with_a_slow_rank(run_together):
     @run_together(3)
     def _(me):
-        for schedule, wrap in itertools.product(schedules(me), (2**31, 2**32)):
+        for schedule, wrap in itertools.product(schedules(me), (2**28, 2**31, 2**32)):
             with scheduled(schedule), session(me, disposable=True) as boot:
                 reduce, results = communicator(me), []
                 set_epoch(me, reduce._channels.for_call(boot._scope), wrap - 5)

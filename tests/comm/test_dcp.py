@@ -17,7 +17,8 @@ def exchanges(me, **options):
     for schedule in [s for s in schedules(me) if s.shots == 1]:
         with scheduled(schedule), contextlib.closing(exchange(me, **options)) as dcp:
             yield dcp
-    yield exchange(me, **{**options, "max_tokens": 1})
+    with contextlib.closing(exchange(me, **{**options, "max_tokens": 1})) as dcp:
+        yield dcp
 
 
 def test_empty_shards_are_skipped_and_all_empty_gives_zeros(run):

@@ -1,6 +1,7 @@
 // All-reduce, with an optional residual and RMS norm. Each block sums a span of the tensor with the
 // same block of its peers, and needs no other.
 #include "exchange.cuh"
+#include "guard.cuh"
 #include "norm.cuh"
 #include "probe.cuh"
 
@@ -46,9 +47,8 @@ INLINE void two_shot(Call& call, const Pack* span, u32 count, u32 cells, Emit em
     const u32 index = threadIdx.x, reducer = index / 32 % WORLD;
     const u32 cell = index / (32 * WORLD) * 32 + index % 32;
     Pack pack = load(span + min(index, count - 1));
-    call.read_state();
-    if (index < count && reducer != RANK) scatter.send_to(reducer, cell, pack);
-    call.advance_epoch();
+    call.begin();
+    scatter.send_to(index < count && reducer != RANK, reducer, cell, pack);
     if (index >= count) return;
     if (reducer == RANK) {
       scatter.receive_from_all(cell, pack, [&](u32, const RankValues& parts) {
@@ -96,15 +96,16 @@ INLINE void all_reduce(const Comm& comm, const Shape& shape, const Pack* input, 
   }
   const auto emit = [&](u32 index, Pack pack) {
     if (UNLIKELY(shape.row_packs)) pack = sum<Dtype, 2>({pack, load(residual + start + index)});
-    total[start + index] = call.or_nan(pack);
+    total[start + index] = pack;
   };
-  with_policy<kProtocol>(comm, shape.span, [&](auto policy) {
+  with_policy<kProtocol>(shape.span, [&](auto policy) {
     if constexpr (kShots == 1) {
       one_shot<Dtype, decltype(policy)>(call, input + start, count, shape.cells, emit);
     } else {
       two_shot<Dtype, decltype(policy)>(call, input + start, count, shape.cells, emit);
     }
   });
+  call.end(count, [&](u32 index) { total[start + index] = splat(kNan); });
   if (normed) {
     normalize<Dtype>(total + start, weight, normed + start, count, shape.row_packs, shape.eps);
   }

@@ -1,8 +1,15 @@
-// One call on a channel: which half of its double buffer the call uses, and when it times out.
+// One call on a channel: its turn, which half of the double buffer it uses, whether the peers make
+// the same call, and when it gives up.
 //
-// Calls alternate between two halves, with no closing barrier. Every call needs something from all
-// peers, so a rank that starts call k + 2 knows that all have started k + 1, and so finished k.
-// The epoch that picks the half is on the device, since a graph would freeze a host value.
+// Calls alternate between two halves, with no closing barrier between ranks. Every call needs
+// something from all peers, so a rank that starts call k + 2 knows that all have started k + 1, and
+// so finished k. The epoch that picks the half is on the device, since a graph would freeze it.
+//
+// A block sends nothing until it knows that no other call of this rank runs on the channel.
+//
+// Each block sends its peers the call's *tag*, a hash of its description, ahead of its data. Only
+// the first warp reads their tags, while it polls for data. The others do not wait for that, so a
+// block that turns out to have failed overwrites all its results with NaN before it ends.
 //
 // Each rank compiles its own: WORLD, RANK and the other constants come from kernels_cuda.py.
 #pragma once
@@ -16,35 +23,91 @@
 
 constexpr u32 kSentinel = 0xFFFFFFFFu;  // every word of a new region; a flag is raised by a 0
 constexpr u32 kPollsPerCheck = 256;
+constexpr u32 kDescriptionWords = DESCRIPTION_BYTES / 4;
+constexpr u64 kDescriptionTimeoutNs = 1000000000;
 
 struct Header {
   u32 present[STATE_OFFSET / 4];  // cleared by a peer that will send nothing more
-  u32 epochs[MAX_BLOCKS];         // all equal: a copy for each block needs no atomics
-  u32 healthy;                    // cleared by the first thread that gives up
-  alignas(128) u32 ready[2][2][MAX_BLOCKS][MAX_RANKS];  // by half, stage, block and sender
+  u32 finished;                   // grows by MAX_BLOCKS with each call that ends well
+  u32 failure;                    // set by the first thread that gives up
+  u64 started;                    // grows by 2^32 with each call that starts
+  u32 failed_call[kDescriptionWords];
+  alignas(128) u32 tags[2][MAX_BLOCKS][MAX_RANKS];  // by half, block and sender
+  u32 ready[2][2][MAX_BLOCKS][MAX_RANKS];           // by half, stage, block and sender
 };
-static_assert(sizeof(Header) <= HEADER_BYTES && MAX_BLOCKS <= 32);
+static_assert(sizeof(Header) <= HEADER_BYTES && MAX_BLOCKS == 16);
 
-// What a kernel knows of its channel. Each rank's region is a header, two receive buffers that
-// peers push into, and two send buffers that they pull from.
+// `HostFlags`, in host memory.
+struct Status {
+  u32 error;
+  u32 cancel;
+  u32 own_call[kDescriptionWords];
+  u32 peer_call[kDescriptionWords];
+};
+
+// What a kernel knows of its channel and its call. Each rank's region is a header, two receive
+// buffers that peers push into, and two send buffers that they pull from.
 struct Comm {
   char* regions[MAX_RANKS];
-  Header* local;  // holds `epochs` and `healthy`, in device memory on any transport
-  u32* status;    // `StatusFlags` in host memory: [0] is our error word, [1] the host's cancel word
+  Header* local;  // holds `finished`, `failure` and `started`, in device memory on any transport
+  Status* status;
   u64 timeout_ns;
   u64 recv_bytes;
   u64 send_bytes;
+  u32 tag;                             // never the sentinel
+  u32 description[kDescriptionWords];  // read only after a failure
 
   INLINE Header* header(u32 of) const { return reinterpret_cast<Header*>(regions[of]); }
   INLINE bool is_in_host_memory() const { return local != header(RANK); }
 };
 
-// Every kernel calls this first: a programmatic dependent launch may overlap the previous kernel.
+// Every kernel calls this before it touches a tensor or a buffer: a programmatic dependent launch
+// may overlap the previous kernel.
 INLINE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+INLINE u64 now_ns() {
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+// A block's place in `Header::started`, which tells its epoch, and whether blocks of two calls mix.
+//
+// Each block adds its call's mark, but the first adds what makes the call's total 2^32. So the high
+// word is the epoch, and the low word counts marks: up from zero until the first block has come,
+// and then up to zero. A mark ends in the bits 0001, so the last four bits are that count.
+class Ticket {
+ public:
+  // It may be drawn while the previous call still runs, since all blocks of that call drew theirs
+  // before they let this kernel start.
+  INLINE explicit Ticket(const Comm& comm) : mark_((comm.tag & 0x0FFFFFF0u) | 1) {
+    const u64 step = blockIdx.x ? mark_ : (1ull << 32) - (gridDim.x - 1) * mark_;
+    fetch_add_if(threadIdx.x == 0, &comm.local->started, step, before_);
+  }
+
+  // These two are for the block's first thread. The counter starts at minus one.
+  INLINE u32 epoch() const { return (before_ + 1) >> 32; }
+  INLINE bool has_only_own_marks() const {
+    const u32 marks = before_ + 1, count = marks % MAX_BLOCKS;
+    return marks == count * mark_ || marks == (count - MAX_BLOCKS) * mark_;
+  }
+
+ private:
+  u32 mark_;
+  u64 before_ = 0;
+};
+
+// What the threads of a block share of their call.
+struct alignas(16) BlockState {
+  u32 epoch;
+  u32 first, room;  // it is the block's turn if `finished` is one of `room` values from `first` on
+  u32 error;        // the error word, if this block was the first to give up
+};
+__shared__ BlockState block_state;
 
 class Call {
  public:
@@ -52,24 +115,44 @@ class Call {
   u32 epoch;
   bool is_healthy;  // may differ between threads, so no barrier depends on it
 
-  INLINE explicit Call(const Comm& comm) : comm(comm) { wait_for_previous_kernel(); }
+  INLINE explicit Call(const Comm& comm) : comm(comm), ticket_(comm) { wait_for_previous_kernel(); }
 
-  // The whole block calls this after its first loads, so that both share one cache round trip.
-  INLINE void read_state() {
-    epoch = poll(&comm.local->epochs[blockIdx.x]);
-    is_healthy = poll(&comm.local->healthy) == kSentinel;
+  // The whole block calls this after its first loads, so that all share one cache round trip.
+  INLINE void begin() {
+    const u32 finished = poll(&comm.local->finished);
+    if (threadIdx.x == 0) {
+      const u32 room = ticket_.has_only_own_marks() ? MAX_BLOCKS : 0;
+      block_state = {ticket_.epoch(), ticket_.epoch() * MAX_BLOCKS - 1, room, 0};
+    }
+    __syncthreads();
+    const BlockState state = block_state;
+    epoch = state.epoch;
+    // Every earlier call must have ended well. So after one failure, no call sends or waits.
+    is_healthy = finished - state.first < state.room;
+    peer_tag_ = has_peer() ? kSentinel : comm.tag;
+    store_if(has_peer() && is_healthy, tag(RANK, threadIdx.x % MAX_RANKS, blockIdx.x), comm.tag);
   }
 
-  // The whole block calls this once. The first warp waits until all have read the epoch, and the
-  // others go on. That warp also advances the copies of blocks that were not launched.
-  INLINE void advance_epoch() const {
-    if (threadIdx.x >= 32) {
-      asm volatile("barrier.arrive 1, %0;" :: "r"(blockDim.x) : "memory");
-      return;
+  // The whole block calls this last. If any of its threads has failed, it calls `spoil(n)` for each
+  // n below `count`, which must overwrite all the block's results.
+  template <class Spoil>
+  INLINE void end(u32 count, Spoil spoil) {
+    if (UNLIKELY(peer_tag_ != comm.tag || !is_healthy)) {
+      spin_until([&] { return u32(peer_tag_ != comm.tag) << threadIdx.x % 32; });
+      if (!is_healthy) give_up(CONCURRENT, RANK);  // every other cause has been recorded by now
     }
-    asm volatile("barrier.sync 1, %0;" :: "r"(blockDim.x) : "memory");
-    const u32 copy = blockIdx.x + threadIdx.x * gridDim.x;
-    if (copy < MAX_BLOCKS) comm.local->epochs[copy] = epoch + 1;
+    const u32 blocks = blockIdx.x ? 1 : MAX_BLOCKS + 1 - gridDim.x;  // with those not launched
+    if (__syncthreads_and(is_healthy)) {
+      if (threadIdx.x == 0) add(&comm.local->finished, blocks);
+      store_if(has_peer(), tag(threadIdx.x, RANK, blockIdx.x), kSentinel);
+    } else {
+#pragma unroll 1
+      for (u32 n = threadIdx.x; n < count; n += blockDim.x) spoil(n);
+      if (threadIdx.x == 0 && block_state.error) report(block_state.error);
+    }
+    // A cell or a flag must be reset before a peer writes it again. In GPU memory the two writes
+    // meet in its cache. To host memory they take different links, and a kernel's end may not wait.
+    if (UNLIKELY(comm.is_in_host_memory())) asm volatile("fence.acq_rel.sys;" ::: "memory");
   }
 
   // Call this only once the peers' blocks are known to run. A next kernel that filled the GPU while
@@ -80,8 +163,6 @@ class Call {
 #endif
   }
 
-  INLINE Pack or_nan(const Pack& pack) const { return is_healthy ? pack : splat(kNan); }
-
   // Repeats `attempt`, which returns a bit for each peer that it still waits for.
   template <class Attempt>
   INLINE void spin_until(Attempt attempt) {
@@ -89,6 +170,7 @@ class Call {
     u64 since = 0;
     u32 gone = 0;
     for (u32 polls = 1;; ++polls) {
+      poll_if(peer_tag_ != comm.tag, tag(threadIdx.x, RANK, blockIdx.x), peer_tag_);
       const u32 missing = attempt();
       if (!missing) return;
       if (UNLIKELY(polls % kPollsPerCheck == 0) && !may_wait(missing, since, gone)) break;
@@ -106,34 +188,71 @@ class Call {
   }
 
  private:
+  // Thread n of a block exchanges tags with rank n.
+  static INLINE bool has_peer() { return threadIdx.x < WORLD && threadIdx.x != RANK; }
+
+  INLINE u32* tag(u32 sender, u32 receiver, u32 block) const {
+    return &comm.header(receiver)->tags[epoch % 2][block][0] + sender;
+  }
+
   INLINE bool may_wait(u32 missing, u64& since, u32& gone) const {
-    if (poll(&comm.local->healthy) != kSentinel) return false;
-    u64 now;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    if (poll(&comm.local->failure) != kSentinel) return false;
+#pragma unroll 1
+    for (u32 rank = 0; rank < WORLD; ++rank) {
+      const u32 found = poll(tag(rank, RANK, 0));  // whatever its grid, a call has a first block
+      if (found != kSentinel && found != comm.tag) return give_up(MISMATCH, rank);
+    }
+    const u64 now = now_ns();
     if (since == 0) since = now;
 
     // `gone` was read before the latest polls, so what those peers sent would be here by now.
     const u32 failure = missing & gone                                 ? PEER_LEFT
                         : now > since && now - since > comm.timeout_ns ? TIMEOUT
-                        : poll(&comm.status[1])                       ? CANCELLED
+                        : poll(&comm.status->cancel)                   ? CANCELLED
                                                                        : 0;
-    if (failure) return fail(failure, missing & gone ? missing & gone : missing);
+    if (failure) return give_up(failure, __ffs(missing & gone ? missing & gone : missing) - 1);
 #pragma unroll 1
-    for (u32 rank = 0; rank < WORLD; ++rank) {
-      gone |= u32(poll(&comm.header(RANK)->present[rank]) != kSentinel) << rank;
-    }
+    for (u32 rank = 0; rank < WORLD; ++rank) gone |= u32(has_left(rank)) << rank;
     __threadfence_system();
     return true;
   }
 
-  // Tells the host and the peers. A trap would destroy the CUDA context, and rule out a rollback.
-  INLINE bool fail(u32 failure, u32 peers) const {
-    if (atomicExch(&comm.local->healthy, 0) == kSentinel) {
-      store(&comm.status[0], failure << 8 | (__ffs(peers) - 1));
-#pragma unroll 1
-      for (u32 rank = 0; rank < WORLD; ++rank) store(&comm.header(rank)->present[RANK], 0);
-      __threadfence_system();
-    }
+  INLINE bool has_left(u32 rank) const {
+    return poll(&comm.header(RANK)->present[rank]) != kSentinel;
+  }
+
+  // Stops this rank's other threads. A trap would end the CUDA context, and rule out a rollback.
+  INLINE bool give_up(u32 failure, u32 peer) const {
+    if (atomicExch(&comm.local->failure, 0) == kSentinel) block_state.error = failure << 8 | peer;
     return false;
   }
+
+  // Tells the peers and then the host. Both ranks of a mismatch get here, and each leaves its
+  // description for the other to read.
+  INLINE void report(u32 error) const {
+#pragma unroll 1
+    for (u32 n = 0; n < kDescriptionWords; ++n) {
+      store(&comm.header(RANK)->failed_call[n], comm.description[n]);
+      store(&comm.status->own_call[n], comm.description[n]);
+    }
+    __threadfence_system();
+#pragma unroll 1
+    for (u32 rank = 0; rank < WORLD; ++rank) store(&comm.header(rank)->present[RANK], 0);
+
+    if (const u32 peer = error & 0xFF; error >> 8 == MISMATCH) {
+      for (const u64 end = now_ns() + kDescriptionTimeoutNs; !has_left(peer) && now_ns() < end;) {}
+      const u32 words = has_left(peer) ? kDescriptionWords : 0;
+      __threadfence_system();
+#pragma unroll 1
+      for (u32 n = 0; n < words; ++n) {
+        store(&comm.status->peer_call[n], poll(&comm.header(peer)->failed_call[n]));
+      }
+    }
+    __threadfence_system();
+    store(&comm.status->error, error);
+    __threadfence_system();
+  }
+
+  Ticket ticket_;
+  u32 peer_tag_;  // as last polled; our own tag in a thread that has no peer
 };

@@ -1,6 +1,7 @@
 // Decode context parallelism: the gather of query heads, and the merge of attention outputs.
 // Cells number the packs of one rank's share, [tokens, heads, row], and each block takes a span.
 #include "exchange.cuh"
+#include "guard.cuh"
 #include "probe.cuh"
 
 // Divides by a run-time constant with one multiplication.
@@ -46,16 +47,23 @@ struct Queries {
   }
 };
 
-template <class Policy>
-INLINE void all_gather_heads(Call call, const Shape& shape, const Pack* input, Pack* output) {
-  Exchange<Policy, Pattern::kAllGather, Payload::kBits> exchange(call, shape.cells);
-  exchange.run(shape.count(), Queries{shape, input}, [&](u32 cell, const RankValues& parts) {
+template <Protocol kProtocol>
+INLINE void all_gather_heads(const Comm& comm, const Shape& shape, const Pack* input,
+                             Pack* output) {
+  Call call(comm);
+  const auto emit = [&](u32 cell, auto pack_of) {
     const Index index = shape.index(cell);
     UNROLLED for (int rank = 0; rank < WORLD; ++rank) {
-      const u64 row = shape.output.of(index, rank * shape.heads.value);
-      output[row + index.column] = call.or_nan(parts.packs[rank]);
+      output[shape.output.of(index, rank * shape.heads.value) + index.column] = pack_of(rank);
     }
+  };
+  with_policy<kProtocol>(shape.cells, [&](auto policy) {
+    Exchange<decltype(policy), Pattern::kAllGather, Payload::kBits> exchange(call, shape.cells);
+    exchange.run(shape.count(), Queries{shape, input}, [&](u32 cell, const RankValues& parts) {
+      emit(cell, [&](int rank) { return parts.packs[rank]; });
+    });
   });
+  call.end(shape.count(), [&](u32 cell) { emit(cell, [](int) { return splat(kNan); }); });
 }
 
 // A row's LSE travels as an aux word, once for each warp that has a part of the row.
@@ -98,44 +106,45 @@ INLINE float merge(const Pack (&packs)[WORLD], const float (&lse)[WORLD], float 
   return peak + __fdividef(__log2f(total), log2_of_base);
 }
 
-template <class Dtype, class Policy>
-INLINE void lse_reduce(Call call, const Shape& shape, const Pack* input, const u32* lse,
+template <class Dtype, Protocol kProtocol>
+INLINE void lse_reduce(const Comm& comm, const Shape& shape, const Pack* input, const u32* lse,
                        Pack* output, float* merged_lse) {
-  Exchange<Policy, Pattern::kAllToAll, Payload::kNumbersWithAux> exchange(call, shape.cells);
+  Call call(comm);
   const Partials partials{shape, input, lse};
   const u32 count = shape.count();
-  exchange.run(count, partials, [&](u32 cell, const RankValues& parts) {
-    const u32 lane = cell % 32, lanes = ~0u >> (32 - min(32u, count - (cell - lane)));
-    const u32 aux_lane = lane - partials.lanes_after_aux(cell);
-    float shards[WORLD];
-    UNROLLED for (int rank = 0; rank < WORLD; ++rank) {
-      shards[rank] = __uint_as_float(__shfl_sync(lanes, parts.aux[rank], aux_lane));
-    }
-    const bool is_known = __all_sync(lanes, call.is_healthy);
-
-    Pack merged;
-    const float whole = merge<Dtype>(parts.packs, shards, shape.log2_of_base, merged);
+  const auto emit = [&](u32 cell, const Pack& merged, float whole) {
     const Index index = shape.index(cell);
-    output[shape.output.of(index) + index.column] = is_known ? merged : splat(kNan);
+    output[shape.output.of(index) + index.column] = merged;
     if (merged_lse && index.column == 0) {
-      merged_lse[index.token * shape.heads.value + index.head] =
-          is_known ? whole : __uint_as_float(kNan);
+      merged_lse[index.token * shape.heads.value + index.head] = whole;
     }
+  };
+  with_policy<kProtocol>(shape.cells, [&](auto policy) {
+    using Policy = decltype(policy);
+    Exchange<Policy, Pattern::kAllToAll, Payload::kNumbersWithAux> exchange(call, shape.cells);
+    exchange.run(count, partials, [&](u32 cell, const RankValues& parts) {
+      const u32 lane = cell % 32, lanes = ~0u >> (32 - min(32u, count - (cell - lane)));
+      const u32 aux_lane = lane - partials.lanes_after_aux(cell);
+      float shards[WORLD];
+      UNROLLED for (int rank = 0; rank < WORLD; ++rank) {
+        shards[rank] = __uint_as_float(__shfl_sync(lanes, parts.aux[rank], aux_lane));
+      }
+      Pack merged;
+      const float whole = merge<Dtype>(parts.packs, shards, shape.log2_of_base, merged);
+      emit(cell, merged, whole);
+    });
   });
+  call.end(count, [&](u32 cell) { emit(cell, splat(kNan), __uint_as_float(kNan)); });
 }
 
-#define LSE_REDUCE(name, Dtype, kProtocol)                                                        \
+#define LSE_REDUCE(name, ...)                                                                     \
   COLLECTIVE(lse_reduce_##name, const Pack* input, const u32* lse, Pack* output, float* merged) { \
-    with_policy<kProtocol>(comm, shape.cells, [&](auto policy) {                                  \
-      lse_reduce<Dtype, decltype(policy)>(Call(comm), shape, input, lse, output, merged);         \
-    });                                                                                           \
+    lse_reduce<__VA_ARGS__>(comm, shape, input, lse, output, merged);                             \
   }
 
 #define KERNELS(schedule, kProtocol)                                         \
   COLLECTIVE(all_gather_heads_##schedule, const Pack* input, Pack* output) { \
-    with_policy<kProtocol>(comm, shape.cells, [&](auto policy) {             \
-      all_gather_heads<decltype(policy)>(Call(comm), shape, input, output);  \
-    });                                                                      \
+    all_gather_heads<kProtocol>(comm, shape, input, output);                 \
   }                                                                          \
   LSE_REDUCE(schedule##_float16, Float16, kProtocol)                         \
   LSE_REDUCE(schedule##_bfloat16, BFloat16, kProtocol)

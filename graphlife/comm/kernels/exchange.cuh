@@ -44,15 +44,12 @@ constexpr int kInFlight = 4;  // packs that a thread of a large call loads at on
 
 // Calls `run` with the policy for a block that has `packs` packs.
 template <Protocol kProtocol, class Run>
-INLINE void with_policy(const Comm& comm, u32 packs, Run run) {
+INLINE void with_policy(u32 packs, Run run) {
   if (kProtocol == Protocol::kPush && packs <= blockDim.x) {
     run(LaunchPolicy<kProtocol, true>{});
   } else {
     run(LaunchPolicy<kProtocol, false>{});
   }
-  // A cell or a flag must be reset before a peer writes it again. In GPU memory the two writes meet
-  // in its cache. To host memory they take different links, and a kernel's end may not wait.
-  if (UNLIKELY(comm.is_in_host_memory())) asm volatile("fence.acq_rel.sys;" ::: "memory");
 }
 
 template <class Policy, Pattern kPattern, Payload kPayload, Stage kStage = Stage::kOnly>
@@ -83,13 +80,15 @@ class Exchange {
       visit<kBatch>(first, count, [&](int n, u32 cell) { load_cell(source, cell, parts[n]); });
     };
     fetch(threadIdx.x);
-    call_.read_state();
-    for (u32 first = threadIdx.x; first < count && call_.is_healthy;) {
-      visit<kBatch>(first, count, [&](int n, u32 cell) { send_cell(cell, parts[n]); });
-      if (Policy::kSmall) break;
-      fetch(first += kBatch * blockDim.x);
+    call_.begin();
+    if constexpr (Policy::kSmall) {
+      send_cell(threadIdx.x < count, threadIdx.x, parts[0]);
+    } else {
+      for (u32 first = threadIdx.x; first < count && call_.is_healthy;) {
+        visit<kBatch>(first, count, [&](int n, u32 cell) { send_cell(true, cell, parts[n]); });
+        fetch(first += kBatch * blockDim.x);
+      }
     }
-    call_.advance_epoch();
     barrier_with_peers();
 
     const auto add_own = [&](u32 cell, RankValues& values) {
@@ -108,7 +107,7 @@ class Exchange {
   INLINE void broadcast(u32 cell, const Pack& pack) const {
     RankValues parts = {};
     parts.packs[RANK] = pack;
-    if (call_.is_healthy) send_cell(cell, parts);
+    send_cell(true, cell, parts);
   }
 
   // Receives like `run`, for cells that the peers have broadcast. `use` gets no value of this rank.
@@ -119,8 +118,9 @@ class Exchange {
   }
 
   // Small pushes of numbers can also be put together from these three.
-  INLINE void send_to(u32 receiver, u32 cell, const Pack& data) const {
-    if (call_.is_healthy) store_pack(receiver, cell, data);
+  INLINE void send_to(bool is_wanted, u32 receiver, u32 cell, Pack data) const {
+    UNROLLED for (u32& word : data.words) word = kPush ? min(word, kEscape) : word;
+    store_if(is_wanted && call_.is_healthy, pack(RANK, receiver, cell), data);
   }
 
   INLINE Pack receive_from(u32 sender, u32 cell) {
@@ -183,15 +183,11 @@ class Exchange {
     if (!kAllToAll || Policy::kSmall) load_part(source, RANK, cell, out);
   }
 
-  INLINE void store_pack(u32 receiver, u32 cell, Pack data) const {
-    UNROLLED for (u32& word : data.words) word = kPush ? min(word, kEscape) : word;
-    store(pack(RANK, receiver, cell), data);
-  }
-
-  INLINE void send_cell(u32 cell, const RankValues& parts) const {
+  INLINE void send_cell(bool is_wanted, u32 cell, const RankValues& parts) const {
     UNROLLED for (int n = 0; n < kSlots; ++n) {
-      store_pack(peer(n), cell, parts.packs[kAllToAll ? peer(n) : RANK]);
+      send_to(is_wanted, peer(n), cell, parts.packs[kAllToAll ? peer(n) : RANK]);
     }
+    if (!is_wanted || !call_.is_healthy) return;
     if (kHasAux && parts.has_aux) {
       UNROLLED for (int n = 0; n < kSlots; ++n) {
         store(aux(RANK, peer(n), cell), min(parts.aux[peer(n)], kEscape));

@@ -53,14 +53,31 @@ INLINE u32 max_word(const Pack& pack) {
 DEFINE_LOAD(load, "ld.relaxed.cta.global")  // cached, but not moved by the assembler either
 DEFINE_LOAD(poll, "ld.volatile.global")  // sees what other GPUs write
 
-INLINE void store(Pack* at, const Pack& pack) {
+// Without a branch around a store, its address is worked out while its condition is still loading.
+INLINE void store_if(bool is_wanted, Pack* at, const Pack& pack) {
   const u32(&w)[4] = pack.words;
-  asm volatile("st.volatile.global.v4.u32 [%4], {%0, %1, %2, %3};"
-               :: "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(at) : "memory");
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0;"
+               "  @p st.volatile.global.v4.u32 [%4], {%0, %1, %2, %3}; }"
+               :: "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(at), "r"(u32(is_wanted))
+               : "memory");
 }
 
-INLINE void store(u32* at, u32 word) {
-  asm volatile("st.volatile.global.u32 [%1], %0;" :: "r"(word), "l"(at) : "memory");
+INLINE void store_if(bool is_wanted, u32* at, u32 word) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.volatile.global.u32 [%1], %0; }"
+               :: "r"(word), "l"(at), "r"(u32(is_wanted)) : "memory");
+}
+
+INLINE void store(Pack* at, const Pack& pack) { store_if(true, at, pack); }
+INLINE void store(u32* at, u32 word) { store_if(true, at, word); }
+
+// Adds to a counter of this GPU. Nothing waits for `before` until it is used.
+INLINE void fetch_add_if(bool is_wanted, u64* at, u64 step, u64& before) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p atom.global.add.u64 %0, [%1], %2; }"
+               : "+l"(before) : "l"(at), "l"(step), "r"(u32(is_wanted)) : "memory");
+}
+
+INLINE void add(u32* at, u32 step) {
+  asm volatile("red.global.add.u32 [%0], %1;" :: "l"(at), "r"(step) : "memory");
 }
 
 // Visits `first`, `first + step` and so on below `end`, with the loads of kBatch in flight at once.

@@ -27,5 +27,5 @@ extern "C" __global__ void graphlife_probe_read(const __grid_constant__ Comm com
   const bool is_lost =
       peer < WORLD && !(holds_token(comm, peer, RANK) && holds_token(comm, RANK, peer));
   const u32 lost = __ballot_sync(~0u, is_lost);
-  if (peer == 0) store(&comm.status[0], lost);
+  if (peer == 0) store(&comm.status->error, lost);
 }
