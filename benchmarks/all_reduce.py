@@ -1,7 +1,9 @@
-"""Latency of bf16 all-reduces: against FlashInfer and torch, fused, and over host memory."""
+"""Latency of bf16 all-reduces: against rivals, fused, over host memory, and of their checks."""
 
 import functools
 import itertools
+import statistics
+from unittest import mock
 
 import torch
 from torch.distributed import _symmetric_memory as symmetric_memory
@@ -9,6 +11,7 @@ from torch.distributed import _symmetric_memory as symmetric_memory
 import graphlife
 from benchmarks import rivals
 from benchmarks.comparison import WORLDS, Comparison, every_rank, on_ranks, verdict
+from graphlife.comm import calibration, kernels_cuda
 from graphlife.comm.schedules import Operation
 
 KIBS = (8, 16, 32, 64, 128, 256, 512, 1024)
@@ -158,3 +161,57 @@ def host():
                 yield f"{figure} (target: at most 5 by default)", best["default"][1] <= 5
             else:
                 yield figure, None
+
+
+def unchecked_kernels():
+    """Kernels that are built in this context do not compare calls, and get no description."""
+    files = kernels_cuda.sources()
+    shorter = files["call.cuh"].replace("DESCRIPTION_BYTES / 4", "1")
+    files["call.cuh"] = shorter + (rivals.HERE / "unchecked.cuh").read_text()
+    return mock.patch.object(kernels_cuda, "sources", lambda: files)
+
+
+def _compare_identity(transport, me):
+    def measure(kib, is_chained):
+        parts = every_rank(me, kib << 9)
+        x, out = parts[me.rank].clone(), torch.empty_like(parts[0])
+
+        def call(reduce):
+            reduce.all_reduce(x, out)
+            if is_chained:
+                torch.mul(out, 1 / me.world_size, out=x)
+            return out
+
+        options = {"max_bytes": LARGEST, "transport": transport}
+        with calibration.override({}):
+            checked = graphlife.OneShotAllReduce(me.group, **options)
+            with unchecked_kernels():  # one for each size, so that its calls have one grid
+                unchecked = graphlife.OneShotAllReduce(me.group, **options)
+        candidates = {
+            "checked": {"": functools.partial(call, checked)},
+            "unchecked": {"": functools.partial(call, unchecked)},
+        }
+        with Comparison(me) as comparison:
+            expected = parts.float().sum(0).to(x.dtype)
+            return comparison.run(candidates, expected, lambda: x.copy_(parts[me.rank]))
+
+    kibs = (8, 64, 256) if transport == "peer" else (8,)
+    return {cell: measure(*cell) for cell in itertools.product(kibs, (False, True))}
+
+
+def identity():
+    ratios = []
+    for transport, world_size in itertools.product(("peer", "host"), WORLDS):
+        cells, where = on_ranks(functools.partial(_compare_identity, transport), world_size)
+        for (kib, is_chained), best in cells.items():
+            checked, unchecked = best["checked"][1], best["unchecked"][1]
+            ratios.append(checked / unchecked)
+            yield (
+                f"identity, {transport} memory, {where}, {kib} KiB, "
+                f"{'chained' if is_chained else 'back to back'}: {checked:.2f} us, "
+                f"{unchecked:.2f} without ({ratios[-1] - 1:+.1%})",
+                None,
+            )
+    cost, worst = statistics.geometric_mean(ratios) - 1, max(ratios) - 1
+    figure = f"a call's identity costs {cost:.1%} in geometric mean, {worst:.1%} at worst"
+    yield f"{figure} (target: at most 3% in the mean)", cost <= 0.03

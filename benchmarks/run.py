@@ -17,6 +17,7 @@ BENCHMARKS = {
     "all-reduce": all_reduce.latency,
     "norm": all_reduce.norm,
     "host": all_reduce.host,
+    "identity": all_reduce.identity,
     "dcp": dcp.latency,
     "store": store.load,
     "report": reporting.million,

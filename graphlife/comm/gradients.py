@@ -50,5 +50,5 @@ def tracked(*tensors: Tensor) -> list[Tensor]:
 def without_gradient(communicator: str, result: Tensor, *inputs: Tensor) -> Tensor:
     """Return ``result``, such that a backward pass from it to any of ``inputs`` raises."""
     for source in tracked(*inputs):
-        result = _NoGradient.apply(communicator, result, source)
+        result = _NoGradient.apply(communicator, result, source)  # type: ignore[no-untyped-call]
     return result

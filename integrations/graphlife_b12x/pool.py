@@ -8,7 +8,7 @@ import itertools
 import logging
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -202,7 +202,7 @@ class Pool(Generic[_Fallback]):
         with vote:
             with self._refusing(f"{method} on {channel.name!r}", _HINT):
                 keywords |= self._checked_plan(plan, channel)
-                packed = [_packed(role, tensor, device) for role, tensor in inputs.items()]
+                packed = [_packed(role, tensor.detach(), device) for role, tensor in inputs.items()]
             keywords |= {name: packed[0].new_empty(shape) for name, shape in outputs().items()}
         if is_captured:
             if device.type == "cuda":
@@ -213,6 +213,8 @@ class Pool(Generic[_Fallback]):
             result = getattr(channel.native, method)(*packed, **keywords)
         if is_captured:
             channel.history = " after a captured call"
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs.values()):
+            return _NoGradient.apply(self._name, lambda: result, *inputs.values())  # type: ignore[no-untyped-call]
         return result
 
     def _checked_plan(self, plan: object, channel: Channel) -> dict[str, object]:
@@ -231,6 +233,22 @@ class Pool(Generic[_Fallback]):
             yield
         except errors as error:
             raise UsageError(f"{self._release} refuses {what}: {error}. {remedy}") from error
+
+
+class _NoGradient(torch.autograd.Function):
+    """Makes ``backward()`` raise at a call's results, where it would silently stop."""
+
+    @staticmethod
+    def forward(context: Any, name: str, results: Callable[[], Any], *inputs: Tensor) -> Any:
+        context.pool = name
+        return results()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> NoReturn:
+        raise UsageError(
+            f"backward() has reached a result of {context.pool!r}, which has no gradient. Use a "
+            "differentiable collective of torch's, or detach the input."
+        )
 
 
 def _empty_session(name: str, peers: Peers) -> CaptureSession:

@@ -49,7 +49,8 @@ def test_backward_raises_and_forward_works(run, route, mode):
     def _(me):
         reduce = communicator(me, max_bytes=1024 if route == "kernel" else 0)
         dcp = exchange(me, max_tokens=4 if route == "kernel" else 1)
-        for operation in operations(me, reduce, dcp):
+        is_repeat = (route, mode) == ("fallback", "aot_eager")  # the compiler never sees a route
+        for operation in operations(me, reduce, dcp)[:: 7 if is_repeat else 1]:
 
             def step(x, operation=operation):
                 return operation(x).mul_(2).sum() + x.sum()  # x also has a gradient of its own

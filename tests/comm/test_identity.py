@@ -7,6 +7,7 @@ import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import attrs
 import pytest
 import torch
 import torch.distributed as dist
@@ -99,7 +100,7 @@ def are_nan(results):
 
 
 def error_of(me, call):
-    """Returns the text of what ``call`` raises. On a GPU it returns NaN, and the next one raises."""
+    """Returns the text of what ``call`` raises. On a GPU it gives NaN, and the next raises."""
     if me.device.type == "cuda":
         results = as_tuple(call())
         synchronize(me)
@@ -230,7 +231,7 @@ def test_what_only_shapes_a_ranks_own_result_may_differ(run):
     def _(me):
         pair = dist.new_group([0, 1])
         dcp, out = exchange(me), ones(me, 3, 6, 16)
-        reduce = communicator(me._replace(group=pair)) if me.rank < 2 else None
+        reduce = communicator(attrs.evolve(me, group=pair)) if me.rank < 2 else None
         options = {"return_lse": me.rank == 1, "head_major": me.rank == 2}
         with session(me, disposable=True) as boot:
             with boot.capture("step") as graph:
@@ -245,7 +246,7 @@ def test_ranks_that_capture_different_eps_do_not_commit(run):
     @run(2)
     def _(me):
         call = norming(4, 64, [1e-5, 1e-6][me.rank])[0](me, communicator(me))
-        mismatch = pytest.raises(CaptureAborted, match=r"eps 1e-05.* eps 1e-06")
+        mismatch = pytest.raises(CaptureAborted, match=r"eps 1e-05.*eps 1e-06")
         with mismatch, session(me) as boot, boot.capture("step"):
             call()
 

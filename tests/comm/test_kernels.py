@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from benchmarks import all_reduce
 from graphlife import GraphlifeError
 from graphlife.comm.kernels_cuda import build
 from graphlife.devices.cuda import native, symbols
@@ -25,6 +26,11 @@ def cache(tmp_path, monkeypatch):
 def test_the_kernels_compile(source, architecture, world_size):
     cubin = build(source, architecture, world_size, world_size - 1)
     assert cubin.startswith(b"\x7fELF") and b"pull_bfloat16" in cubin
+
+
+def test_the_benchmarks_kernels_without_checks_compile():
+    with all_reduce.unchecked_kernels():
+        assert b"push_bfloat16" in build("all_reduce", "sm_90", 2, 0)
 
 
 def compiled(body="", header="", options=()):

@@ -13,6 +13,6 @@ KERNEL(compare)(const __grid_constant__ Comm comm) {
 // On a broken channel, sets every bit of a result, which is NaN in each floating-point type.
 KERNEL(spoil)(const __grid_constant__ Comm comm, unsigned char* result, u64 nbytes) {
   wait_for_previous_kernel();
-  if (poll(&comm.local->failure) == kSentinel) return;
+  if (__syncthreads_and(poll(&comm.local->failure) == kSentinel)) return;  // all bytes, or none
   for (u64 n = threadIdx.x; n < nbytes; n += blockDim.x) result[n] = 0xFF;
 }

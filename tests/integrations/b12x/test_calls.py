@@ -203,3 +203,15 @@ def test_forked_streams_take_turns_on_a_channel(run):
                 assert [total.unique().tolist() for total in sums] == [[2], [20]]
         boot.close()
         rig.close()
+
+
+@pytest.mark.cpu
+def test_backward_through_a_result_raises(run):
+    @run(2)
+    def _(me):
+        rig, x = Rig(me), torch.ones(8, requires_grad=True)
+        y = rig.sum(x)
+        assert y.eq(2).all()
+        with refused("backward.. has reached a result of 'b12x all_reduce#0'"):
+            (y + x).sum().backward()
+        rig.close()
