@@ -78,7 +78,7 @@ class Communicator(abc.ABC):
         self._fallback: Fallback | None = fallback
         self._logged_reasons: set[str] = set()
         self._positions = weakref.WeakKeyDictionary[GraphRecord, int]()
-        self._names_threads = True  # an engine orders its calls itself, on whatever thread
+        self._names_threads = True  # an engine, which orders its own calls, turns this off
 
         kernels: Kernels | str
         try:

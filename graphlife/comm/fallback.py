@@ -40,7 +40,8 @@ class CallSite(NamedTuple):
 class Fallback:
     """``backend`` names the group's backend for the device, if any. Every NCCL is "nccl".
 
-    ``ranks`` are in the group's order. A caller holds ``lock``, and first calls `meet`.
+    ``ranks`` are in the group's order. A caller first calls `meet`. One that has no channel's lock
+    to keep other threads out holds ``lock``.
     """
 
     def __init__(

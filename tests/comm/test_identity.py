@@ -331,6 +331,9 @@ def test_any_thread_may_replay_and_threads_of_one_name_may_call(run):
             assert torch.equal(thread.submit(reduce.all_reduce, x).result(), total(me))
             thread.submit(graph.replay).result() if me.rank else graph.replay()
         assert torch.equal(y, total(me))
+        reduce._names_threads = False  # as in an engine
+        with ThreadPoolExecutor(1, f"rank {me.rank}") as thread:
+            assert torch.equal(thread.submit(reduce.all_reduce, x).result(), total(me))
         boot.close()
         reduce.close()
 
