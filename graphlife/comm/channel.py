@@ -56,9 +56,8 @@ class Channel:
         self.name = name
         self.lock = threading.RLock()
         self._on_retire = on_retire
-        self._is_usable = self._was_opened = False
-        self._is_logged = False
-        self._was_raised = False
+        self._is_usable = False
+        self._is_reported = False
         self._last_use: tuple[object, int] | None = None
         self._entry = Entry(
             ResourceInfo("channel", name, buffer.nbytes, self.scope.name),
@@ -80,7 +79,7 @@ class Channel:
                 error.add_note(f"It was raised while {self} was being opened.")
             self.scope.mark_failed(error)
             raise
-        self._is_usable = self._was_opened = True
+        self._is_usable = True
         self.scope.manifest.append(Item(f"channel {self.name!r}", self.buffer.ranks))
         events.info("channel.opened", ranks=self.buffer.group, **self._entry.fields())
 
@@ -99,15 +98,8 @@ class Channel:
     def check(self) -> None:
         """Raise `ChannelBroken` if a collective has given up. It does not wait for the device."""
         if self._is_usable and (self.buffer.flags.error.value or self.buffer.flags.cancel.value):
-            self._was_raised = True
+            self._entry.has_raised = True
             raise self._report()
-
-    def take_unseen_fault(self) -> ChannelBroken | None:
-        """Return a fault that no call has raised. It works after a release too."""
-        if self._was_raised or not self._has_failed():
-            return None
-        self._was_raised = True
-        return self._report()
 
     def __str__(self) -> str:
         return f"channel {self.name!r} of {self.scope.name!r}"
@@ -128,12 +120,6 @@ class Channel:
                 ) from error
         self.scope.agree(f"the mapping of channel {self.name!r}", ranks=self.buffer.ranks)
 
-    def _has_failed(self) -> bool:
-        """Return whether a call gave up for a reason other than this rank's own rollback."""
-        if not self._was_opened:
-            return False
-        return bool(self.buffer.flags.error.value) and not self.buffer.flags.cancel.value
-
     def _report(self) -> ChannelBroken:
         """Return the error that the error word stands for, and log it the first time."""
         flags, group = self.buffer.flags, self.buffer.group
@@ -153,18 +139,15 @@ class Channel:
             peer,
         )
         error._timed_out = failure in (Failure.TIMEOUT, Failure.CANCELLED)
-        if not self._is_logged:
-            self._is_logged = True
+        if not self._is_reported:
+            self._is_reported = True
             cause, fields = _LOGGED_CAUSES.get(failure, "timeout"), self._entry.fields()
             events.error("channel.broken", error.args[0], peer=peer, cause=cause, **fields)
         return error
 
-    def _log_fault(self) -> None:
-        if self._has_failed():
-            self._report()  # no later call is left to log it
-
     def _retire(self) -> None:
-        self._log_fault()
+        if self._is_usable and self.buffer.flags.error.value and not self.buffer.flags.cancel.value:
+            self._report()  # no later call is left to log it
         self._is_usable, self._last_use = False, None
         self._on_retire()
 
@@ -174,6 +157,5 @@ class Channel:
 
     def _leave(self, deadline: Deadline) -> None:
         """Tell the peers, so that a kernel that waits for this rank stops before its timeout."""
-        self._log_fault()  # of a call that still ran as the release began
         for region in self.buffer.imports.values():
             region.store(4 * self.buffer.index, 0, Deadline(max(GRACE, self.scope.timeout)))

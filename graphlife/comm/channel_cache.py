@@ -40,7 +40,6 @@ class ChannelCache:
     _timeout: float
     _open: dict[Hashable, Channel] = attrs.field(factory=dict, init=False)
     _eager_scopes: list[Scope] = attrs.field(factory=list, init=False)
-    _eager_channels: list[Channel] = attrs.field(factory=list, init=False)
     _opening: threading.Lock = attrs.field(factory=threading.Lock, init=False)
 
     def for_call(self, scope: Scope | None) -> Channel:
@@ -61,18 +60,8 @@ class ChannelCache:
             )
 
     def close(self) -> None:
-        """Release the eager channels. Then raise a fault that no call was left to raise."""
         if (scopes := self.unreleased()) and (problems := transaction.close(*scopes)):
-            error = as_error(self._name, problems)
-            if fault := self._unseen_fault():
-                error.add_note(str(fault))
-            raise error
-        if fault := self._unseen_fault():
-            raise fault
-
-    def _unseen_fault(self) -> ChannelBroken | None:
-        faults = [channel.take_unseen_fault() for channel in self._eager_channels]
-        return next(filter(None, faults), None)
+            raise as_error(self._name, problems)
 
     @shielded
     def _add(self, key: Hashable, scope: Scope | None) -> Channel:
@@ -86,8 +75,7 @@ class ChannelCache:
         scope = Scope.outermost(name, self._store_group, self._device, self._timeout)
         self._eager_scopes.append(scope)
         with standalone_transaction(scope):
-            self._eager_channels.append(channel := self._open_for(key, scope))
-            return channel
+            return self._open_for(key, scope)
 
     def _open_for(self, key: Hashable, scope: Scope) -> Channel:
         def forget() -> None:

@@ -3,7 +3,6 @@
 import abc
 import contextlib
 import dataclasses
-import threading
 import weakref
 from collections.abc import Iterator
 from typing import ClassVar, Literal
@@ -20,7 +19,7 @@ from graphlife.comm.handshake import negotiate
 from graphlife.comm.layout import Layout
 from graphlife.comm.loader import load_kernels
 from graphlife.comm.schedules import DEFAULT_CUTOFF, Operation, Plan, Schedule, always, default_plan
-from graphlife.core import events, ledger
+from graphlife.core import dropped, events, ledger
 from graphlife.core.capture import locate
 from graphlife.core.consensus.manifest import Item
 from graphlife.core.consensus.store_group import store_group_of
@@ -34,8 +33,6 @@ from graphlife.core.storages import describe, dtype_name
 from graphlife.devices.selection import DeviceLike, resolve
 
 LARGEST_CALL = 1 << 30
-
-_has_warned = False
 
 
 @dataclasses.dataclass(frozen=True)  # torch.compile can construct this, but not an attrs class
@@ -287,15 +284,8 @@ def _limit(capacity: int | None, cutoff: int | None) -> int:
 
 
 def _warn_if_unclosed(name: str, channels: ChannelCache) -> None:
-    """Log each dropped communicator, but warn of the first only, and of none as Python exits."""
-    global _has_warned
-    scopes = channels.unreleased()
-    for scope in scopes:
-        events.info("session.dropped", session=scope.name)
-    if scopes and not _has_warned and threading.main_thread().is_alive():
-        _has_warned = True
-        message = (
-            f"{name!r} was dropped with channels, which stay allocated. Call close() on every "
-            "rank. No other communicator will be warned of."
-        )
-        events.warning("communicator.dropped", message, name=name)
+    if scopes := channels.unreleased():
+        for scope in scopes:
+            events.info("session.dropped", session=scope.name)
+        message = f"{name!r} was dropped with channels, which stay allocated."
+        dropped.warn_once("communicator", f"{message} Call close() on every rank.")

@@ -22,7 +22,6 @@ from graphlife import (
 from tests.support.helpers import (
     SHORT,
     communicator,
-    logged,
     part,
     read_events,
     refused,
@@ -457,14 +456,11 @@ def test_an_out_that_overlaps_itself_is_refused(run):
                 assert torch.equal(reduce.all_reduce(x, out), total(me, (4, 4)))
 
 
-def test_dropped_communicators_give_one_visible_warning(run, tmp_path):
+def test_dropped_communicators_give_one_visible_warning(run):
     @run(2, leaks=True)
     def _(me):
-        configure_logging(tmp_path)
-        for _ in range(3):
-            communicator(me).all_reduce(part(me))
-            gc.collect()
-
-    (warning,) = logged(tmp_path, "communicator.dropped")
-    assert warning["level"] == "warning" and "'all_reduce#0' was dropped" in warning["message"]
-    assert len(logged(tmp_path, "session.dropped")) == 3
+        with pytest.warns(RuntimeWarning, match="'all_reduce#0' was dropped") as caught:
+            for _ in range(3):
+                communicator(me).all_reduce(part(me))
+                gc.collect()
+        assert len(caught) == 1

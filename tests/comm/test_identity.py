@@ -191,8 +191,7 @@ def test_ranks_that_replay_different_graphs_of_one_size(run, device, style, rout
             named = said.partition(f"rank {rank} called ")[2].partition(", but ")[0]
             assert f"as call 1 of graph {label!r}" in named
         assert are_nan([y])
-        with contextlib.suppress(ChannelBroken):
-            boot.close()
+        boot.close()
 
 
 def test_a_replay_against_an_eager_call_on_its_channel_aborts_the_session(run):
@@ -220,8 +219,7 @@ def test_calls_on_different_channels_time_out(run, other):
         assert "did not send its part" in error_of(me, instead if me.rank else graphs[0])
         dist.barrier()
         for owner in (*boots, reduce):
-            with contextlib.suppress(ChannelBroken):
-                owner.close()
+            owner.close()
 
 
 def test_what_only_shapes_a_ranks_own_result_may_differ(run):
@@ -263,13 +261,16 @@ def test_close_raises_the_fault_of_the_last_eager_call(run, tmp_path):
         configure_logging(tmp_path)
         reduce = communicator(me)
         reduce.warmup()
-        if me.device.type == "cpu":  # where a call raises by itself, unlike on a GPU
+        if me.device.type == "cpu":  # a call raises by itself there, so undo that it has
+            with pytest.raises(ChannelBroken):
+                reduce.all_reduce(part(me, 64 << me.rank))
             (channel,) = reduce._channels._open.values()
-            channel.check = lambda: None
-        y = reduce.all_reduce(part(me, 64 << me.rank))
+            channel._entry.has_raised = False
+        else:
+            assert are_nan([reduce.all_reduce(part(me, 64 << me.rank))])
         with pytest.raises(ChannelBroken, match=r"float32\[128\]"):
             reduce.close()
-        assert live_resources() == [] and (me.device.type == "cpu" or are_nan([y]))
+        assert live_resources() == []
         reduce.close()
 
     assert [event["cause"] for event in logged(tmp_path, "channel.broken")] == ["mismatch"]
@@ -392,8 +393,7 @@ def test_a_graph_that_starts_during_another_is_named(run, tmp_path):
                 steps[0][0].replay()
             (tmp_path / "broken").touch()
         wait_for(tmp_path / "broken")
-        with contextlib.suppress(ChannelBroken):
-            boot.close()
+        boot.close()
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -415,5 +415,4 @@ def test_ranks_that_diverge_at_random_never_get_a_wrong_number(run_together, see
             graph, y = steps[dice.sample(range(4), 2)[me.rank == dice.randrange(3)]]
             assert "but rank" in error_of(me, graph.replay)
             assert are_nan([y]) or (me.device.type == "cpu" and len(y) == 5)  # a copy comes later
-            with contextlib.suppress(ChannelBroken):
-                boot.close()
+            boot.close()
