@@ -1,8 +1,10 @@
 """A channel: shared memory for one ordered sequence of collectives."""
 
 import enum
+import threading
 from collections.abc import Callable
 
+from graphlife.comm import identity
 from graphlife.comm.symmetric_buffer import SymmetricBuffer
 from graphlife.core import events, faults
 from graphlife.core.consensus.manifest import Item
@@ -25,7 +27,8 @@ class Failure(enum.IntEnum):
     TIMEOUT = 1
     PEER_LEFT = 2
     CANCELLED = 3
-    OTHER_SIZE = 4
+    MISMATCH = 4
+    CONCURRENT = 5
 
 
 _CAUSES = {
@@ -33,18 +36,25 @@ _CAUSES = {
     Failure.TIMEOUT: "rank {} did not send its part in time",
     Failure.PEER_LEFT: "rank {} left it before sending its part",
     Failure.CANCELLED: "rank {} did not send its part in time",
-    Failure.OTHER_SIZE: "rank {} sent a tensor of another size",
 }
-_LOGGED_CAUSES: dict[int, str] = {Failure.PEER_LEFT: "peer_left", Failure.OTHER_SIZE: "other_size"}
+_LOGGED_CAUSES: dict[int, str] = {
+    failure: failure.name.lower()
+    for failure in (Failure.PEER_LEFT, Failure.MISMATCH, Failure.CONCURRENT)
+}
 
 
 class Channel:
-    """A channel enters its scope's ledger before it allocates, so a failed `open` is undone."""
+    """A channel enters its scope's ledger before it allocates, so a failed `open` is undone.
+
+    Attributes:
+        lock: Held from `begin_call` until that call is issued, and on the CPU while it runs.
+    """
 
     def __init__(self, buffer: SymmetricBuffer, name: str, on_retire: Callable[[], object]) -> None:
         self.buffer = buffer
         self.scope = buffer.scope
         self.name = name
+        self.lock = threading.RLock()
         self._on_retire = on_retire
         self._is_usable = False
         self._is_reported = False
@@ -88,6 +98,7 @@ class Channel:
     def check(self) -> None:
         """Raise `ChannelBroken` if a collective has given up. It does not wait for the device."""
         if self._is_usable and (self.buffer.flags.error.value or self.buffer.flags.cancel.value):
+            self._entry.has_raised = True
             raise self._report()
 
     def __str__(self) -> str:
@@ -111,11 +122,20 @@ class Channel:
 
     def _report(self) -> ChannelBroken:
         """Return the error that the error word stands for, and log it the first time."""
-        failure, index = divmod(self.buffer.flags.error.value, 1 << 8)
-        peer = self.buffer.group[index] if failure else None
+        flags, group = self.buffer.flags, self.buffer.group
+        failure, index = divmod(flags.error.value, 1 << 8)
+        peer = group[index] if failure not in (0, Failure.CONCURRENT) else None
+        if failure == Failure.MISMATCH:
+            sides = group[index], flags.peer_call.raw, group[self.buffer.index], flags.own_call.raw
+            what, remedy = identity.difference(*sides), identity.REMEDY
+        elif failure == Failure.CONCURRENT:
+            what = f"this rank called {identity.text(flags.own_call.raw)} during another call"
+            remedy = "Run the graphs of one session one at a time, or give each its own session"
+        else:
+            what, remedy = _CAUSES[failure].format(peer), "See that rank's log"
         error = ChannelBroken(
-            f"{self} is broken: {_CAUSES[failure].format(peer)}, and results since then are NaN. "
-            "See that rank's log; then close and replace its session or communicator on all ranks.",
+            f"{self} is broken: {what}, and results since then are NaN. {remedy}; then close and "
+            "replace its session or communicator on all ranks.",
             peer,
         )
         error._timed_out = failure in (Failure.TIMEOUT, Failure.CANCELLED)

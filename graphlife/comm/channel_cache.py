@@ -1,6 +1,7 @@
 """Finds or opens the channel for a call: its scope's, or outside any session its stream's."""
 
 import contextlib
+import threading
 from collections.abc import Hashable, Iterator
 
 import attrs
@@ -39,6 +40,7 @@ class ChannelCache:
     _timeout: float
     _open: dict[Hashable, Channel] = attrs.field(factory=dict, init=False)
     _eager_scopes: list[Scope] = attrs.field(factory=list, init=False)
+    _opening: threading.Lock = attrs.field(factory=threading.Lock, init=False)
 
     def for_call(self, scope: Scope | None) -> Channel:
         """Return the channel, opened collectively if new. Eager ones pair by order of first use."""
@@ -65,6 +67,10 @@ class ChannelCache:
     def _add(self, key: Hashable, scope: Scope | None) -> Channel:
         if scope is not None:
             return self._open_for(key, scope)
+        with self._opening:  # another thread may have opened it meanwhile
+            return self._open.get(key) or self._open_eager(key)
+
+    def _open_eager(self, key: Hashable) -> Channel:
         name = f"{self._name}/eager/{len(self._eager_scopes)}"
         scope = Scope.outermost(name, self._store_group, self._device, self._timeout)
         self._eager_scopes.append(scope)
