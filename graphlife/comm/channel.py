@@ -128,6 +128,8 @@ class Channel:
         if failure == Failure.MISMATCH:
             sides = group[index], flags.peer_call.raw, group[self.buffer.index], flags.own_call.raw
             what, remedy = identity.difference(*sides), identity.REMEDY
+            if identity.IN_THREAD in what:
+                remedy += f". {identity.THREAD_REMEDY}"
         elif failure == Failure.CONCURRENT:
             what = f"this rank called {identity.text(flags.own_call.raw)} during another call"
             remedy = "Run the graphs of one session one at a time, or give each its own session"

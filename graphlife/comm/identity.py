@@ -5,12 +5,19 @@ the call's place in the program. It leaves out what only shapes a rank's own res
 """
 
 import hashlib
+import re
 import threading
 from typing import NamedTuple, Self
 
 from graphlife.devices.status_flags import DESCRIPTION_BYTES
 
 REMEDY = "Make every rank replay the same graphs and make the same calls, in the same order"
+
+IN_THREAD = "in thread"
+THREAD_REMEDY = "Call from a thread of the same name on every rank"
+
+_DEFAULT_NUMBER = re.compile(r"(?:(?<=^Thread)|(?<=^ThreadPoolExecutor)|(?<=^Dummy))-\d+")
+_thread = threading.local()
 
 _TAGS = (1 << 32) - 1  # the kernels take a word with every bit set for one that has not arrived
 
@@ -39,7 +46,22 @@ def in_graph(label: str, position: int) -> str:
 def in_thread() -> str:
     """Name an eager call's place. Two threads may take turns in another order on each rank."""
     thread = threading.current_thread()
-    return "eagerly" if thread is threading.main_thread() else f"eagerly in thread {thread.name!r}"
+    if thread is threading.main_thread():
+        return "eagerly"
+    if not hasattr(_thread, "name"):
+        _thread.name = _shared_name(thread)
+    return f"eagerly {IN_THREAD} {_thread.name!r}"
+
+
+def _shared_name(thread: threading.Thread) -> str:
+    """Replace the number in a default name, which counts all threads that this rank has made.
+
+    The thread's place among the living ones of its kind is the same on every rank.
+    """
+    kind = _DEFAULT_NUMBER.sub("", thread.name)
+    alike = [each for each in threading.enumerate() if _DEFAULT_NUMBER.sub("", each.name) == kind]
+    older = sum((len(each.name), each.name) < (len(thread.name), thread.name) for each in alike)
+    return _DEFAULT_NUMBER.sub(f"-{older + 1}", thread.name)
 
 
 def text(description: bytes) -> str:

@@ -108,6 +108,8 @@ class CpuKernels:
                 flags.peer_call.raw = regions[error & 0xFF].memory[_description(epoch)]
                 flags.error.value = error
                 for region in regions:
+                    if error >> 8 != Failure.MISMATCH:  # so that a late peer fails this call too
+                        region.store(_counter(me), (epoch - 1) % _EPOCH_WRAP)
                     region.store(4 * me, 0)
         if flags.error.value:
             formulas.spoil(*results)

@@ -114,6 +114,7 @@ class Dispatch:
 
     def adopt(self, communicator: OneShotAllReduce | DcpExchange) -> None:
         """Keep it, and open its eager channel now, so that the engine's memory profile sees it."""
+        communicator._names_threads = False
         self.communicators.append(communicator)
         self.channel_bytes += communicator._open_channel()
 

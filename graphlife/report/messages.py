@@ -15,7 +15,7 @@ _POINTER = re.compile(
     r"(?:has been (freed|resized)|the program has (dropped|replaced))"
 )
 _KINDS = {"freed": "freed", "resized": "moved", "dropped": "orphaned", "replaced": "orphaned"}
-_CAUSES = {"left": "peer_left", "sent": "other_size"}
+_CAUSES = {"left": "peer_left", "sent": "other_size", "called": "mismatch"}
 _ABORTED = re.compile(r"'(.*?)' is rolled back: ((?:(?:on )?rank (\d{1,9})\b(?! is at|, rank))?.*)")
 
 

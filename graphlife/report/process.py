@@ -290,6 +290,14 @@ class Process:
     def _session_dropped(self, event: Event) -> None:
         self.dropped[event.session] = event.time
 
+    def _graphs_dropped(self, event: Event) -> None:
+        """Forget the findings that an engine has dealt with, by dropping its stale graphs."""
+        for key, incident in list(self.incidents.items()):
+            if incident.event.event == "audit.finding" and incident.event.kind != "leaked":
+                del self.incidents[key]
+                self.topics.pop(incident.topic, None)
+        self._add_incident(event, event.message)
+
     def _watch_finished(self, event: Event) -> None:
         self.faults += event.faults
 
@@ -325,5 +333,6 @@ _HANDLERS: dict[str, Callable[[Process, Event], None]] = {
     "resource.recorded": Process._resource_recorded,
     "resource.released": Process._resource_released,
     "resource.kept": Process._resource_kept,
+    "adapter.dropped": Process._graphs_dropped,
     "watch.finished": Process._watch_finished,
 }

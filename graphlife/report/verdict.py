@@ -137,7 +137,7 @@ def _diagnose(run: Run, group: list[_Occurrence]) -> Diagnosis:
         time, event = matches[0].time, matches[0].incident.event
         if (peer := event.peer) is not None:
             missed = f"broke channel {event.name!r} of {event.session!r}"
-            if event.cause == "other_size":
+            if event.cause in ("mismatch", "other_size"):
                 text = f"on {fmt.ranks(_ranks(matches))}, {event.message}"
                 return Diagnosis("mismatch", None, event.session, text)
             if not run.has_events:

@@ -322,6 +322,33 @@ def test_threads_that_take_turns_in_different_orders_are_named(run):
         assert "thread 'draft_0'" in said and "thread 'target_0'" in said
 
 
+def test_threads_with_default_names_match_however_many_a_rank_has_made(run):
+    @run(2)
+    def _(me):
+        for _ in range(3 * me.rank):
+            threading.Thread(), ThreadPoolExecutor()
+        with contextlib.closing(communicator(me)) as reduce, ThreadPoolExecutor(1) as pool:
+            sums = [pool.submit(reduce.all_reduce, part(me)).result()]
+            thread = threading.Thread(target=lambda: sums.append(reduce.all_reduce(part(me))))
+            thread.start()
+            thread.join(60)
+            assert [torch.equal(each, total(me)) for each in sums] == [True, True]
+
+
+def test_a_rank_that_comes_after_its_peer_gave_up_fails_that_call_too(run, tmp_path):
+    @run(2)
+    def _(me):
+        for schedule in schedules(me):
+            with scheduled(schedule), contextlib.closing(communicator(me, timeout=SHORT)) as reduce:
+                reduce.warmup()
+                if me.rank == 1:
+                    wait_for(tmp_path / schedule)
+                said = error_of(me, functools.partial(reduce.all_reduce, part(me)))
+                (tmp_path / schedule).touch()
+                assert ("rank 0 left" if me.rank else "rank 1 did not send") in said
+                dist.barrier()
+
+
 def test_any_thread_may_replay_and_threads_of_one_name_may_call(run):
     @run(2)
     def _(me):

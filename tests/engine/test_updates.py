@@ -18,6 +18,7 @@ from graphlife.engine.rank import RankState
 from graphlife.engine.settings import EngineSettings
 from graphlife.engine.wrappers import custom_all_reduce_capture
 from graphlife.testing import inject
+from tests.support.boots import logging_to, report
 from tests.support.helpers import SHORT, communicator, group_of_its_own, part, synchronize
 
 
@@ -85,8 +86,8 @@ def said():
 
 
 @pytest.mark.parametrize("audit", ["on", "off"])
-def test_one_ranks_rebinding_makes_all_capture_again_and_an_update_in_place_is_free(run, audit):
-    @run(2, env={"GRAPHLIFE_AUDIT": audit})
+def test_one_ranks_rebinding_makes_all_capture_again_and_a_copy_is_free(run, tmp_path, audit):
+    @run(2, env={"GRAPHLIFE_AUDIT": audit, **logging_to(tmp_path)})
     def _(me):
         engine, lines = Engine(me), said()
         engine.state.updates.announce()
@@ -104,6 +105,9 @@ def test_one_ranks_rebinding_makes_all_capture_again_and_an_update_in_place_is_f
         engine.state.updates.announce()
         assert (engine.step(), engine.captures, engine.is_compiled) == ((7, True), 2, True)
         engine.state.shutdown.close()
+
+    found = report(tmp_path)
+    assert found.ok and "0.weight" in found.warnings[0]["text"]
 
 
 def test_ten_updates_keep_no_old_weight_and_no_more_resources(run):

@@ -166,7 +166,7 @@ def test_a_communicator_with_different_settings(logged_run):
 def test_a_dropped_communicator_and_a_dropped_workspace(logged_run):
     @logged_run(2)
     def found(me):
-        with pytest.warns(ResourceWarning):
+        with pytest.warns(RuntimeWarning):
             communicator(me).all_reduce(part(me))
             graphlife.Workspace("kv", device="cpu").get(1024, torch.float32)
             gc.collect()

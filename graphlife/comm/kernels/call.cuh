@@ -235,6 +235,12 @@ class Call {
       store(&comm.header(RANK)->failed_call[n], comm.description[n]);
       store(&comm.status->own_call[n], comm.description[n]);
     }
+    // Take back the tags, so that a peer that comes too late fails this call too. Its own result
+    // would be right, but it could not know that ours is NaN.
+#pragma unroll 1
+    for (u32 n = 0; error >> 8 != MISMATCH && n < WORLD * MAX_BLOCKS; ++n) {
+      store(tag(RANK, n / MAX_BLOCKS, n % MAX_BLOCKS), kSentinel);
+    }
     __threadfence_system();
 #pragma unroll 1
     for (u32 rank = 0; rank < WORLD; ++rank) store(&comm.header(rank)->present[RANK], 0);
