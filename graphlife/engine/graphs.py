@@ -4,9 +4,11 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from graphlife.core import keepalive
 from graphlife.core.capture import naming
+from graphlife.core.consensus.manifest import Item
 from graphlife.core.graph import ReplayChecks
 from graphlife.core.ledger import ResourceInfo
 from graphlife.core.scope import current_scope, innermost
@@ -32,6 +34,14 @@ def last_replay_check() -> Callable[[], None]:
     scope = current_scope()
     last = next(reversed(scope.graphs.values()), None) if scope else None
     return (last.checks if last else ReplayChecks()).run
+
+
+def compare_at_commit(call: str, group: ProcessGroup) -> None:
+    """Have the commit require that the group's ranks all make ``call`` here in their graphs."""
+    if (scope := current_scope()) is not None and (capture := scope.capture) is not None:
+        members = scope.store_group.ranks_of(group)
+        if ranks := tuple(rank for rank in scope.ranks if rank in members):
+            capture.collectives.append(Item(call, ranks))
 
 
 def retain_workspace(name: str, buffer: Tensor) -> None:

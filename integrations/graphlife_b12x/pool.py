@@ -16,6 +16,7 @@ from torch import Tensor
 
 import graphlife
 from graphlife import CaptureSession, GraphlifeError, UsageError, current_session
+from graphlife.engine.graphs import compare_at_commit
 from graphlife_b12x import releases
 from graphlife_b12x.channel import Channel, Peers
 
@@ -190,15 +191,16 @@ class Pool(Generic[_Fallback]):
         channel, device = self._channel(), self._peers.device
         is_captured = _is_capturing(device)
         vote: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
-        if current_session() is not None and not is_captured:
-            # b12x's kernels wait for ever, so none starts unless its peers will start theirs. What
-            # b12x goes on to check must be in this name, or be checked in the block.
+        call = ""
+        if current_session() is not None:
             terms = [f"{tensor.dtype}{list(tensor.shape)}" for tensor in inputs.values()]
             terms += [f"{name}={value}" for name, value in keywords.items()]
-            name = f"{self._name}.{method}({', '.join(terms)})"
-            if self._release not in releases.SAME_PROTOCOL_IN_CAPTURE:
-                name += channel.history
-            vote = self._peers.session(name, disposable=True)
+            call = f"{self._name}.{method}({', '.join(terms)})"
+        if call and not is_captured:
+            # b12x's kernels wait for ever, so none starts unless its peers will start theirs. What
+            # b12x goes on to check must be in this name, or be checked in the block.
+            history = "" if self._release in releases.SAME_PROTOCOL_IN_CAPTURE else channel.history
+            vote = self._peers.session(call + history, disposable=True)
         with vote:
             with self._refusing(f"{method} on {channel.name!r}", _HINT):
                 keywords |= self._checked_plan(plan, channel)
@@ -213,6 +215,7 @@ class Pool(Generic[_Fallback]):
             result = getattr(channel.native, method)(*packed, **keywords)
         if is_captured:
             channel.history = " after a captured call"
+            compare_at_commit(call, self._peers.group)
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs.values()):
             return _NoGradient.apply(self._name, lambda: result, *inputs.values())  # type: ignore[no-untyped-call]
         return result

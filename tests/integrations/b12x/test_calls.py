@@ -56,6 +56,19 @@ def test_bad_calls_are_refused_and_change_nothing(run):
 
 
 @pytest.mark.cpu
+def test_ranks_that_capture_different_calls_do_not_commit(run):
+    @run(2)
+    def _(me):
+        rig, x = Rig(me), torch.ones(2, 8)
+        both = r"epsilon=1.0\) in graph 'step' and rank 1 has .*epsilon=2.0"
+        with pytest.raises(CaptureAborted, match=both), session(me) as boot:
+            plan = rig.plan(rig.reduce)
+            with boot.capture("step"):
+                rig.reduce.all_reduce_add_rms_norm(x, x, x[0], 1.0 + me.rank, plan=plan)
+        rig.close()
+
+
+@pytest.mark.cpu
 def test_a_call_that_one_rank_cannot_make_is_launched_by_none(run):
     @run(2)
     def _(me):
