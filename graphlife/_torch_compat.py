@@ -276,7 +276,8 @@ def members_of(owner: object) -> Iterator[tuple[str, Any]]:
         fields = dict(vars(owner))
         yield from (pair for pair in fields.items() if issubclass(type(pair[1]), torch.Tensor))
         for registry in _REGISTRIES:
-            yield from list(fields.get(registry, {}).items())
+            members = list(fields.get(registry, {}).items())
+            yield from ((name, _uncompiled(member)) for name, member in members)
     elif _python_dispatch.is_traceable_wrapper_subclass(owner):
         yield from ((name, getattr(owner, name)) for name in owner.__tensor_flatten__()[0])
 
@@ -290,8 +291,13 @@ def member_of(owner: object, name: str) -> object:
         return found
     for registry in _REGISTRIES:
         if name in fields.get(registry, ()):
-            return fields[registry][name]
+            return _uncompiled(fields[registry][name])
     return None
+
+
+def _uncompiled(member: object) -> object:
+    inner = vars(member).get("_modules") if isinstance(member, torch.nn.Module) else None
+    return inner.get(COMPILED_MODULE, member) if isinstance(inner, dict) else member
 
 
 # torch.compile

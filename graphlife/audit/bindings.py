@@ -30,7 +30,7 @@ _rebound = WeakIdKeyDictionary()
 """The modules that have a binding. Any later assignment to one may change the verdict."""
 
 _working = WeakIdKeyDictionary()
-"""Each module's plain attributes that a warm-up or a capture rebinds: state, and not weights."""
+"""Each module's plain attributes that a capture has assigned: working state, and not weights."""
 
 
 @attrs.frozen
@@ -54,6 +54,7 @@ class Binding:
         holder: A module, or the tensor whose ``data`` was replaced.
         path: The attributes that lead from ``holder`` to the tensor.
         is_plain: It is a module's ordinary attribute, and neither a parameter nor a buffer.
+        was_dropped: Such an attribute was emptied or given another shape, as a cache's is.
     """
 
     holder: Module | Tensor = attrs.field(eq=id)
@@ -61,6 +62,7 @@ class Binding:
     old: Retained
     layout: _Layout
     is_plain: bool
+    was_dropped: bool = False
 
     @property
     def address(self) -> int:
@@ -79,7 +81,9 @@ class Binding:
         if self.old.kept.seen.is_current() and _layout_of(current) == self.layout:
             self.old.kept.take_back()
             return False
-        return not self.is_plain or self._has_other_values(current)
+        if self.is_plain and _is_working_state(self.holder, self.path):
+            return False
+        return not self.was_dropped or self._has_other_values(current)
 
     def describe(self, now: CheckCache) -> str:
         found = now.once(names.Names).of(self.holder, self.path)
@@ -97,7 +101,7 @@ class Binding:
         if storage is None or layout is None or self.old.displacement():
             return False
         if (layout.dtype, layout.shape) != (then.dtype, then.shape):
-            return False
+            return layout.shape == then.shape
         with _torch_compat.without_torch_function():
             old = torch.empty(0, dtype=then.dtype, device=storage.device)
             offset = (then.address - self.address) // then.dtype.itemsize
@@ -119,31 +123,32 @@ class Rebinding:
         self._holder = holder
         self._path: _Path = () if name is None else (name,)
         old = _resolve(holder, self._path)
-        self._was_plain = isinstance(old, Tensor) and name in vars(holder)
-        self._before = [*_bindings_in(holder, self._path, old, self._was_plain, holder)]
+        is_plain = isinstance(old, Tensor) and name in vars(holder)
+        self._before = [*_bindings_in(holder, self._path, old, is_plain, holder)]
 
     def finish(self) -> bool:
         """Leave bindings on the graphs, and return whether any graph has to be checked."""
-        holder, is_affected = self._holder, False
-        new = _resolve(holder, self._path)
-        if isinstance(holder, Module) and isinstance(new, Tensor | Module):
-            (name,) = self._path
-            if name in vars(holder) and self._is_working_state(holder, name):
+        holder, path = self._holder, self._path
+        is_set = isinstance(holder, Module) and _resolve(holder, path) is not None
+        if is_set and path[0] in vars(holder):
+            if _is_capturing():
+                _working.setdefault(holder, set()).add(path)
+            if _is_working_state(holder, path):
                 return False
-            is_affected = holder in _rebound
         changed = [each for each in self._before if _layout_of(each.current()) != each.layout]
         for binding in changed:
             _attach(binding)
-        return is_affected or bool(changed)
+        return bool(changed) or (is_set and holder in _rebound)
 
-    def _is_working_state(self, module: Module, name: str) -> bool:
-        if (scope := current_scope()) is None:
-            is_step = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        else:
-            is_step = self._was_plain or scope.capture is not None
-        if is_step:
-            _working.setdefault(module, set()).add(name)
-        return name in _working.get(module, ())
+
+def _is_capturing() -> bool:
+    if (scope := current_scope()) is not None:
+        return scope.capture is not None
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def _is_working_state(holder: Module | Tensor, path: _Path) -> bool:
+    return isinstance(holder, Module) and path in _working.get(holder, ())
 
 
 def _resolve(holder: object, path: _Path) -> object:
@@ -165,7 +170,9 @@ def _bindings_in(
 
 
 def _attach(binding: Binding) -> None:
-    kept = binding.old.kept
+    kept, layout = binding.old.kept, _layout_of(binding.current())
+    if binding.is_plain and (layout is None or layout.shape != binding.layout.shape):
+        binding = attrs.evolve(binding, was_dropped=True)
     for user in kept.users():
         if isinstance(user, GraphRecord):
             user.attached.setdefault(Bindings, Bindings()).add(binding)

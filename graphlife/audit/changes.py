@@ -4,6 +4,7 @@ torch has no hook for a resize or for ``tensor.data = new``, and its hooks for a
 registrations miss a ``del`` and a plain attribute. So those methods are wrapped.
 """
 
+import time
 from typing import Any
 
 import torch
@@ -19,9 +20,9 @@ from graphlife.core.storages import address_of, storage_in
 count = 0
 """A graph is checked at its next replay if this has changed since its last check."""
 
-blocks = CheckCache()
-"""Keeps the allocator's blocks, which take milliseconds to list, from one check to the next."""
+_BLOCKS_LIFETIME = 30.0  # seconds, after which a block that an extension has freed is noticed
 
+_blocks: tuple[CheckCache, float] | None = None
 _has_changed_tensors = False
 
 
@@ -38,9 +39,17 @@ def take_changed_tensors() -> bool:
     return has_changed
 
 
+def blocks() -> CheckCache:
+    """Return a cache of the allocator's blocks, which take milliseconds to list."""
+    global _blocks
+    if (known := _blocks) is None or time.monotonic() > known[1]:
+        known = _blocks = CheckCache(), time.monotonic() + _BLOCKS_LIFETIME
+    return known[0]
+
+
 def forget_blocks() -> None:
-    global blocks
-    blocks = CheckCache()
+    global _blocks
+    _blocks = None
 
 
 def note_freed_blocks() -> None:
@@ -63,8 +72,8 @@ def _rebind(rebindings: list[Rebinding], method: Method, /, *args: Any, **kwargs
             _note_changed_tensor()
 
 
-def _set_member(method: Method, module: Module, name: str, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_dynamo_compiling() or not _may_rebind(module, name, *args):
+def _set_member(method: Method, module: Module, /, name: str, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling() or not (kwargs or _may_rebind(module, name, *args)):
         return method(module, name, *args, **kwargs)
     return _rebind([Rebinding(module, name)], method, module, name, *args, **kwargs)
 
@@ -78,8 +87,10 @@ def _may_rebind(module: Module, name: object, new: object = None, *_: object) ->
 
 def _convert(method: Method, module: Module, *args: Any, **kwargs: Any) -> Any:
     """Wrap what ``Module.to`` calls for each submodule. It assigns buffers past ``__setattr__``."""
-    own = (name for name, member in _torch_compat.members_of(module) if isinstance(member, Tensor))
-    own = (name for name in own if name not in vars(module))
+    if torch.compiler.is_dynamo_compiling():
+        return method(module, *args, **kwargs)
+    tensors = (name for name, each in _torch_compat.members_of(module) if isinstance(each, Tensor))
+    own = (name for name in tensors if name not in vars(module))
     return _rebind([Rebinding(module, name) for name in own], method, module, *args, **kwargs)
 
 
@@ -129,6 +140,7 @@ patches = Patches(
         (Module, "register_parameter"): _set_member,
         (Module, "register_buffer"): _set_member,
         (Module, "add_module"): _set_member,
+        (torch.nn.ModuleDict, "__delitem__"): _set_member,
         _torch_compat.MODULE_APPLY: _convert,
         (Tensor, "__setattr__"): _set_attribute,
         (Tensor, "set_"): _set_storage,

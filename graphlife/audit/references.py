@@ -143,7 +143,7 @@ class GraphReferences:
                     new.append(self._findings[key])
                 findings.append(self._findings[key])
         if any(finding.is_stale for finding in findings):
-            self._replays_left = 0
+            self._replays_left, self._is_known_stale = 0, True
         return findings
 
     def _finding(self, buffer: BufferRef, kind: FindingKind, now: CheckCache) -> Finding:
@@ -166,17 +166,20 @@ class GraphReferences:
         count, self._replays_left = changes.count, 0
         if self.pauses:
             return
-        now = CheckCache() if self._is_strict else changes.blocks
-        if self._is_strict or (self.scope.is_watch and self.checked_at != count):
+        now = CheckCache() if self._is_strict or self._is_known_stale else changes.blocks()
+        has_changed = self.checked_at != count or self._is_known_stale
+        if self._is_strict or (self.scope.is_watch and has_changed):
             suspects = [buffer for buffer in self.buffers() if buffer.fault(now)]
-        else:
-            suspects = [buffer for buffer in self.buffers() if buffer.is_stale(now)]
+        else:  # only a counted call can change the verdict on a binding
+            buffers = self.buffers() if has_changed else [*self.uses, *self._outputs]
+            suspects = [buffer for buffer in buffers if buffer.is_stale(now)]
         if suspects:
             self._refuse_if_stale(suspects)
         self._allow_replays(count)
 
     def _allow_replays(self, count: int) -> None:
         self.checked_at, self._replays_left = count, 0 if self._is_strict else UNCHECKED_REPLAYS
+        self._is_known_stale = False
 
     def _refuse_if_stale(self, suspects: list[BufferRef]) -> None:
         now = CheckCache()

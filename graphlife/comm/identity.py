@@ -16,7 +16,8 @@ REMEDY = "Make every rank replay the same graphs and make the same calls, in the
 IN_THREAD = "in thread"
 THREAD_REMEDY = "Call from a thread of the same name on every rank"
 
-_DEFAULT_NUMBER = re.compile(r"(?:(?<=^Thread)|(?<=^ThreadPoolExecutor)|(?<=^Dummy))-\d+")
+_DEFAULT_NUMBER = re.compile(r"(?:(?<=^Thread)|(?<=^Dummy))-\d+")
+_POOL_WORKER = re.compile(r"ThreadPoolExecutor-\d+_(\d+)")
 _thread = threading.local()
 
 _TAGS = (1 << 32) - 1  # the kernels take a word with every bit set for one that has not arrived
@@ -56,8 +57,11 @@ def in_thread() -> str:
 def _shared_name(thread: threading.Thread) -> str:
     """Replace the number in a default name, which counts all threads that this rank has made.
 
-    The thread's place among the living ones of its kind is the same on every rank.
+    The thread's place among the living ones with its target is the same on every rank. A pool's
+    worker has a number within its pool.
     """
+    if pooled := _POOL_WORKER.fullmatch(thread.name):
+        return f"pool worker {pooled[1]}"
     kind = _DEFAULT_NUMBER.sub("", thread.name)
     alike = [each for each in threading.enumerate() if _DEFAULT_NUMBER.sub("", each.name) == kind]
     older = sum((len(each.name), each.name) < (len(thread.name), thread.name) for each in alike)

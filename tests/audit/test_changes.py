@@ -89,6 +89,8 @@ CHANGES = {  # what the program does, the name in the error, and what that says 
     "converted": (lambda m, a: a.to(torch.float64), "(weight|shift)", "replaced"),
     "submodule": (lambda m, a: m.layers.__setitem__(0, Layer()), "(weight|shift)", "replaced"),
     "derived": (lambda m, a: setattr(a, "scale", a.scale * 2), "scale", "replaced"),
+    "derived alike": (lambda m, a: setattr(a, "scale", a.scale.clone()), "scale", "replaced"),
+    "derived in half": (lambda m, a: setattr(a, "scale", a.scale.half()), "scale", "replaced"),
     "derived anew": (delete_and_derive, "scale", "replaced"),
     "resized": (lambda m, a: a.weight.resize_(64, 64), "weight", "resized"),
     "resized by a view": (lambda m, a: a.weight.data.resize_(64, 64), "weight", "resized"),
@@ -127,7 +129,8 @@ HARMLESS = [
     lambda m, a: m.to(torch.float32),
     lambda m, a: a.shift.resize_(4).resize_(WIDTH),
     lambda m, a: setattr(m, "layers", nn.Sequential(*m.layers)),
-    lambda m, a: setattr(a, "scale", a.scale.clone()),
+    lambda m, a: m.layers.__setitem__(1, torch.compile(m.layers[1], backend="eager")),
+    lambda m, a: a.add_module(name="unused", module=nn.ReLU()),
     lambda m, a: torch.func.functional_call(a, {"weight": other(a.weight)}, a.shift),
     lambda m, a: (copy.deepcopy(m).double(), pickle.loads(pickle.dumps(m))),
     undone,
@@ -209,16 +212,44 @@ def test_an_attribute_that_the_step_itself_rebinds_is_no_weight(run):
         boot.close()
 
 
-def test_a_weight_that_one_rank_replaces_between_captures_aborts_the_commit_on_all(run):
+def test_a_plain_attribute_that_is_loaded_in_the_session_is_a_weight(run):
+    @run()
+    def _(me):
+        model, x = Model(me.device), torch.ones(4, WIDTH, device=me.device)
+        with session(me) as boot:
+            model.layers[0].scale = model.layers[0].scale * 2
+            model(x)
+            graph, _ = capture_in(boot, "own", "step", lambda: model(x))
+        model.layers[0].scale = model.layers[0].scale * 2
+        with pytest.raises(StaleGraph, match=r"'layers\.0\.scale'"):
+            graph.replay()
+        boot.close()
+
+
+def test_a_submodule_that_leaves_its_dictionary_is_refused(run):
+    @run()
+    def _(me):
+        heads, x = nn.ModuleDict({"a": Model(me.device)}), torch.ones(4, WIDTH, device=me.device)
+        heads["a"](x)
+        with session(me) as boot:
+            graph, _ = capture_in(boot, "own", "step", lambda: heads["a"](x))
+        heads.pop("a")
+        with pytest.raises(StaleGraph, match=r"'a\.layers\.0\.shift'"):
+            graph.replay()
+        boot.close()
+
+
+@pytest.mark.parametrize("how", ["assigned", "derived"])
+def test_a_weight_that_one_rank_replaces_between_captures_aborts_the_commit_on_all(run, how):
     @run(2)
     def _(me):
         model, x = Model(me.device), torch.ones(4, WIDTH, device=me.device)
-        refusal = pytest.raises(CaptureAborted, match=r"on rank 1, graph 'a'.*'layers\.0\.weight'")
+        refusal = pytest.raises(CaptureAborted, match=r"on rank 1, graph 'a'.*'layers\.0\.")
         with refusal, session(me) as boot:
             model(x)
             capture_in(boot, "own", "a", lambda: model(x).shape)
             if me.rank == 1:
-                model.layers[0].weight = other(model.layers[0].weight)
+                CHANGES[how][0](model, model.layers[0])
             capture_in(boot, "own", "b", lambda: model(x).shape)
 
 
@@ -369,7 +400,7 @@ def test_torch_is_as_it_was_once_the_graphs_are_gone_and_compiles_alike_meanwhil
             layer.last = x * 2
             layer.shift = layer.shift + 1
             layer.scale.data = x[0] * 3
-            return layer(x)
+            return layer.to(x.dtype)(x)
 
         def frames():
             torch._dynamo.reset()

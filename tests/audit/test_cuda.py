@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from graphlife import CaptureAborted, CaptureSession, StaleGraph, configure_logging
-from graphlife.audit import memory_index, tensor_index
+from graphlife.audit import changes, memory_index, references, tensor_index
 from graphlife.devices.cuda import native, nodes
 from graphlife.devices.cuda.allocator import Blocks
 from graphlife.devices.cuda.driver import call, cu
@@ -122,6 +122,22 @@ def test_memory_with_no_tensor_is_named_and_its_loss_aborts_the_commit(run, tmp_
                 allocate(4096)  # most likely at the same address
         (described,) = logged(tmp_path, "audit.finished")[0]["unattributed"]
         assert f"{address:#x}" in described
+
+
+def test_a_block_that_native_code_frees_after_the_commit_is_refused_in_time(run):
+    @run()
+    def _(me):
+        out, address = ones(), torch.cuda.caching_allocator_alloc(4096)
+        launches.double(address, out.data_ptr())
+        with session(me) as boot, boot.capture("step") as graph:
+            launches.double(address, out.data_ptr())
+        with mock.patch.object(changes, "_BLOCKS_LIFETIME", 0):
+            graph.replay()
+            torch.cuda.caching_allocator_delete(address)
+            with pytest.raises(StaleGraph, match=r"4096 bytes .*freed"):
+                for _ in range(references.UNCHECKED_REPLAYS + 1):
+                    graph.replay()
+        boot.close()
 
 
 def test_a_tensor_that_only_wraps_an_address_does_not_hide_its_loss(run):

@@ -325,8 +325,9 @@ def test_threads_that_take_turns_in_different_orders_are_named(run):
 def test_threads_with_default_names_match_however_many_a_rank_has_made(run):
     @run(2)
     def _(me):
+        idle = ThreadPoolExecutor(1)
         for _ in range(3 * me.rank):
-            threading.Thread(), ThreadPoolExecutor()
+            threading.Thread(), idle.submit(int).result()
         with contextlib.closing(communicator(me)) as reduce, ThreadPoolExecutor(1) as pool:
             sums = [pool.submit(reduce.all_reduce, part(me)).result()]
             thread = threading.Thread(target=lambda: sums.append(reduce.all_reduce(part(me))))
