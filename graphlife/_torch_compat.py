@@ -31,22 +31,26 @@ AllToAllOptions = _c10d.AllToAllOptions
 HAS_PRE_HOOKS = hasattr(ProcessGroup, "register_pre_hook")
 """From 2.14. They fire in the dispatcher, so for every back end, and for send and recv too."""
 
-_COLLECTIVES = {  # the pre-hook's name, then ProcessGroup's methods, then the c10d operators
-    "all_reduce": ("ALLREDUCE", "allreduce allreduce_coalesced", "allreduce_ allreduce_coalesced_"),
+_COLLECTIVES = {  # the pre-hook's names, then ProcessGroup's methods, then the c10d operators
+    "all_reduce": (
+        "ALLREDUCE ALLREDUCE_COALESCED",
+        "allreduce allreduce_coalesced",
+        "allreduce_ allreduce_coalesced_",
+    ),
     "all_gather": (
-        "ALLGATHER",
+        "ALLGATHER ALLGATHER_BASE ALLGATHER_COALESCED ALLGATHER_INTO_TENSOR_COALESCED",
         "allgather allgather_coalesced _allgather_base allgather_into_tensor_coalesced "
         "all_gather_single all_gather_single_coalesced",
         "allgather_ allgather_coalesced_ _allgather_base_ allgather_into_tensor_coalesced_",
     ),
     "reduce_scatter": (
-        "REDUCE_SCATTER",
+        "REDUCE_SCATTER REDUCE_SCATTER_BASE REDUCE_SCATTER_TENSOR_COALESCED",
         "reduce_scatter _reduce_scatter_base reduce_scatter_tensor_coalesced "
         "reduce_scatter_single reduce_scatter_single_coalesced",
         "reduce_scatter_ _reduce_scatter_base_ reduce_scatter_tensor_coalesced_",
     ),
     "all_to_all": (
-        "ALLTOALL",
+        "ALLTOALL ALLTOALL_BASE",
         "alltoall alltoall_base all_to_all_single",
         "alltoall_ alltoall_base_",
     ),

@@ -396,11 +396,13 @@ def test_torch_is_as_it_was_once_the_graphs_are_gone_and_compiles_alike_meanwhil
     def _(me):
         from torch._dynamo.testing import CompileCounter
 
+        activation = nn.ReLU()
+
         def step(layer, x):
             layer.last = x * 2
             layer.shift = layer.shift + 1
             layer.scale.data = x[0] * 3
-            return layer.to(x.dtype)(x)
+            return activation.to(x.dtype)(layer(x))
 
         def frames():
             torch._dynamo.reset()
