@@ -396,13 +396,13 @@ def test_torch_is_as_it_was_once_the_graphs_are_gone_and_compiles_alike_meanwhil
     def _(me):
         from torch._dynamo.testing import CompileCounter
 
-        activation = nn.ReLU()
+        traces_to = torch.__version__ >= "2.13"
 
         def step(layer, x):
             layer.last = x * 2
             layer.shift = layer.shift + 1
             layer.scale.data = x[0] * 3
-            return activation.to(x.dtype)(layer(x))
+            return (layer.to(x.dtype) if traces_to else layer)(x)
 
         def frames():
             torch._dynamo.reset()
