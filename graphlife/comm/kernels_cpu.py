@@ -22,6 +22,7 @@ from graphlife.devices.cpu.memory import SharedBuffer
 from graphlife.devices.status_flags import DESCRIPTION_BYTES
 
 _EPOCH_WRAP = 1 << 32
+_GAVE_UP = 1  # in a rank's first word of the header, where 0 means that it has left
 
 
 class CpuKernels:
@@ -108,9 +109,7 @@ class CpuKernels:
                 flags.peer_call.raw = regions[error & 0xFF].memory[_description(epoch)]
                 flags.error.value = error
                 for region in regions:
-                    if error >> 8 != Failure.MISMATCH:  # so that a late peer fails this call too
-                        region.store(_counter(me), (epoch - 1) % _EPOCH_WRAP)
-                    region.store(4 * me, 0)
+                    region.store(4 * me, _GAVE_UP)
         if flags.error.value:
             formulas.spoil(*results)
             channel.check()
@@ -127,7 +126,11 @@ class CpuKernels:
             return (load(_counter(rank)) - epoch) % _EPOCH_WRAP < 2  # it may be one ahead
 
         def has_left(rank: int) -> bool:
-            return load(4 * rank) == 0 and not has_sent(rank)
+            return load(4 * rank) in (0, _GAVE_UP) and not has_sent(rank)
+
+        def gave_up(rank: int) -> bool:
+            """Its part is here, but its own result is NaN, of which this rank must know."""
+            return load(4 * rank) == _GAVE_UP and load(_counter(rank)) == epoch
 
         def differs(rank: int) -> bool:
             return has_sent(rank) and load(_tag(rank, epoch)) != tag
@@ -141,6 +144,7 @@ class CpuKernels:
         late = [Failure.TIMEOUT << 8 | rank for rank in ranks if not has_sent(rank)]
         errors = [Failure.MISMATCH << 8 | rank for rank in ranks if differs(rank)]
         errors += [Failure.PEER_LEFT << 8 | rank for rank in ranks if has_left(rank)] + late
+        errors += [Failure.PEER_LEFT << 8 | rank for rank in ranks if gave_up(rank)]
         return errors[0] if errors else 0
 
 

@@ -350,6 +350,19 @@ def test_a_rank_that_comes_after_its_peer_gave_up_fails_that_call_too(run, tmp_p
                 dist.barrier()
 
 
+def test_a_peer_that_gave_up_first_is_not_blamed_for_the_absent_one(run, tmp_path):
+    @run(3)
+    def _(me):
+        timeout = SHORT if me.rank == 0 else 2 * SHORT
+        with contextlib.closing(communicator(me, timeout=timeout)) as reduce:
+            reduce.warmup()
+            if me.rank != 1:
+                said = error_of(me, functools.partial(reduce.all_reduce, part(me)))
+                assert "rank 1 did not send" in said
+                (tmp_path / str(me.rank)).touch()
+            wait_for(tmp_path / "2")
+
+
 def test_any_thread_may_replay_and_threads_of_one_name_may_call(run):
     @run(2)
     def _(me):
