@@ -350,7 +350,7 @@ class CaptureSession:
         )
         faults.reach("open")
         scope.while_open.enter_context(generators.counting_threads())
-        scope.random_state = generators.RandomState(scope.device.generators(), len(scope.ranks) > 1)
+        scope.random_state = scope.save_random_state()
         restore_random_state = functools.partial(scope.random_state.restore, scope.name)
         scope.on_rollback = [scope.device.save_stream(), restore_random_state]
         scope.while_open.enter_context(interrupts.wrapping_handlers())

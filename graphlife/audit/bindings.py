@@ -22,7 +22,7 @@ from graphlife.core import keepalive
 from graphlife.core.findings import FindingKind
 from graphlife.core.graph import GraphRecord
 from graphlife.core.scope import current_scope
-from graphlife.core.storages import storage_in
+from graphlife.core.storages import as_bytes, storage_in
 
 _Path = tuple[str, ...]
 
@@ -106,7 +106,8 @@ class Binding:
             old = torch.empty(0, dtype=then.dtype, device=storage.device)
             offset = (then.address - self.address) // then.dtype.itemsize
             old.set_(storage, offset, then.shape, then.stride or ())
-            return not torch.equal(_bytes_of(old), _bytes_of(cast(Tensor, current)).to(old.device))
+            new = cast(Tensor, current).detach().to(old.device)
+            return not torch.equal(as_bytes(old), as_bytes(new))
 
 
 class Bindings(set[Binding]):
@@ -191,7 +192,3 @@ def _layout_of(tensor: object) -> _Layout | None:
             return _Layout(tensor.data_ptr(), tensor.dtype, stride, tuple(tensor.shape))
         except RuntimeError:  # a nested tensor has no shape, and a wrapper no address
             return None
-
-
-def _bytes_of(tensor: Tensor) -> Tensor:
-    return tensor.detach().contiguous().view(-1).view(torch.uint8)

@@ -73,7 +73,7 @@ def _rebind(rebindings: list[Rebinding], method: Method, /, *args: Any, **kwargs
 
 
 def _set_member(method: Method, module: Module, /, name: str, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_dynamo_compiling() or not (kwargs or _may_rebind(module, name, *args)):
+    if not (kwargs or _may_rebind(module, name, *args)):
         return method(module, name, *args, **kwargs)
     return _rebind([Rebinding(module, name)], method, module, name, *args, **kwargs)
 
@@ -87,22 +87,18 @@ def _may_rebind(module: Module, name: object, new: object = None, *_: object) ->
 
 def _convert(method: Method, module: Module, *args: Any, **kwargs: Any) -> Any:
     """Wrap what ``Module.to`` calls for each submodule. It assigns buffers past ``__setattr__``."""
-    if torch.compiler.is_dynamo_compiling():
-        return method(module, *args, **kwargs)
     tensors = (name for name, each in _torch_compat.members_of(module) if isinstance(each, Tensor))
     own = (name for name in tensors if name not in vars(module))
     return _rebind([Rebinding(module, name) for name in own], method, module, *args, **kwargs)
 
 
 def _set_attribute(method: Method, tensor: Tensor, name: str, value: object) -> Any:
-    if name != "data" or torch.compiler.is_dynamo_compiling():
+    if name != "data":
         return method(tensor, name, value)
     return _rebind([Rebinding(tensor)], method, tensor, name, value)
 
 
 def _set_storage(method: Method, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_dynamo_compiling():
-        return method(tensor, *args, **kwargs)
     return _rebind([Rebinding(tensor)], method, tensor, *args, **kwargs)
 
 
@@ -111,7 +107,7 @@ def _swap(function: Method, first: Tensor, second: Tensor) -> Any:
 
 
 def _resize(method: Method, owner: Tensor | torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_dynamo_compiling() or not (before := _extent(owner)):
+    if not (before := _extent(owner)):
         return method(owner, *args, **kwargs)
     try:
         return method(owner, *args, **kwargs)
@@ -133,21 +129,32 @@ def _free_scratch(function: Method) -> None:
     note_freed_blocks()
 
 
-patches = Patches(
-    {
-        (Module, "__setattr__"): _set_member,
-        (Module, "__delattr__"): _set_member,
-        (Module, "register_parameter"): _set_member,
-        (Module, "register_buffer"): _set_member,
-        (Module, "add_module"): _set_member,
-        (torch.nn.ModuleDict, "__delitem__"): _set_member,
-        _torch_compat.MODULE_APPLY: _convert,
-        (Tensor, "__setattr__"): _set_attribute,
-        (Tensor, "set_"): _set_storage,
-        _torch_compat.SWAP_TENSORS: _swap,
-        (Tensor, "resize_"): _resize,
-        (Tensor, "resize_as_"): _resize,
-        (torch.UntypedStorage, "resize_"): _resize,
-        **dict.fromkeys(_torch_compat.CLEAR_CUBLAS_SCRATCH, _free_scratch),
-    }
-)
+def _unless_traced(wrapper: Method) -> Method:
+    """Have Dynamo trace torch's own method, so that compiled code is as it is without graphlife."""
+
+    def choose(method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return method(*args, **kwargs)
+        return wrapper(method, *args, **kwargs)
+
+    return choose
+
+
+_WRAPPERS: dict[tuple[object, str], Method] = {
+    (Module, "__setattr__"): _set_member,
+    (Module, "__delattr__"): _set_member,
+    (Module, "register_parameter"): _set_member,
+    (Module, "register_buffer"): _set_member,
+    (Module, "add_module"): _set_member,
+    (torch.nn.ModuleDict, "__delitem__"): _set_member,
+    _torch_compat.MODULE_APPLY: _convert,
+    (Tensor, "__setattr__"): _set_attribute,
+    (Tensor, "set_"): _set_storage,
+    _torch_compat.SWAP_TENSORS: _swap,
+    (Tensor, "resize_"): _resize,
+    (Tensor, "resize_as_"): _resize,
+    (torch.UntypedStorage, "resize_"): _resize,
+    **dict.fromkeys(_torch_compat.CLEAR_CUBLAS_SCRATCH, _free_scratch),
+}
+
+patches = Patches({target: _unless_traced(wrapper) for target, wrapper in _WRAPPERS.items()})

@@ -70,11 +70,6 @@ def examine(graphs: Iterable["GraphReferences"]) -> list[Finding]:
     return found
 
 
-def stale_reason(records: Iterable[GraphRecord]) -> str | None:
-    """Return why one of these graphs would refuse to replay, or None if none would."""
-    return next((each.message for each in examine(of(records)) if each.is_stale), None)
-
-
 def report_fault(finding: Finding) -> None:
     for observer in tuple(observers):
         observer.found(finding, is_fault=True)

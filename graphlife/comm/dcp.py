@@ -18,6 +18,7 @@ from graphlife.comm.schedules import Operation
 from graphlife.core.consensus.store_group import store_group_of
 from graphlife.core.deadline import DEFAULT_TIMEOUT
 from graphlife.core.errors import UsageError
+from graphlife.core.storages import as_bytes
 from graphlife.devices.selection import DeviceLike
 
 _GATHER, _MERGE = Operation.ALL_GATHER_HEADS, Operation.LSE_REDUCE
@@ -177,9 +178,7 @@ class DcpExchange(Communicator):
             else:
                 with self._off_channel(site, _GATHER, q, gathered) as fallback:
                     if len(q):
-                        formulas.join_heads(
-                            fallback.all_gather(site, formulas.as_bytes(q)), gathered
-                        )
+                        formulas.join_heads(fallback.all_gather(site, as_bytes(q)), gathered)
         return gathered
 
     def _lse_reduce(

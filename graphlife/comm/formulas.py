@@ -6,10 +6,7 @@ import torch
 from torch import Tensor
 
 from graphlife.comm.backend import Base
-
-
-def as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().view(-1).view(torch.uint8)
+from graphlife.core.storages import as_bytes
 
 
 def spoil(*results: Tensor) -> None:

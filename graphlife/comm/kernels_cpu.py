@@ -17,6 +17,7 @@ from graphlife.comm.channel import HEADER_BYTES, MAX_RANKS, STATE_OFFSET, Failur
 from graphlife.comm.schedules import Schedule
 from graphlife.comm.symmetric_buffer import SymmetricBuffer
 from graphlife.core.deadline import Deadline
+from graphlife.core.storages import as_bytes
 from graphlife.devices.cpu.graph import enqueue
 from graphlife.devices.cpu.memory import SharedBuffer
 from graphlife.devices.status_flags import DESCRIPTION_BYTES
@@ -37,7 +38,7 @@ class CpuKernels:
         eps = norm.eps if norm else 0.0
 
         def run(x: Tensor, total: Tensor, *operands: Tensor) -> None:
-            parts = self._exchange(call, formulas.as_bytes(x), total, *operands[2:])
+            parts = self._exchange(call, as_bytes(x), total, *operands[2:])
             total.copy_(functools.reduce(torch.add, parts.view(x.dtype).float()).view(x.shape))
             if operands:
                 residual, weight, normed = operands
@@ -48,7 +49,7 @@ class CpuKernels:
 
     def all_gather_heads(self, call: Call, q: Tensor, gathered: Tensor) -> None:
         def run(q: Tensor, gathered: Tensor) -> None:
-            formulas.join_heads(self._exchange(call, formulas.as_bytes(q), gathered), gathered)
+            formulas.join_heads(self._exchange(call, as_bytes(q), gathered), gathered)
 
         _enqueue(call, "graphlife_all_gather_heads", run, q, gathered)
 

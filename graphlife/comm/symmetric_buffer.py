@@ -1,6 +1,6 @@
 """Symmetric memory: a region on each rank that all map. It is freed once no peer maps it."""
 
-from typing import Any, cast
+from typing import Any
 
 from graphlife.core.consensus.sequence import StoreLost, name_ranks
 from graphlife.core.consensus.store_group import StoreGroup
@@ -10,7 +10,6 @@ from graphlife.core.device import IpcBuffer, StatusFlags
 from graphlife.core.errors import CaptureAborted, DeadlineExceeded
 from graphlife.core.ledger import Phase, Step
 from graphlife.core.scope import Scope
-from graphlife.devices.status_flags import HostFlags
 
 
 class SymmetricBuffer:
@@ -27,7 +26,7 @@ class SymmetricBuffer:
         self.ranks = tuple(sorted(store_group.ranks))
         self.index = store_group.ranks.index(store_group.rank)
         self.imports: dict[int, IpcBuffer] = {}
-        self.flags: HostFlags
+        self.flags: StatusFlags
         self._transport = scope.device.transports[transport]
         self._own: IpcBuffer | None = None
         self._allocations: list[IpcBuffer | StatusFlags] = []
@@ -41,7 +40,7 @@ class SymmetricBuffer:
         return [self.imports.get(index, self._own) for index in range(len(self.group))]
 
     def export(self) -> None:
-        self.flags = cast(HostFlags, self.scope.device.flags())
+        self.flags = self.scope.device.flags()
         self._allocations.append(self.flags)
         self._own = self._transport.export(self.nbytes, Deadline(self.scope.timeout))
         self._allocations.append(self._own)

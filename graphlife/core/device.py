@@ -68,10 +68,17 @@ class Transport(Protocol):
 
 
 class StatusFlags(Protocol):
-    """Two words that both host and kernels reach, without either waiting for the other."""
+    """Memory that both host and kernels reach, without either waiting for the other.
+
+    Attributes:
+        own_call: Describes the call that set ``error``. It is written first.
+        peer_call: Describes the peer's call, if it was another.
+    """
 
     error: ctypes.c_uint32
     cancel: ctypes.c_uint32
+    own_call: ctypes.Array[ctypes.c_char]
+    peer_call: ctypes.Array[ctypes.c_char]
 
     def close(self) -> None: ...
 

@@ -205,6 +205,9 @@ class Scope:
                 del scope.entries[entry.serial]
                 scope.shared_entries.pop(entry, None)
 
+    def save_random_state(self) -> RandomState:
+        return RandomState(self.device.generators(), has_peers=len(self.ranks) > 1)
+
     def require_open(self, action: str) -> None:
         if self.state is not State.OPEN:
             raise UsageError(

@@ -49,6 +49,10 @@ def describe(dtype: torch.dtype, shape: tuple[int, ...]) -> str:
     return f"{dtype_name(dtype)}{list(shape)}"
 
 
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.contiguous().view(-1).view(torch.uint8)
+
+
 def storage_in(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     """Return a tensor's storage, or None if it has no memory. No code of a subclass runs."""
     with _torch_compat.without_torch_function():

@@ -31,7 +31,7 @@ class Checkpoint:
 
 
 def checkpoint_of(scope: Scope) -> Checkpoint:
-    random_state = RandomState(scope.device.generators(), len(scope.ranks) > 1)
+    random_state = scope.save_random_state()
     return Checkpoint(next_serial(), scope.graph_count, scope.manifest.mark(), random_state)
 
 

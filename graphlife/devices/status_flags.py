@@ -7,12 +7,7 @@ DESCRIPTION_BYTES = 192
 
 
 class HostFlags:
-    """A page that Python owns, so that reading it stays safe after `close`.
-
-    Attributes:
-        own_call: Describes the call that set ``error``. It is written first.
-        peer_call: Describes the peer's call, if it was another.
-    """
+    """A page that Python owns, so that reading it stays safe after `close`."""
 
     def __init__(self) -> None:
         self._page = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)

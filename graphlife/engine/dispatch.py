@@ -10,6 +10,7 @@ from torch import Tensor
 from graphlife.comm.all_reduce import OneShotAllReduce
 from graphlife.comm.backend import Base
 from graphlife.comm.dcp import DcpExchange
+from graphlife.comm.gradients import without_gradient as without_gradient  # for b12x's calls
 from graphlife.core.scope import current_scope
 from graphlife.devices.selection import resolve
 from graphlife.engine.features import ALL_REDUCE, DCP, FeatureSet

@@ -8,7 +8,7 @@ import itertools
 import logging
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,7 @@ from torch import Tensor
 
 import graphlife
 from graphlife import CaptureSession, GraphlifeError, UsageError, current_session
+from graphlife.engine.dispatch import without_gradient
 from graphlife.engine.graphs import compare_at_commit
 from graphlife_b12x import releases
 from graphlife_b12x.channel import Channel, Peers
@@ -216,9 +217,9 @@ class Pool(Generic[_Fallback]):
         if is_captured:
             channel.history = " after a captured call"
             compare_at_commit(call, self._peers.group)
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs.values()):
-            return _NoGradient.apply(self._name, lambda: result, *inputs.values())  # type: ignore[no-untyped-call]
-        return result
+        if isinstance(result, Tensor):
+            return without_gradient(self._name, result, *inputs.values())
+        return tuple(without_gradient(self._name, each, *inputs.values()) for each in result)
 
     def _checked_plan(self, plan: object, channel: Channel) -> dict[str, object]:
         if (plan is not None) != self._takes_plans:
@@ -236,22 +237,6 @@ class Pool(Generic[_Fallback]):
             yield
         except errors as error:
             raise UsageError(f"{self._release} refuses {what}: {error}. {remedy}") from error
-
-
-class _NoGradient(torch.autograd.Function):
-    """Makes ``backward()`` raise at a call's results, where it would silently stop."""
-
-    @staticmethod
-    def forward(context: Any, name: str, results: Callable[[], Any], *inputs: Tensor) -> Any:
-        context.pool = name
-        return results()
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> NoReturn:
-        raise UsageError(
-            f"backward() has reached a result of {context.pool!r}, which has no gradient. Use a "
-            "differentiable collective of torch's, or detach the input."
-        )
 
 
 def _empty_session(name: str, peers: Peers) -> CaptureSession:
