@@ -119,7 +119,7 @@ class Call {
 
   // The whole block calls this after its first loads, so that all share one cache round trip.
   INLINE void begin() {
-    const u32 finished = poll(&comm.local->finished);
+    const u32 finished = load(&comm.local->finished);
     if (threadIdx.x == 0) {
       const u32 room = ticket_.has_only_own_marks() ? MAX_BLOCKS : 0;
       block_state = {ticket_.epoch(), ticket_.epoch() * MAX_BLOCKS - 1, room, 0};
@@ -141,10 +141,10 @@ class Call {
       spin_until([&] { return u32(peer_tag_ != comm.tag) << threadIdx.x % 32; });
       if (!is_healthy) give_up(CONCURRENT, RANK);  // every other cause has been recorded by now
     }
+    store_if(has_peer() && is_healthy, tag(threadIdx.x, RANK, blockIdx.x), kSentinel);
     const u32 blocks = blockIdx.x ? 1 : MAX_BLOCKS + 1 - gridDim.x;  // with those not launched
     if (__syncthreads_and(is_healthy)) {
       if (threadIdx.x == 0) add(&comm.local->finished, blocks);
-      store_if(has_peer(), tag(threadIdx.x, RANK, blockIdx.x), kSentinel);
     } else {
 #pragma unroll 1
       for (u32 n = threadIdx.x; n < count; n += blockDim.x) spoil(n);
