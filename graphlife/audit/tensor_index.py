@@ -7,7 +7,6 @@ capture pays for the objects made since the last one, and not for the size of th
 import functools
 import gc
 import itertools
-import math
 import operator
 from collections.abc import Iterator
 from gc import collect  # by name, since vLLM replaces the module's attribute while it captures
@@ -154,23 +153,23 @@ def _storages(found: list[Any]) -> Iterator[tuple[torch.UntypedStorage, torch.Te
 
 def _note(found: list[Any]) -> list[StorageRef]:
     """Remember these tensors' storages, and return those that were not known."""
-    new: dict[int, tuple[tuple[bool, int], StorageRef]] = {}
+    new: dict[int, list[tuple[torch.UntypedStorage, torch.Tensor | None]]] = {}
     with _torch_compat.without_torch_function():
         for storage, tensor in _storages(found):
             if storage.device == _META or not (address := address_of(storage)):
                 continue
-            # An owner comes before an alias made from its address, and a whole before a slice.
-            is_owner = storage.resizable()
-            known = at(address)
-            if known is not None and (not is_owner or known.reference() is storage):
+            known = at(address) if address in _seen else None
+            if known is not None and (known.reference() is storage or not storage.resizable()):
                 continue
-            try:
-                seen = StorageRef.of(storage, tensor)
-            except RuntimeError:  # a nested tensor has no shape
-                seen = StorageRef.of(storage)
-            merit = is_owner, 0 if tensor is None else math.prod(seen.shape) * seen.dtype.itemsize
-            if seen.nbytes and (address not in new or merit > new[address][0]):
-                new[address] = merit, seen
-    refs = [seen for _, seen in new.values()]
-    _seen.update((seen.address, seen) for seen in refs)
+            if storage.nbytes():
+                new.setdefault(address, []).append((storage, tensor))
+        best = (max(alike, key=_merit) if alike[1:] else alike[0] for alike in new.values())
+        refs = [StorageRef.of(s, None if t is None or t.is_nested else t) for s, t in best]
+    _seen.update(zip(new, refs, strict=True))
     return refs
+
+
+def _merit(candidate: tuple[torch.UntypedStorage, torch.Tensor | None]) -> tuple[bool, int]:
+    """An owner comes before an alias made from its address, and a whole before a slice."""
+    storage, tensor = candidate
+    return storage.resizable(), 0 if tensor is None else tensor.numel() * tensor.itemsize

@@ -97,6 +97,8 @@ class _Capture(NamedTuple):
 
 _captures: weakref.WeakKeyDictionary[_Graph, _Capture] = weakref.WeakKeyDictionary()
 _pools_without_graphs: set[allocator.Pool] = set()
+_prepared: set[int] = set()
+"""The ids of the graphs whose ``torch.cuda.graph`` block is being entered."""
 
 
 def may_hold_memory() -> bool:
@@ -160,7 +162,7 @@ def _capture_begin(
             f"a graph is being captured on cuda:{index}, but {scope.name!r} is on "
             f"{scope.device.name}. Capture it in a nested CaptureSession with that device."
         )
-    if not scope.is_watch:
+    if not scope.is_watch and id(graph) not in _prepared:
         capture.prepare(scope, "a foreign graph")
     backend = _ExternalCudaGraph(index, graph, lambda p: original(graph, p, *args, **kwargs), pool)
     record = capture.begin(scope, capture.external_label(scope), backend)
@@ -188,6 +190,7 @@ def _block_enter(original: Method, block: torch.cuda.graph) -> Any:
     capture.prepare(scope, "a foreign graph")
     scope.wait_for_device()
     restore_stream = scope.device.save_stream()
+    _prepared.add(id(block.cuda_graph))
     try:
         entered = original(block)
         if (interrupt := interrupts.take()) is not None:
@@ -197,6 +200,8 @@ def _block_enter(original: Method, block: torch.cuda.graph) -> Any:
             capture.discard(running.scope, running.record, error)
         restore_stream()
         raise
+    finally:
+        _prepared.discard(id(block.cuda_graph))
     return entered
 
 

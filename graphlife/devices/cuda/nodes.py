@@ -58,6 +58,7 @@ class Kernel:
             for parameter, (offset, size) in enumerate(layout)
             if size >= 8 and offset % 8 == 0
         ]
+        self._extent = max((at + size for _, at, size in self._wide), default=0)
         self._ends = [*itertools.accumulate(size // 8 for _, _, size in self._wide)]
         self.length = self._ends[-1] if self._ends else 0
 
@@ -66,7 +67,7 @@ class Kernel:
         starts = self._table.unpack_from(MEMORY, table)
         return [MEMORY[starts[n] : starts[n] + size] for n, _, size in self._wide]
 
-    def packed(self, extra: int) -> list[bytes]:
+    def packed(self, extra: int) -> list[bytes | memoryview]:
         """Return those of a launch that passes all parameters in one buffer, as cuBLAS does."""
         key, value, other_key, other = _OPTIONS.unpack_from(MEMORY, extra) if extra else (0,) * 4
         options = {key: value, other_key: other}
@@ -76,6 +77,8 @@ class Kernel:
             raise DriverError("a kernel's arguments are passed in an unknown way")
         (length,) = _WORD.unpack_from(MEMORY, length_at)  # it may end before its last parameter
         buffer = MEMORY[start : start + length // 8 * 8]
+        if length >= self._extent:
+            return [buffer[at : at + size] for _, at, size in self._wide]
         return [bytes(buffer[at : at + size]).ljust(size, b"\0") for _, at, size in self._wide]
 
     def source_of(self, word: int) -> PointerSource:
