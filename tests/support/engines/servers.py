@@ -29,8 +29,11 @@ class Server:
     """
 
     def __init__(self, folder, options, env, *, ranks=1, is_timed=False, is_disturbed=False):
-        with socket.create_server(("127.0.0.1", 0)) as reserved:
-            self.port = reserved.getsockname()[1]
+        # A bound socket keeps the kernel from giving its port to another one during the boot.
+        self._reserved = socket.socket()
+        self._reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reserved.bind(("127.0.0.1", 0))
+        self.port = self._reserved.getsockname()[1]
         self.folder, self.is_disturbed = folder, is_disturbed
         command, own = self._command(options, torch.cuda.device_count() < ranks, is_timed)
         with (folder / "output.txt").open("w") as sink:
@@ -47,6 +50,7 @@ class Server:
         return self
 
     def __exit__(self, *_):
+        self._reserved.close()
         self.kill()
 
     @property
