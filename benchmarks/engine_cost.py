@@ -13,11 +13,12 @@ import importlib.metadata
 import importlib.util
 import itertools
 import json
+import random
 import re
 import sys
 import tempfile
 from pathlib import Path
-from statistics import mean, median
+from statistics import mean, median, quantiles
 from typing import NamedTuple
 
 from tests.support.engines import servers, stopwatch, vllm_launch
@@ -147,7 +148,7 @@ def _figures(engine, boots, ways):
         what, ours = f"{engine}, {way}", boots[way]
         seconds = ([boot.seconds for boot in side] for side in (stock, ours))
         graphs = f"{len(ours[0].graphs) + 1:,} graphs"
-        yield _verdict(f"{what}: capture of {graphs}", *seconds, CAPTURE_TARGET, "s")
+        yield _verdict(f"{what}: capture of {graphs}", *seconds)
         without, within = (median(boot.cache for boot in side) for side in (stock, ours))
         loss = 1 - within / without
         line = f"{what}: KV cache of {within:,.0f} tokens against {without:,.0f}; {loss:.2%} less"
@@ -172,11 +173,11 @@ def _ends(what, boots):
             )
 
 
-def _verdict(what, stock, ours, target, unit):
+def _verdict(what, stock, ours):
     growth = median(ours) / median(stock) - 1
-    without, within = (f"{min(side):.2f} to {max(side):.2f} {unit}" for side in (stock, ours))
-    line = f"{what}: {within} against {without}; adds {growth:.2%} (target: at most {target:.1%})"
-    return line, growth <= target
+    without, within = (f"{min(side):.2f} to {max(side):.2f} s" for side in (stock, ours))
+    line = f"{what}: {within} against {without}; adds {growth:.2%}"
+    return f"{line} (target: at most {CAPTURE_TARGET:.1%})", growth <= CAPTURE_TARGET
 
 
 def decode(copies=3):
@@ -203,12 +204,18 @@ def decode(copies=3):
 
         jobs = {way: [pool.submit(time_steps, way, n) for n in range(copies)] for way in WAYS}
     for way, each in jobs.items():  # in a stock engine both turns are alike, which shows the noise
-        steps = (
+        without, within = (
             [1e3 * seconds for job in each for seconds in job.result()[turn]]
             for turn in ("unhooked step", "step")
         )
-        line, is_met = _verdict(f"vllm decode step, {way}", *steps, DECODE_TARGET, "ms")
-        yield line, None if way == STOCK else is_met
+        added = [ours / stock - 1 for stock, ours in zip(without, within, strict=True)]
+        samples = (median(random.choices(added, k=len(added))) for _ in range(1000))
+        low, *_, high = quantiles(samples, n=40)
+        line = (
+            f"vllm decode step of {median(without):.2f} ms, {way}: adds {median(added):.2%}, "
+            f"{low:.2%} to {high:.2%} at 95% confidence (target: at most {DECODE_TARGET:.1%})"
+        )
+        yield line, None if way == STOCK else median(added) <= DECODE_TARGET
 
 
 def main():

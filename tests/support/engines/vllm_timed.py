@@ -2,9 +2,11 @@
 
 import contextlib
 import gc
+import itertools
 import json
 import os
 import pkgutil
+import random
 import sys
 import time
 from pathlib import Path
@@ -15,7 +17,7 @@ from filelock import FileLock
 from tests.support.engines.vllm_rank import generate
 
 PATIENCE = 300
-ROUNDS, STEPS, BATCH = 8, 100, 8
+PAIRS, STEPS, BATCH = 64, 24, 8
 
 
 def meet(plan, place):
@@ -91,8 +93,10 @@ def main(options, plan):
     times = {"step": [], "unhooked step": []}
     graphs = checked_graphs()
     turns = [("step", contextlib.nullcontext), ("unhooked step", lambda: unhooked(graphs))]
-    with alone(plan):  # engines differ by more than 1%, so each is its own pair
-        for what, state in (turns + turns[::-1]) * (ROUNDS // 2):
+    orders = [turns, turns[::-1]] * (PAIRS // 2)
+    random.shuffle(orders)  # a fixed order falls in step with the engine's own periods
+    with alone(plan):  # engines differ by more than 1%, so each is compared with itself
+        for what, state in itertools.chain(*orders):
             with state():
                 began = time.perf_counter()
                 generate(llm, prompts, STEPS)
