@@ -19,7 +19,7 @@ class GraphBackend(Protocol):
     """One graph on a device, from the start of its capture to its release."""
 
     nbytes: int
-    """The bytes that torch's allocator reserved during its capture."""
+    """The bytes by which its pool grew during its capture."""
     driver_nbytes: int
     """The other device memory taken meanwhile: the graph itself, and channels that it opened."""
 

@@ -84,12 +84,14 @@ class Usage(NamedTuple):
     """The allocator's totals for one GPU.
 
     Attributes:
+        pooled: The reserved bytes of private pools, or all of them if torch does not tell.
         blocks: How many are in use.
         requested: The bytes that were asked of them.
         turnover: The bytes ever reserved and ever given back. It changes when any segment does.
     """
 
     reserved: int
+    pooled: int
     blocks: int
     requested: int
     turnover: tuple[int, int]
@@ -110,7 +112,11 @@ def usage(index: int) -> Usage:
     stats = torch.cuda.memory_stats_as_nested_dict(index)
     reserved = stats["reserved_bytes"]["all"]
     in_use = stats["allocation"]["all"]["current"], stats["requested_bytes"]["all"]["current"]
-    return Usage(reserved["current"], *in_use, (reserved["allocated"], reserved["freed"]))
+    turnover = reserved["allocated"], reserved["freed"]
+    pooled = reserved["current"]
+    if (pools := stats.get("reserved_bytes_by_private_pools")) is not None:
+        pooled = sum(pool["all"]["current"] for pool in pools.values())
+    return Usage(reserved["current"], pooled, *in_use, turnover)
 
 
 def reserved_bytes(index: int) -> int:

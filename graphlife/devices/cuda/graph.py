@@ -89,7 +89,9 @@ class CudaGraph:
         reserved = self.usage.reserved - before.reserved
         taken = self._free - torch.cuda.mem_get_info(self._index)[0] - reserved
         is_ours = 0 <= taken <= _MOST_FOR_A_GRAPH + _MOST_FOR_A_NODE * self.nodes.count
-        self.nbytes, self.driver_nbytes = max(0, reserved), taken if is_ours else 0
+        # Not all of `reserved`: torch 2.16 takes a segment for random states, and gives it back.
+        self.nbytes = max(0, self.usage.pooled - before.pooled)
+        self.driver_nbytes = taken if is_ours else 0
 
     def _abandon_capture(self, graph: torch.cuda.CUDAGraph, end: Callable[[], None]) -> None:
         repair.abandon_capture(graph, end, self.stream, self.pool, self._is_end_tried)
