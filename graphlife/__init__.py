@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import graphlife.nccl as nccl
     import graphlife.testing as testing
+    from graphlife._runner import Runner
     from graphlife._session import CaptureSession, current_session
     from graphlife._shutdown import shutdown
     from graphlife._watch import watch
@@ -25,7 +26,8 @@ if TYPE_CHECKING:
     from graphlife.core.ledger import Resource, live_resources
 else:
     _MODULES = (
-        *("_session", "_shutdown", "_watch", "_workspace", "comm.all_reduce", "comm.dcp"),
+        *("_runner", "_session", "_shutdown", "_watch", "_workspace"),
+        *("comm.all_reduce", "comm.dcp"),
         *("core.errors", "core.events", "core.findings", "core.graph", "core.ledger"),
         *("nccl", "testing"),
     )
@@ -53,6 +55,7 @@ __all__ = [
     "GraphlifeError",
     "OneShotAllReduce",
     "Resource",
+    "Runner",
     "StaleGraph",
     "UsageError",
     "Workspace",

@@ -4,22 +4,21 @@ Read ``core/capture.py`` next for a capture, and ``core/transaction.py`` for com
 """
 
 import atexit
-import functools
 import os
 import weakref
-from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, ValuesView
 from contextlib import AbstractContextManager
 from typing import NoReturn, Self, TypeVar
 
+import torch
 import torch.distributed as dist
 
+from graphlife._runner import Runner
 from graphlife._shutdown import at_exit
 from graphlife.audit.hook import AuditHook
 from graphlife.core import (
     dropped,
     events,
-    faults,
-    generators,
     health,
     interrupts,
     ledger,
@@ -36,11 +35,12 @@ from graphlife.core.interrupts import shielded, shielded_enter
 from graphlife.core.ledger import Entry, Phase, Resource, ResourceInfo, Step
 from graphlife.core.release import as_error
 from graphlife.core.scope import ENDED, Scope, State, current_scope, innermost
-from graphlife.core.settings import checked_mode, default_mode
+from graphlife.core.settings import checked_mode, default_check, default_mode
 from graphlife.core.transaction import Checkpoint
 from graphlife.devices.hooks import ExternalGraphsHook, NvtxHook
 from graphlife.devices.selection import DeviceLike, resolve
 from graphlife.nccl.hooks import NcclGroupsHook, RegistrationHook
+from graphlife.parity.step import Result
 from graphlife.sleep import suspension
 from graphlife.sleep.hook import SleepHook
 
@@ -104,6 +104,9 @@ class CaptureSession:
         timeout: Seconds for each wait for peers or the device. Inherited; else 120.
         audit: ``"on"``, ``"strict"`` (also check before each replay) or ``"off"``. Inherited; else
             ``GRAPHLIFE_AUDIT``; else on.
+        check: What a runner does with a graph that differs from its eager step: ``"on"`` runs the
+            step eagerly, and ``"strict"`` raises. ``"off"`` checks nothing. Inherited; else
+            ``GRAPHLIFE_CHECK``; else on.
     """
 
     def __init__(
@@ -115,6 +118,7 @@ class CaptureSession:
         disposable: bool = False,
         timeout: float | None = None,
         audit: str | None = None,
+        check: str | None = None,
     ) -> None:
         self._name = checked_name(name, "the name of a CaptureSession")
         whose = f"CaptureSession {name!r}"
@@ -122,6 +126,7 @@ class CaptureSession:
         self._device = None if device is None else resolve(device, whose)
         self._timeout = None if timeout is None else checked_timeout(timeout, whose)
         self._audit = None if audit is None else checked_mode(audit, f"the audit of {whose}")
+        self._check = None if check is None else checked_mode(check, f"the check of {whose}")
         self._disposable = disposable
         self._entered: Scope | None = None
         self._outer: CaptureSession | None = None  # kept, or it would warn that it was dropped
@@ -158,10 +163,13 @@ class CaptureSession:
         self._outer = current_session()
         parent = current_scope()
         audit = self._audit or (parent.audit if parent else default_mode())
+        check = self._check or (parent.check if parent else default_check())
         scope = self._entered = self._new_scope(parent)
-        scope.audit, scope.is_disposable = audit, self._disposable
+        scope.audit, scope.check, scope.is_disposable = audit, check, self._disposable
         try:
-            self._open(scope)
+            _open_sessions[scope] = self
+            scope.while_open.callback(_open_sessions.pop, scope)
+            transaction.begin(scope)
         except BaseException as error:
             transaction.finish(scope, error)
             raise
@@ -176,6 +184,30 @@ class CaptureSession:
         finally:
             innermost.set(current_scope())
             self._checkpoints.clear()
+
+    def runner(
+        self,
+        label: str,
+        step: Callable[..., Result],
+        *inputs: torch.Tensor,
+        sizes: Iterable[int] | None = None,
+        state: Iterable[torch.Tensor | torch.Generator] = (),
+        pool: object = None,
+    ) -> Runner[Result]:
+        """Warm up and capture ``step(*inputs)`` for each size, and return what runs it.
+
+        Args:
+            label: The same on every rank. The graphs are ``label/size``, or ``label`` if there are
+                no sizes.
+            step: Returns a tensor, or a nest of them. Warm-ups and checks call it too.
+            inputs: The static tensors, which are cut to the size on their first dimension.
+            sizes: The batch sizes. By default there is one graph, of the whole inputs.
+            state: What the step changes in a way that must not happen twice, such as a counter.
+                Warm-ups and checks restore it, the inputs and the default generators.
+            pool: As for `capture`. By default the runner's graphs share a new one.
+        """
+        label = checked_name(label, "the label of a runner")
+        return Runner(self._scope, label, step, inputs, sizes, state, pool)
 
     def capture(self, label: str, *, pool: object = None) -> AbstractContextManager[Graph]:
         """Capture the ``with`` block's work as a graph, instead of running it.
@@ -338,27 +370,6 @@ class CaptureSession:
         parent.raise_if_failed()
         device, timeout = self._device or parent.device, self._timeout or parent.timeout
         return Scope(name, parent.sequence.among(ranks), device, timeout, parent.hooks, parent)
-
-    def _open(self, scope: Scope) -> None:
-        events.info(
-            "session.opened",
-            session=scope.name,
-            ranks=scope.ranks,
-            device=str(scope.device.name),
-            disposable=self._disposable,
-            timeout=scope.timeout,
-        )
-        faults.reach("open")
-        scope.while_open.enter_context(generators.counting_threads())
-        scope.random_state = scope.save_random_state()
-        restore_random_state = functools.partial(scope.random_state.restore, scope.name)
-        scope.on_rollback = [scope.device.save_stream(), restore_random_state]
-        scope.while_open.enter_context(interrupts.wrapping_handlers())
-        for hook in scope.hooks:
-            scope.while_open.enter_context(hook.while_open(scope))
-        _open_sessions[scope] = self
-        scope.while_open.callback(_open_sessions.pop, scope)
-        innermost.set(scope)
 
     def _add(
         self, kind: str, name: str, nbytes: int, undo: Callable[[], object], subject: object

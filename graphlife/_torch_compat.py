@@ -254,9 +254,13 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+storage_use_count = torch._C._storage_Use_Count
+"""Takes a storage's handle, which a ``StorageWeakRef`` has as ``cdata``."""
+
+
 def count_tensors(storage: torch.UntypedStorage) -> int:
     """Return how many tensors use ``storage``, those that only C++ holds included."""
-    return torch._C._storage_Use_Count(storage._cdata) - 1  # one is the Python object
+    return storage_use_count(storage._cdata) - 1  # one is the Python object
 
 
 # Modules, and tensors that wrap others
@@ -318,6 +322,7 @@ def never_compile(code: types.CodeType) -> None:
 
 OpOverload = torch._ops.OpOverload
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):

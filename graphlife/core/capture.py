@@ -116,7 +116,8 @@ def finish(scope: Scope, record: GraphRecord) -> Entry:
         scope.graphs[record.label] = record
         scope.graph_count += 1
         if not scope.is_watch:  # which never votes
-            scope.manifest.extend(_items(scope, record))
+            scope.manifest.extend(items := _items(scope, record))
+            record.groups = tuple({item.ranks for item in items[1:]})
     record.on_end.append(record.attached.clear)
     events.info(
         "capture.finished",

@@ -4,7 +4,7 @@ import copy
 import ctypes
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -13,6 +13,13 @@ from graphlife.core.errors import DeadlineExceeded
 
 TRANSPORTS = ("peer", "host")
 """The kinds of memory that ranks can share, fastest first."""
+
+
+class Launch(NamedTuple):
+    """A kernel of a graph, with those of its arguments that are plain numbers."""
+
+    kernel: str
+    arguments: tuple[str, ...]
 
 
 class GraphBackend(Protocol):
@@ -35,6 +42,9 @@ class GraphBackend(Protocol):
 
     def nccl_arguments(self) -> set[int] | None:
         """Return the addresses that it passes to NCCL's kernels, or None if that is unknown."""
+
+    def launches(self) -> list[Launch]:
+        """Return its kernels in order. On a GPU, only the audit has them read."""
 
     def abort(self) -> None:
         """Stop the capture in whatever state it is, and repair what its failure left behind."""
@@ -93,6 +103,9 @@ class Device(Protocol):
     def new_graph(self, name: str, pool: object, scope: Hashable, timeout: float) -> GraphBackend:
         """Return a graph to capture into ``pool``. ``scope`` tells its session from others."""
 
+    def new_pool(self) -> object:
+        """Return a pool for several graphs to share."""
+
     def is_capturing(self) -> bool:
         """Return whether work issued by this thread now would be captured instead of run."""
 
@@ -101,6 +114,9 @@ class Device(Protocol):
 
     def stream(self) -> int:
         """Return the current stream's handle. It says nothing about which session is open."""
+
+    def is_stream_idle(self) -> bool:
+        """Return whether the work on the current stream is done. It never waits."""
 
     def wait_stream(self, stream: int) -> None:
         """Make work issued from now on wait for the work queued on ``stream``."""

@@ -46,6 +46,18 @@ class RandomState:
         """Return whether no other thread would get a number twice."""
         return all(map(torch.equal, self._read(), self._saved)) or self._is_alone()
 
+    def take_back_own_draws(self) -> list[torch.Generator]:
+        """Rewind and return the generators from which this thread has drawn.
+
+        If other threads have run, that is assumed of a GPU's generator, and not of the CPU's.
+        """
+        is_alone, drawn = self._is_alone(), []
+        for generator, now, saved in zip(self._generators, self._read(), self._saved, strict=True):
+            if not now.equal(saved) and (is_alone or generator.device.type != "cpu"):
+                generator.set_state(saved)
+                drawn.append(generator)
+        return drawn
+
     def keep(self) -> None:
         self._is_kept = True
 

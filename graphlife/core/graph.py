@@ -1,12 +1,12 @@
 """One graph: the record that graphlife keeps of it, and the handle that its user replays."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NoReturn
 
 from graphlife.core import ledger
 from graphlife.core.attachments import Attachments
-from graphlife.core.consensus.manifest import Item
+from graphlife.core.consensus.manifest import Item, Ranks
 from graphlife.core.device import GraphBackend
 from graphlife.core.errors import StaleGraph, UsageError
 
@@ -96,6 +96,7 @@ class GraphRecord:
         held: The serials of the ledger entries that it points at, for the log.
         collectives: Its calls of graphlife's communicators, until they join the scope's manifest.
         torch_calls: The same for torch's, each with the number of ``collectives`` before it.
+        groups: The ranks of each group in those calls.
         attached: The hooks' own data about this graph. It is dropped after ``on_end`` has run.
     """
 
@@ -110,6 +111,8 @@ class GraphRecord:
         self.held: set[int] = set()
         self.collectives: list[Item] = []
         self.torch_calls: list[tuple[int, Item]] = []
+        self.groups: Collection[Ranks] = ()
+        self.can_replay = False
         self.attached = Attachments()
 
     def __str__(self) -> str:
@@ -128,12 +131,13 @@ class GraphRecord:
         del _live[self]
 
     def allow_replays(self, launch: Callable[[], None]) -> None:
-        self.graph._launch = launch
+        self.graph._launch, self.can_replay = launch, True
 
     def refuse_replays(self, why: str) -> None:
         """Make every replay from now on raise `StaleGraph`."""
         refuse = self.graph._launch = _refusal(self.label, self.owner, why)
         self.checks.replace_all(refuse)
+        self.can_replay = False
 
 
 def live_graphs() -> list[GraphRecord]:

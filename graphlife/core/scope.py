@@ -77,6 +77,7 @@ class Scope:
         attached: The hooks' own data about this scope. It is dropped when the scope is released.
         capture: The graph that is being captured now.
         channel_bytes: The bytes of all the channels that it has ever opened.
+        check: Whether its steps are checked against eager.
         devices: Its device, and those of the scopes that have been inside it.
         entries: The live entries by serial, those of nested scopes included.
         graph_count: How many graphs it has captured, whether or not their makers still have them.
@@ -89,6 +90,7 @@ class Scope:
         shared_entries: Those of ``entries`` that ranks release together, which are channels.
         reports_losses: Whether a buffer that loses its contents in a pause is a finding.
         settings: Values that must be equal at the commit, on all ranks that have them.
+        wakeups: How often it has been resumed.
         while_open: Contexts that are left when it commits or rolls back.
     """
 
@@ -112,7 +114,8 @@ class Scope:
         self.hooks = hooks
         self.parent = parent
         self.state = State.OPEN
-        self.audit = Mode.OFF
+        self.audit = self.check = Mode.OFF
+        self.wakeups = 0
         self.is_disposable = False
         self.is_watch = False
         self.reports_losses = True

@@ -1,4 +1,4 @@
-"""The audit's mode, from an argument or from the environment."""
+"""The modes of the audit and of the check, from an argument or from the environment."""
 
 import enum
 import os
@@ -20,3 +20,7 @@ def checked_mode(mode: object, what: str) -> Mode:
 
 def default_mode() -> Mode:
     return checked_mode(os.environ.get("GRAPHLIFE_AUDIT") or "on", "GRAPHLIFE_AUDIT")
+
+
+def default_check() -> Mode:
+    return checked_mode(os.environ.get("GRAPHLIFE_CHECK") or "on", "GRAPHLIFE_CHECK")

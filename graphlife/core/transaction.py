@@ -1,23 +1,24 @@
-"""How a scope ends. When its ``with`` block exits, `finish` calls `_vote` and then `commit`.
+"""How a scope begins and ends.
 
-After an error on any rank it calls `fail`, which rolls back. A rollback and a later `close` both
-go through `_release`.
+When its ``with`` block exits, `finish` calls `_vote` and then `commit`. After an error on any rank
+it calls `fail`, which rolls back. A rollback and a later `close` both go through `_release`.
 """
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 
-from graphlife.core import capture, events, faults, health, interrupts
+from graphlife.core import capture, events, faults, generators, health, interrupts
 from graphlife.core.consensus.manifest import Item, Manifest, Mark
 from graphlife.core.deadline import GRACE, Deadline
 from graphlife.core.errors import CaptureAborted, ChannelBroken, UsageError, summarize
 from graphlife.core.generators import RandomState
 from graphlife.core.ledger import Entry, next_serial
 from graphlife.core.release import Fault, ReleaseFailure, as_error, release
-from graphlife.core.scope import Scope, State, scopes_of
+from graphlife.core.scope import Scope, State, innermost, scopes_of
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -33,6 +34,27 @@ class Checkpoint:
 def checkpoint_of(scope: Scope) -> Checkpoint:
     random_state = scope.save_random_state()
     return Checkpoint(next_serial(), scope.graph_count, scope.manifest.mark(), random_state)
+
+
+def begin(scope: Scope) -> None:
+    """Make ``scope`` the innermost, with its hooks entered. If this raises, call `finish`."""
+    events.info(
+        "session.opened",
+        session=scope.name,
+        ranks=scope.ranks,
+        device=str(scope.device.name),
+        disposable=scope.is_disposable,
+        timeout=scope.timeout,
+    )
+    faults.reach("open")
+    scope.while_open.enter_context(generators.counting_threads())
+    scope.random_state = scope.save_random_state()
+    restore_random_state = functools.partial(scope.random_state.restore, scope.name)
+    scope.on_rollback = [scope.device.save_stream(), restore_random_state]
+    scope.while_open.enter_context(interrupts.wrapping_handlers())
+    for hook in scope.hooks:
+        scope.while_open.enter_context(hook.while_open(scope))
+    innermost.set(scope)
 
 
 def finish(scope: Scope, error: BaseException | None) -> None:

@@ -23,9 +23,10 @@ SHUTDOWN = "shutdown"
 ALL_REDUCE = "all-reduce"
 DCP = "DCP"
 OUTPUT_CHECK = "output check"
+CHECK = "check against eager"
 
 _NEEDED_BY = {
-    CAPTURE: (RECAPTURE, UPDATES, PROFILING, ALL_REDUCE, DCP),
+    CAPTURE: (RECAPTURE, UPDATES, PROFILING, CHECK, ALL_REDUCE, DCP),
     OUTPUT_CHECK: (ALL_REDUCE, DCP),
 }
 
@@ -113,7 +114,7 @@ class FeatureSet:
         on = ", ".join(f"{f} ({details[f]})" if f in details else f for f in self.on) or "nothing"
         off = "".join(f"; {feature} is off: {reason}" for feature, reason in self.off.items())
         off += "".join(f"; {what} is unknown, so {then}" for what, then in self.unknown.items())
-        fields = {"on": self.on, "off": self.off, "unknown": self.unknown}
+        fields = {"on": self.on, "off": self.off, "unknown": self.unknown, "details": details}
         events.info("adapter.hooked", engine=self.engine, **fields)
         level = logging.WARNING if off else logging.INFO
         logger.log(level, "graphlife on rank %d of %s: %s%s", global_rank(), self.engine, on, off)

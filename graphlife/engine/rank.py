@@ -8,6 +8,7 @@ from graphlife.core import events
 from graphlife.core.identity import global_rank
 from graphlife.engine.aborter import NcclAborter
 from graphlife.engine.boots import Boots
+from graphlife.engine.checks import GraphChecks
 from graphlife.engine.communicators import EngineCommunicators
 from graphlife.engine.dispatch import Dispatch
 from graphlife.engine.features import CAPTURE, FeatureSet
@@ -36,7 +37,10 @@ class RankState:
         self.votes = Votes(device, settings.timeout, self.boots, aborter)
         self.sleep = Sleep(self.boots)
         self.recapture = Recapture(self.boots, self.votes)
-        self.updates = WeightUpdates(self.boots, self.votes, self.sleep, self.recapture)
+        self.checks = GraphChecks()
+        self.updates = WeightUpdates(
+            self.boots, self.votes, self.sleep, self.recapture, self.checks
+        )
         self.shutdown = Shutdown(settings.timeout, self.boots, self.votes, self.dispatch, aborter)
 
     def log_boot(self, logger: logging.Logger) -> None:

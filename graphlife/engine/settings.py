@@ -11,7 +11,7 @@ import attrs
 from graphlife.comm.communicator import LARGEST_CALL
 from graphlife.core.deadline import LONGEST_TIMEOUT
 from graphlife.core.errors import UsageError
-from graphlife.core.settings import default_mode
+from graphlife.core.settings import Mode, default_check, default_mode
 
 _T = TypeVar("_T")
 
@@ -29,6 +29,7 @@ class EngineSettings:
     all_reduce: bool = False
     all_reduce_max_bytes: int | None = None
     dcp: bool = False
+    check: bool = True
     timeout: float = 1800.0  # as torch's for gloo, since one rank may compile for all
 
     @classmethod
@@ -44,6 +45,7 @@ class EngineSettings:
             all_reduce=_switch("GRAPHLIFE_ALL_REDUCE"),
             all_reduce_max_bytes=_read("GRAPHLIFE_ALL_REDUCE_MAX", _size, sizes),
             dcp=_switch("GRAPHLIFE_DCP"),
+            check=default_check() is not Mode.OFF,
             timeout=_read("GRAPHLIFE_TIMEOUT", _seconds, seconds) or cls().timeout,
         )
 

@@ -16,6 +16,7 @@ from graphlife.core.identity import global_rank
 from graphlife.core.scope import current_scope
 from graphlife.core.settings import Mode, default_mode
 from graphlife.engine.boots import Boots
+from graphlife.engine.checks import GraphChecks
 from graphlife.engine.recapture import EngineGraphs, Recapture
 from graphlife.engine.sleep import Sleep
 from graphlife.engine.votes import Votes
@@ -30,6 +31,7 @@ class WeightUpdates:
     _votes: Votes
     _sleep: Sleep
     _recapture: Recapture
+    _checks: GraphChecks
     _weights: Weights = attrs.Factory(Weights)
     _earlier_findings: set[Finding] | None = None  # set from an announcement until its vote
     _is_everywhere: bool = False  # whether all ranks are known to have that announcement
@@ -78,6 +80,7 @@ class WeightUpdates:
             engine.stop_compiled_code()
         if _STALE in faults:
             self._recapture.drop(engine, faults[_STALE])
+        self._checks.request("a weight update")
         self._start_over()
 
     def _faults(self) -> dict[str, str]:

@@ -195,6 +195,7 @@ def _set_state(scopes: list[Scope], old: State, new: State, event: str) -> None:
     for scope in scopes:
         if scope.state is old:  # a nested one may have been closed meanwhile
             scope.state = new
+            scope.wakeups += new is State.COMMITTED
             events.info(event, session=scope.name)
 
 

@@ -64,7 +64,7 @@ class VoteSequence:
     ) -> None:
         self.store_group = store_group
         self.ranks = ranks
-        self._key = key
+        self.key = key
         self._parent = parent
         self._votes_used = 0
         self._subgroups: dict[Ranks, VoteSequence] = {}
@@ -73,7 +73,7 @@ class VoteSequence:
         """Return a subgroup's sequence. It restarts after each vote here, so it cannot drift."""
         if ranks == self.ranks:
             return self
-        key = f"{self._key}/{self._votes_used}/{ranks}"
+        key = f"{self.key}/{self._votes_used}/{ranks}"
         return self._subgroups.setdefault(ranks, VoteSequence(self.store_group, ranks, key, self))
 
     def detach(self) -> None:
@@ -182,7 +182,7 @@ class VoteSequence:
         return self._vote_at(self._votes_used)
 
     def _vote_at(self, number: int) -> StoreVote:
-        key = f"{self._key}/{number}"
+        key = f"{self.key}/{number}"
         return StoreVote(self.store_group, self.ranks, key, is_read_by_all=self._parent is None)
 
     def _read_abort(self, outcome: Json) -> Abort:

@@ -27,6 +27,9 @@ class CpuDevice:
     def new_graph(self, name: str, pool: object, scope: Hashable, timeout: float) -> CpuGraph:
         return CpuGraph(name, timeout, pool)
 
+    def new_pool(self) -> object:
+        return object()
+
     def is_capturing(self) -> bool:
         return capturing_cpu_graph() is not None
 
@@ -35,6 +38,9 @@ class CpuDevice:
 
     def stream(self) -> int:
         return 0
+
+    def is_stream_idle(self) -> bool:
+        return True
 
     def wait_stream(self, stream: int) -> None:
         pass

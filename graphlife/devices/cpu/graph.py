@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 
 from graphlife import _torch_compat
 from graphlife._torch_compat import DispatchMode, OpOverload, schema_of, tree_leaves, tree_map_only
+from graphlife.core.device import Launch
 from graphlife.core.errors import ChannelBroken, summarize
 from graphlife.core.patches import Patches
 from graphlife.core.storages import StorageRef
@@ -82,6 +83,7 @@ class CpuGraph:
         self.pool = object() if pool is None else pool
         self.steps: list[Callable[[], object]] = []
         self.on_collective: Callable[[str, ProcessGroup, dict[str, Any]], None] | None = None
+        self._operators: list[Any] = []  # each step's name, and then its arguments
         self._name = name
         self._timeout = datetime.timedelta(seconds=timeout)
         self._capturing: contextlib.ExitStack | None = None
@@ -113,12 +115,20 @@ class CpuGraph:
     def nccl_arguments(self) -> set[int]:
         return set()
 
+    def launches(self) -> list[Launch]:
+        steps = zip(self._operators[::2], map(tree_leaves, self._operators[1::2]), strict=True)
+        return [
+            Launch(name, tuple(str(each) for each in leaves if isinstance(each, int | float)))
+            for name, leaves in steps
+        ]
+
     def abort(self) -> None:
         self._stop()
         self.reset()
 
     def reset(self) -> None:
         self.steps.clear()
+        self._operators.clear()
         self.groups.clear()
         self._uses.clear()
         self._addresses = Addresses(self._name, [])
@@ -140,6 +150,7 @@ class CpuGraph:
 
     def add_step(self, operator: str, step: Callable[[], object], aliases: Any) -> None:
         self.steps.append(step)
+        self._operators += operator, aliases
         for alias in _tensors(aliases):
             if (storage := alias.untyped_storage()).nbytes() and id(storage) not in self._uses:
                 self._uses[id(storage)] = Use.of(alias, operator)

@@ -37,6 +37,9 @@ class CudaDevice:
     def new_graph(self, name: str, pool: object, scope: Hashable, timeout: float) -> OwnCudaGraph:
         return OwnCudaGraph(self._index, self._streams, scope, pool)
 
+    def new_pool(self) -> object:
+        return torch.cuda.graph_pool_handle()
+
     def is_capturing(self) -> bool:
         if stream := self.stream():
             status, capture = cu.cuStreamIsCapturing(stream)
@@ -52,6 +55,9 @@ class CudaDevice:
 
     def stream(self) -> int:
         return _torch_compat.current_raw_stream(self._index)
+
+    def is_stream_idle(self) -> bool:
+        return torch.cuda.current_stream(self._index).query()
 
     def wait_stream(self, stream: int) -> None:
         torch.cuda.current_stream(self._index).wait_stream(as_stream(self._index, stream))

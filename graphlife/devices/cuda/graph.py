@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from graphlife import _torch_compat
+from graphlife.core.device import Launch
 from graphlife.core.errors import UsageError
 from graphlife.devices.cuda import allocator, repair
 from graphlife.devices.cuda.allocator import Pool, Usage
@@ -61,6 +62,9 @@ class CudaGraph:
     def nccl_arguments(self) -> set[int] | None:
         return None if self.nodes.error else self.nodes.nccl_arguments()
 
+    def launches(self) -> list[Launch]:
+        return self.nodes.launches()
+
     def _begin_capture(self, begin: Callable[[Any], None]) -> None:
         self.usage = allocator.usage(self._index)
         self._free, _ = torch.cuda.mem_get_info(self._index)
@@ -68,7 +72,8 @@ class CudaGraph:
 
     def _end_capture(self, graph: Any, end: Callable[[], None]) -> None:
         """Call ``end``, which is ``capture_end`` or ``capture_end_pre``, and read the nodes."""
-        read = functools.partial(read_graph, only_nccl=not self.is_audited)
+        is_own = isinstance(graph, OwnTorchGraph)  # an engine has too many graphs to keep more of
+        read = functools.partial(read_graph, only_nccl=not self.is_audited, with_numbers=is_own)
 
         def read_ended(graph: Any) -> None:
             self.nodes = read(graph.raw_cuda_graph)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from graphlife.core.device import Launch
 from graphlife.devices.cuda import native, symbols
 from graphlife.devices.cuda.driver import DriverError, call, cu
 from graphlife.devices.cuda.native import HIGHEST_ADDRESS, MEMORY
@@ -67,6 +68,11 @@ class Kernel:
         starts = self._table.unpack_from(MEMORY, table)
         return [MEMORY[starts[n] : starts[n] + size] for n, _, size in self._wide]
 
+    def numbers(self, table: int) -> list[bytes]:
+        """Return the parameters of such a launch that are as large as one number."""
+        sized = zip(self._table.unpack_from(MEMORY, table), self._sizes, strict=True)
+        return [bytes(MEMORY[start : start + size]) for start, size in sized if size in (4, 8)]
+
     def packed(self, extra: int) -> list[bytes | memoryview]:
         """Return those of a launch that passes all parameters in one buffer, as cuBLAS does."""
         key, value, other_key, other = _OPTIONS.unpack_from(MEMORY, extra) if extra else (0,) * 4
@@ -99,10 +105,12 @@ class GraphNodes:
         gaps: What the driver would not tell.
         error: What else cut the reading short. The words are then unknown.
         only_nccl: Whether the arguments of all other kernels were skipped.
+        numbers: Each launch's `Kernel.numbers`, if they were asked for.
     """
 
-    def __init__(self, only_nccl: bool = False) -> None:
+    def __init__(self, only_nccl: bool = False, with_numbers: bool = False) -> None:
         self.only_nccl = only_nccl
+        self.numbers: list[list[bytes]] | None = [] if with_numbers else None
         self.error: Exception | None = None
         self.count = 0
         self.operands: dict[int, str] = {}
@@ -121,6 +129,17 @@ class GraphNodes:
             return set()
         lengths = [kernel.length for kernel in self._launched]
         return set(self._words[np.repeat(is_nccl, lengths)[self._positions]].tolist())
+
+    def launches(self) -> list[Launch]:
+        """Return the kernels that take a pointer, each with its `numbers`."""
+        found = []
+        for kernel, numbers in itertools.zip_longest(self._launched, self.numbers or ()):
+            values = (int.from_bytes(each, "little") for each in numbers or ())
+            texts = (
+                "an address" if _LOWEST_ADDRESS <= v < HIGHEST_ADDRESS else hex(v) for v in values
+            )
+            found.append(Launch(symbols.readable(kernel.symbol), tuple(texts)))
+        return found
 
     def source_of(self, start: int, nbytes: int) -> PointerSource:
         """Return the best evidence that the graph points into this range. It is slow."""
@@ -144,9 +163,11 @@ class GraphNodes:
         )
 
 
-def read_graph(find_graph: Callable[[], int], *, only_nccl: bool = False) -> GraphNodes:
+def read_graph(
+    find_graph: Callable[[], int], *, only_nccl: bool = False, with_numbers: bool = False
+) -> GraphNodes:
     """Read the ``CUgraph`` that ``find_graph`` gives. What the driver refuses becomes a gap."""
-    nodes = GraphNodes(only_nccl)
+    nodes = GraphNodes(only_nccl, with_numbers)
     parts: list[bytes | memoryview] = []
     try:
         _read_nodes(find_graph(), nodes, parts)
@@ -185,6 +206,8 @@ def _read_nodes(graph: int, nodes: GraphNodes, parts: list[bytes | memoryview]) 
             if kernel.length and (kernel.is_nccl or not nodes.only_nccl):
                 parts += kernel.listed(table) if table else kernel.packed(extra)
                 nodes._launched.append(kernel)
+                if nodes.numbers is not None:
+                    nodes.numbers.append(kernel.numbers(table) if table else [])
         except DriverError as error:
             nodes.gaps.add(error.args[0])
 

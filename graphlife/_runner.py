@@ -1,0 +1,291 @@
+"""``Runner``: a step with a graph for each batch size, which it checks against that step."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from numbers import Integral
+from typing import Any, Generic, NoReturn
+
+import torch
+from torch import Tensor
+
+from graphlife._torch_compat import tree_flatten, tree_leaves, tree_unflatten
+from graphlife.audit.orphans import OrphanWatch
+from graphlife.core import events
+from graphlife.core.capture import CaptureBlock
+from graphlife.core.consensus.manifest import Ranks
+from graphlife.core.errors import GraphlifeError, StaleGraph, UsageError, summarize
+from graphlife.core.generators import RandomState
+from graphlife.core.graph import GraphRecord
+from graphlife.core.scope import Scope, State
+from graphlife.parity.checked import CheckedGraph
+from graphlife.parity.step import Padding, Result, Snapshot, Step
+from graphlife.parity.step import State as StepState
+
+_INVALIDATED = re.compile(
+    r"when (stream is )?capturing|error during capture|capture was invalidated|StreamCapture"
+    r"|capturing (blocking )?stream"
+)
+"""How CUDA and the CPU device word the errors of a capture that a forbidden call has ended."""
+
+
+class _Size:
+    """The graph of one size, and what its step returned in the capture."""
+
+    def __init__(self, rows: int, record: GraphRecord, result: object) -> None:
+        self.rows = rows
+        self.record = record
+        self.leaves, self.structure = tree_flatten(result)
+        self.orphans = OrphanWatch(record)
+        self.checked: CheckedGraph
+        self.has_been_padded = False
+        record.on_end.append(self.leaves.clear)  # or they would keep the pool
+
+
+class Runner(Generic[Result]):
+    """Runs a step by the smallest graph that holds the batch. `CaptureSession.runner` makes one."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        label: str,
+        step: Callable[..., Result],
+        inputs: Sequence[Tensor],
+        sizes: Iterable[int] | None,
+        state: object,
+        pool: object,
+    ) -> None:
+        self._name = f"runner {label!r} of {scope.name!r}"
+        self._scope, self._step, self._inputs = scope, step, inputs
+        self._state: list[StepState] = tree_leaves(state)
+        self._modes = _current_modes(scope.device.name.type)
+        self._check_arguments()
+        self._rows = _rows_of(inputs)
+        self._is_cut = sizes is not None or len({len(x) if x.ndim else 0 for x in inputs}) == 1
+        if sizes is None:
+            labels = {self._rows or 1: label}
+        else:
+            labels = {size: f"{label}/{size}" for size in self._checked_sizes(sizes)}
+        scope.require_idle(f"make {self._name}")
+        if taken := next((each for each in labels.values() if each in scope.graphs), None):
+            raise UsageError(f"{scope.name!r} already has a graph {taken!r}. Use another label.")
+
+        pool = scope.device.new_pool() if pool is None else pool
+        largest_first = [self._capture(size, labels[size], pool) for size in reversed(labels)]
+        self._sizes = largest_first[::-1]
+        self._has_rows = _leaves_with_rows(self._sizes) if self._is_cut else []
+        self._spare_bytes = 2 * sum(size.record.backend.nbytes for size in self._sizes)
+        ranks = _collective_ranks(scope, [size.record for size in self._sizes])
+        for size in self._sizes:
+            size.checked = CheckedGraph(scope, size.record.label, [size.record], ranks)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The sizes that have a graph in use, smallest first."""
+        return tuple(size.rows for size in self._sizes if size.record.can_replay)
+
+    def check(self) -> None:
+        """Have the next replay of each size checked. Call it on every rank."""
+        for size in self._sizes:
+            size.checked.request("a call of check()")
+
+    def __call__(self, n: int | None = None) -> Result:
+        """Run the step on the first ``n`` rows of the inputs, by default on all.
+
+        Fill the padded rows first. The result is valid until the next call. If the step is
+        collective, every rank must make the same call.
+
+        Raises:
+            StaleGraph: The session is suspended or has ended, or the graph's memory has gone.
+            ChannelBroken: The ranks are in different graphs.
+        """
+        n = self._checked_rows(n)
+        if self._scope.state is not State.COMMITTED and self._scope.state is not State.OPEN:
+            raise StaleGraph(f"{self._name} cannot run: its session is {self._scope.state}.")
+        size = next((size for size in self._sizes if size.rows >= n), None)
+        if size is None or size.checked.is_retired:
+            self._sizes[0].checked.count_step()
+            return self._run_eagerly(n)
+        checked = size.checked
+        if checked.is_checked:
+            if size.orphans.has_new_orphan():
+                checked.request("a tensor that the program has dropped")
+            if 0 < n < size.rows and not size.has_been_padded:
+                size.has_been_padded = True
+                checked.request("the first padded replay")
+        if not checked.is_due():
+            return self._replay(size, n)
+        result = checked.check(self._live_step(size, n))
+        if checked.is_retired:
+            self.check()  # the other sizes have probably captured the same fault
+        return result
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise UsageError(
+            f"cannot copy or pickle {self._name}, which works on the memory that it captured. "
+            "Share this object, or make another."
+        )
+
+    def __repr__(self) -> str:
+        return f"<Runner {self._name.removeprefix('runner ')}, sizes {self.sizes}>"
+
+    def _replay(self, size: _Size, n: int) -> Result:
+        size.record.graph.replay()
+        return self._first_rows(size.leaves, size.structure, n, size.rows)
+
+    def _run_eagerly(self, n: int) -> Result:
+        with self._modes():
+            return self._step(*self._cut(n))
+
+    def _cut(self, n: int) -> Sequence[Tensor]:
+        return [x[:n] for x in self._inputs] if self._is_cut and self._rows else self._inputs
+
+    def _first_rows(self, leaves: list[Any], structure: Any, n: int, rows: int) -> Result:
+        if n < rows and len(leaves) == len(self._has_rows):
+            leaves = [x[:n] if cut else x for x, cut in zip(leaves, self._has_rows, strict=True)]
+        result: Result = leaves[0] if structure.is_leaf() else tree_unflatten(leaves, structure)
+        return result
+
+    def _live_step(self, size: _Size, n: int) -> Step[Result]:
+        inputs = self._cut(size.rows)
+
+        def refill() -> None:
+            with torch.inference_mode():
+                for x in inputs:
+                    if x.stride(0):  # else all its rows are the same memory
+                        real = torch.arange(size.rows - n, device=x.device) % n
+                        x[n:] = x[real]
+
+        def eager() -> Result:
+            return self._first_rows(*tree_flatten(self._run_eagerly(size.rows)), n, size.rows)
+
+        unpadded = functools.partial(self._run_eagerly, n)
+        return Step(
+            replay=functools.partial(self._replay, size, n),
+            eager=eager,
+            real_rows=_tensors_in,
+            state=[*inputs, *self._state],
+            padding=Padding(refill, unpadded) if 0 < n < size.rows else None,
+            spare_bytes=self._spare_bytes,
+        )
+
+    def _capture(self, rows: int, label: str, pool: object) -> _Size:
+        self._warm_up(rows)
+        try:
+            return self._capture_once(rows, label, pool)
+        except RuntimeError as error:
+            if isinstance(error, GraphlifeError) or not _is_invalidation(error):
+                raise
+            self._scope.raise_if_failed()
+            fields = {"session": self._scope.name, "graph": label}
+            events.info("capture.retried", error=summarize(error), **fields)
+        return self._capture_once(rows, label, pool)
+
+    def _capture_once(self, rows: int, label: str, pool: object) -> _Size:
+        inputs = self._cut(rows)
+        with CaptureBlock(self._scope, label, pool):
+            result = self._step(*inputs)
+        return _Size(rows, self._scope.graphs[label], result)
+
+    def _warm_up(self, rows: int) -> None:
+        """Run the step and undo that. A default generator that it draws from joins the state."""
+        before = Snapshot([*self._cut(rows), *self._state])
+        known = set(map(id, self._state))
+        others = [each for each in self._scope.device.generators() if id(each) not in known]
+        random_state = RandomState(others, has_peers=False)
+        try:
+            result = self._run_eagerly(rows)
+        finally:
+            before.restore()
+            self._state += random_state.take_back_own_draws()
+        if not _tensors_in(result):
+            raise UsageError(
+                f"the step of {self._name} returns {type(result).__name__}, which holds no tensor. "
+                "Return a tensor, or a tuple, list or dict of them."
+            )
+
+    def _check_arguments(self) -> None:
+        if not callable(self._step):
+            raise UsageError(f"the step of {self._name} is {self._step!r}. Pass a callable.")
+        for what, values, kinds, remedy in (
+            ("an input", self._inputs, Tensor, "Pass tensors, and bind the rest into the step"),
+            ("some state", self._state, StepState, "Pass tensors and torch.Generators"),
+        ):
+            for value in values:
+                if not isinstance(value, kinds):
+                    raise UsageError(f"{what} of {self._name} is {type(value).__name__}. {remedy}.")
+
+    def _checked_sizes(self, sizes: Iterable[int]) -> list[int]:
+        listed = [*sizes] if isinstance(sizes, Iterable) else []
+        if not listed or not all(_is_whole(size) and 0 < size <= self._rows for size in listed):
+            raise UsageError(
+                f"the sizes of {self._name} are {listed or sizes!r}, and its inputs have "
+                f"{self._rows} rows. Pass one or more whole numbers from 1 to those rows."
+            )
+        return sorted(set(map(int, listed)))
+
+    def _checked_rows(self, n: int | None) -> int:
+        if n is None:
+            return self._rows or 1
+        if not self._is_cut or not self._rows:
+            raise UsageError(f"the inputs of {self._name} have no rows in common. Pass no n.")
+        if not _is_whole(n) or not 0 <= n <= self._rows:
+            raise UsageError(
+                f"{self._name} was asked for {n!r} rows, and its inputs have {self._rows}. "
+                "Pass a whole number up to that, or give the runner larger inputs."
+            )
+        return int(n)
+
+
+def _is_whole(number: object) -> bool:
+    return type(number) is int or (isinstance(number, Integral) and not isinstance(number, bool))
+
+
+def _rows_of(inputs: Sequence[Tensor]) -> int:
+    return min((len(x) if x.ndim else 0 for x in inputs), default=0)
+
+
+def _tensors_in(result: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+
+
+def _leaves_with_rows(sizes: list[_Size]) -> list[bool]:
+    """Return for each part of a result whether its first dimension is the batch, at every size."""
+    columns = zip(*([(size.rows, leaf) for leaf in size.leaves] for size in sizes), strict=False)
+    return [
+        all(isinstance(x, Tensor) and x.shape[:1] == (rows,) for rows, x in column)
+        for column in columns
+    ]
+
+
+def _collective_ranks(scope: Scope, records: list[GraphRecord]) -> Ranks | None:
+    """Return the ranks that must all run each step, or None if the step is not collective."""
+    groups = {ranks for record in records for ranks in record.groups if len(ranks) > 1}
+    if len(groups) == 1:
+        return groups.pop()
+    has_nccl = any(record.backend.nccl_arguments() for record in records)
+    return scope.ranks if groups or has_nccl else None
+
+
+def _current_modes(device_type: str) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Return what brings back the current autograd and autocast modes, which a graph freezes."""
+    has_grad, is_inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    autocast = torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type)
+
+    @contextlib.contextmanager
+    def modes() -> Iterator[None]:
+        with (
+            torch.inference_mode(is_inference),
+            torch.set_grad_enabled(has_grad),
+            torch.autocast(device_type, *autocast, cache_enabled=False),
+        ):
+            yield
+
+    return modes
+
+
+def _is_invalidation(error: BaseException | None) -> bool:
+    return error is not None and (
+        bool(_INVALIDATED.search(str(error))) or _is_invalidation(error.__context__)
+    )

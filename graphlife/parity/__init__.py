@@ -1,0 +1,1 @@
+"""Compares the replay of a graph with its eager step, and retires a graph that differs."""
