@@ -25,7 +25,7 @@ test: .venv/.installed-dev
 	$(BIN)/pytest -m alone
 
 # The core, the communicators, the audit and the engine layer, on the CPU: a minute on two cores.
-QUICK := tests/test_session.py tests/test_workspace.py tests/engine tests/audit/test_audit.py \
+QUICK := tests/test_session.py tests/test_runner.py tests/test_workspace.py tests/engine tests/audit/test_audit.py \
 	tests/core/test_capture.py tests/core/test_events.py tests/core/test_release.py \
 	tests/comm/test_all_reduce.py tests/comm/test_dcp.py
 test-quick: .venv/.installed-dev

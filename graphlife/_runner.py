@@ -23,6 +23,8 @@ from graphlife.parity.checked import CheckedGraph
 from graphlife.parity.step import Padding, Result, Snapshot, Step
 from graphlife.parity.step import State as StepState
 
+_CHECKS_AFTER_A_DROP = 8  # its successor may be made anew for each step, and be equal at first
+
 _INVALIDATED = re.compile(
     r"when (stream is )?capturing|error during capture|capture was invalidated|StreamCapture"
     r"|capturing (blocking )?stream"
@@ -101,16 +103,18 @@ class Runner(Generic[Result]):
             ChannelBroken: The ranks are in different graphs.
         """
         n = self._checked_rows(n)
-        if self._scope.state is not State.COMMITTED and self._scope.state is not State.OPEN:
-            raise StaleGraph(f"{self._name} cannot run: its session is {self._scope.state}.")
+        if self._scope.state is State.SUSPENDED or not self._sizes[0].record.is_live:
+            is_suspended = self._scope.state is State.SUSPENDED
+            why = "suspended. Resume it" if is_suspended else "rolled back or closed. Make another"
+            raise StaleGraph(f"{self._name} cannot run: it is {why}.")
         size = next((size for size in self._sizes if size.rows >= n), None)
         if size is None or size.checked.is_retired:
             self._sizes[0].checked.count_step()
-            return self._run_eagerly(n)
+            return self._run_step(n)
         checked = size.checked
         if checked.is_checked:
             if size.orphans.has_new_orphan():
-                checked.request("a tensor that the program has dropped")
+                checked.request("a tensor that the program has dropped", _CHECKS_AFTER_A_DROP)
             if 0 < n < size.rows and not size.has_been_padded:
                 size.has_been_padded = True
                 checked.request("the first padded replay")
@@ -134,7 +138,7 @@ class Runner(Generic[Result]):
         size.record.graph.replay()
         return self._first_rows(size.leaves, size.structure, n, size.rows)
 
-    def _run_eagerly(self, n: int) -> Result:
+    def _run_step(self, n: int) -> Result:
         with self._modes():
             return self._step(*self._cut(n))
 
@@ -158,9 +162,9 @@ class Runner(Generic[Result]):
                         x[n:] = x[real]
 
         def eager() -> Result:
-            return self._first_rows(*tree_flatten(self._run_eagerly(size.rows)), n, size.rows)
+            return self._first_rows(*tree_flatten(self._run_step(size.rows)), n, size.rows)
 
-        unpadded = functools.partial(self._run_eagerly, n)
+        unpadded = functools.partial(self._run_step, n)
         return Step(
             replay=functools.partial(self._replay, size, n),
             eager=eager,
@@ -183,9 +187,8 @@ class Runner(Generic[Result]):
         return self._capture_once(rows, label, pool)
 
     def _capture_once(self, rows: int, label: str, pool: object) -> _Size:
-        inputs = self._cut(rows)
         with CaptureBlock(self._scope, label, pool):
-            result = self._step(*inputs)
+            result = self._run_step(rows)
         return _Size(rows, self._scope.graphs[label], result)
 
     def _warm_up(self, rows: int) -> None:
@@ -195,7 +198,7 @@ class Runner(Generic[Result]):
         others = [each for each in self._scope.device.generators() if id(each) not in known]
         random_state = RandomState(others, has_peers=False)
         try:
-            result = self._run_eagerly(rows)
+            result = self._run_step(rows)
         finally:
             before.restore()
             self._state += random_state.take_back_own_draws()
@@ -269,7 +272,10 @@ def _collective_ranks(scope: Scope, records: list[GraphRecord]) -> Ranks | None:
 
 
 def _current_modes(device_type: str) -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """Return what brings back the current autograd and autocast modes, which a graph freezes."""
+    """Return what brings back the current autograd and autocast modes, which a graph freezes.
+
+    Autocast's cache stays off: with it, only the first graph would hold a weight's cast.
+    """
     has_grad, is_inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
     autocast = torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type)
 

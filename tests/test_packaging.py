@@ -74,6 +74,7 @@ def test_the_public_names():
         "GraphlifeError",
         "OneShotAllReduce",
         "Resource",
+        "Runner",
         "StaleGraph",
         "UsageError",
         "Workspace",

@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -34,6 +35,14 @@ _SKIPS = {
 }
 
 
+class _Meeting(NamedTuple):
+    """The ranks that have agreed on a check, and the store key under which they go on."""
+
+    peers: Peers
+    key: str
+    is_padded: bool
+
+
 class CheckedGraph:
     """One graph, or the pieces of one. Call `is_due` before each step, and `check` if it is.
 
@@ -61,13 +70,14 @@ class CheckedGraph:
         self._replays = 0
         self._next, self._interval = 1, 1
         self._wakeups = scope.wakeups
-        self._request: str | None = None
-        self._tries = 0
+        self._reason = ""
+        self._requested = self._tries = 0
         self._skips: set[Kind] = set()
 
-    def request(self, reason: str) -> None:
-        """Have the next replay checked. Other ranks may or may not have the same reason."""
-        self._request, self._tries = reason, _TRIES
+    def request(self, reason: str, replays: int = 1) -> None:
+        """Have the next replays checked. Other ranks may or may not have the same reason."""
+        self._reason, self._tries = reason, _TRIES
+        self._requested = max(self._requested, replays)
 
     def count_step(self) -> None:
         """Count a step that runs eagerly instead."""
@@ -83,7 +93,7 @@ class CheckedGraph:
         if self._wakeups != self._scope.wakeups:
             self._wakeups = self._scope.wakeups
             self.request("a wake-up")
-        is_wanted = self._replays >= self._next or self._request is not None
+        is_wanted = self._replays >= self._next or self._requested > 0
         return is_wanted and self.is_checked and not self.is_retired
 
     def check(self, step: Step[Result]) -> Result:
@@ -96,14 +106,14 @@ class CheckedGraph:
         began = time.monotonic()
         self._run_replay_checks()  # the snapshot must not read memory that is paused
         trial = Trial(step, self._scope.device.name, self._tolerance, self._wait)
-        reason = self._request or ("the first replay" if self._replays == 1 else "the schedule")
+        scheduled = "the first replay" if self._replays == 1 else "the schedule"
+        reason = self._reason if self._requested else scheduled
         if (meeting := self._meet(trial, step)) is None:
             return trial.replay_once()
-        peers, key, is_padded = meeting
-        poll = self._poll_of(peers, key)
+        poll = self._poll_of(meeting.peers, meeting.key)
         try:
             verdict, is_by_padding = trial.against_eager(poll), False
-            if verdict is None and step.padding is not None and is_padded:
+            if verdict is None and step.padding is not None and meeting.is_padded:
                 verdict, is_by_padding = trial.against_padding(step.padding, poll), True
             if verdict is None:
                 seconds, noise = time.monotonic() - began, self._tolerance.noise
@@ -111,12 +121,12 @@ class CheckedGraph:
             elif verdict.kind in _SKIPS:
                 self._skip(verdict.kind)
             else:
-                self._retire(step, verdict, is_by_padding, peers.ranks, key)
+                self._retire(verdict, None if is_by_padding else self._explain(step, meeting, poll))
         finally:
             trial.restore()
         return (step.padding or step).eager() if self.is_retired else step.replay()
 
-    def _meet(self, trial: Trial[Result], step: Step[Result]) -> tuple[Peers, str, bool] | None:
+    def _meet(self, trial: Trial[Result], step: Step[Result]) -> _Meeting | None:
         """Agree with the peers on the graph, or return None if the check cannot happen now."""
         scope, peers = self._scope, self._peers
         is_scheduled = self._replays >= self._next
@@ -143,16 +153,16 @@ class CheckedGraph:
             self._log("check.missed", absent=absent.ranks)
             if self._is_collective:
                 self._tries -= 1
-                self._request = self._request if self._tries else None
+                self._requested = self._requested if self._tries else 0
                 return None
             peers = self._peers = Peers.of(scope, (peers.rank,))
             answers = {peers.rank: mine}
         peers.require_one_place({rank: answer[0] for rank, answer in answers.items()})
-        self._request = None
+        self._requested = max(0, self._requested - 1)
         if not all(has_memory for _, has_memory, _ in answers.values()):
             self._skip(Kind.NO_MEMORY)
             return None
-        return peers, key, all(is_padded for *_, is_padded in answers.values())
+        return _Meeting(peers, key, all(is_padded for *_, is_padded in answers.values()))
 
     def _poll_of(self, peers: Peers, key: str) -> Poll:
         keys, seconds = (f"{key}/{number}" for number in itertools.count()), self._scope.timeout
@@ -173,7 +183,7 @@ class CheckedGraph:
             try:
                 mine = job()
             except torch.OutOfMemoryError:
-                mine = Verdict(Kind.NO_MEMORY)
+                mine = Verdict(Kind.NO_MEMORY, "the device is out of memory")
             except Exception as error:
                 peers.interrupt(next(keys), Verdict(Kind.FAILED, summarize(error)))
                 raise
@@ -183,21 +193,26 @@ class CheckedGraph:
 
         return poll
 
-    def _retire(
-        self, step: Step[Result], verdict: Verdict, is_by_padding: bool, ranks: Ranks, key: str
-    ) -> None:
-        if is_by_padding:
-            what, remedy = "depends on its padded rows", "Keep padded rows out of real ones"
-            cause = "The step gives another result with no padding"
-        else:
-            what, remedy = "differs from its eager step", explanation.REMEDY
-            cause = explanation.explain(self._scope, self._records, step, ranks, f"{key}/capture")
+    def _explain(self, step: Step[Result], meeting: _Meeting, poll: Poll) -> str:
+        def own() -> Verdict | None:
+            ranks, key = meeting.peers.ranks, f"{meeting.key}/capture"
+            text = explanation.explain(self._scope, self._records, step, ranks, key)
+            return Verdict(Kind.DIFFERS, text) if text else None
+
+        return verdict.text if (verdict := poll(own)) else explanation.NO_DIFFERENCE
+
+    def _retire(self, verdict: Verdict, cause: str | None) -> None:
+        """``cause`` is None if the padding is."""
+        what, remedy = "differs from its eager step", explanation.REMEDY
+        if cause is None:
+            what, remedy = "depends on its padded rows", "Keep padded rows out of the real ones"
+            cause = "the step gives another result with no padding"
         is_strict = self._scope.check is Mode.STRICT
-        difference = f"{what} at replay {self._replays}: {verdict.text}. {cause}"
+        difference = f"{what} at replay {self._replays}: {verdict.text}. Why: {cause}"
         outcome = "it is refused" if is_strict else "its steps run eagerly"
         message = f"{self._name} {difference}. From now on {outcome}. {remedy}."
         log = events.error if is_strict else events.warning
-        log("graph.diverged", message, cause=cause, **self._fields())
+        log("graph.diverged", message, explanation=cause, **self._fields())
         for record in self._records:
             record.refuse_replays(f"it {what}")
         if is_strict:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from graphlife.core import events
 from graphlife.core.consensus.manifest import Ranks
 from graphlife.core.consensus.sequence import name_ranks
 from graphlife.core.consensus.store_group import STORE_TIMEOUT
@@ -35,6 +36,7 @@ class Peers:
         self.rank = root.store_group.rank
         self.steps = 0
         self.failure: tuple[str, int | None] | None = None
+        self._session = root.name
         self._store_group = root.store_group
         self._key = f"{root.sequence.key}/checks/{ranks}"
         self._meetings = 0
@@ -102,7 +104,9 @@ class Peers:
 
     def fail(self, message: str, culprit: int | None = None) -> NoReturn:
         """Raise, now and at each later step."""
-        self.failure = message, culprit
+        if self.failure is None:
+            self.failure = message, culprit
+            events.error("check.failed", f"{message}.", session=self._session, culprit=culprit)
         raise ChannelBroken(f"{message}.", culprit)
 
 

@@ -6,7 +6,9 @@ import msgspec
 
 FORMAT_VERSION = 1
 
-DiagnosisKind = Literal["error", "absent", "unfinished", "mismatch", "store", "dangling", "leak"]
+DiagnosisKind = Literal[
+    "error", "absent", "unfinished", "mismatch", "store", "dangling", "diverged", "leak"
+]
 
 
 class Diagnosis(msgspec.Struct):

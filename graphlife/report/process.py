@@ -13,6 +13,7 @@ from graphlife.report.schema import Event
 
 RETAINED = "pinned"  # the kind of a storage that graphlife keeps alive for a graph
 
+_CHECK = "check against eager"  # an adapter's feature
 _ADDRESS = re.compile(r"0x[0-9a-f]{8,}")
 _GRAPH = re.compile(r"(?:graph|capture of) '(.*?)'")
 _FIGURE = re.compile(r"[0-9][0-9.]*(?: (?:[KMG]iB|bytes))?")
@@ -85,6 +86,8 @@ class Process:
         summed_buffers: For each topic, the most buffers that one summary has counted.
         topics: For each topic, the (graph, buffer) pairs of its incidents, oldest first.
         kept: The ``resource.kept`` events of resources that were never released, by serial.
+        checked: The graphs that have equalled their eager step, as (session, label).
+        check_state: What its engine's boot line says of the check against eager, if anything.
         dropped: When the program dropped each session that it had not closed.
     """
 
@@ -105,6 +108,8 @@ class Process:
         self.topics: dict[str, dict[tuple[str, str], None]] = collections.defaultdict(dict)
         self.summed_buffers: collections.Counter[str] = collections.Counter()
         self.kept: dict[int, Event] = {}
+        self.checked: set[tuple[str, str]] = set()
+        self.check_state = ""
         self.dropped: dict[str, float] = {}
         self._attempts: dict[str, list[Span]] = {}
         self._rollback_outcome: dict[str, str] = {}
@@ -298,6 +303,15 @@ class Process:
                 self.topics.pop(incident.topic, None)
         self._add_incident(event, event.message)
 
+    def _graph_checked(self, event: Event) -> None:
+        self.checked.add((sys.intern(event.session), sys.intern(event.graph)))
+
+    def _adapter_hooked(self, event: Event) -> None:
+        if reason := (event.off or {}).get(_CHECK):
+            self.check_state = f"is off: {reason}"
+        elif details := (event.details or {}).get(_CHECK):
+            self.check_state = f"is on ({details})"
+
     def _watch_finished(self, event: Event) -> None:
         self.faults += event.faults
 
@@ -334,5 +348,7 @@ _HANDLERS: dict[str, Callable[[Process, Event], None]] = {
     "resource.released": Process._resource_released,
     "resource.kept": Process._resource_kept,
     "adapter.dropped": Process._graphs_dropped,
+    "adapter.hooked": Process._adapter_hooked,
+    "graph.checked": Process._graph_checked,
     "watch.finished": Process._watch_finished,
 }

@@ -52,6 +52,8 @@ class Event(msgspec.Struct, gc=False):
     driver_nbytes: _Bytes | None = None
     holds: tuple[int, ...] = ()
     faults: _Count = 0
+    off: dict[str, str] | None = None
+    details: dict[str, str] | None = None
 
     serial: int = -1
     kind: str = ""

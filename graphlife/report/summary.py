@@ -75,6 +75,10 @@ def _notes(run: Run) -> Iterator[str]:
         )
     elif not any(process.spans for process in run.processes):
         yield "No session or capture was logged. If the program failed, it did so before the first."
+    if checked := {graph for process in run.processes for graph in process.checked}:
+        yield f"{fmt.counted(len(checked), 'graph')} equalled the eager step in a live check."
+    for state in dict.fromkeys(filter(None, (p.check_state for p in run.processes))):
+        yield f"The check against eager {state}."
     unclosed = collections.defaultdict(list)
     for rank, process in run.ranks.items():
         if sessions := process.unclosed():

@@ -93,13 +93,14 @@ def _ranks(group: list[_Occurrence]) -> list[int]:
 
 
 def _is_problem(group: list[_Occurrence]) -> bool:
-    """Return True for an error, a leak, or an orphaned buffer that a watched program replayed.
+    """Return True for an error, a leak, a wrong graph, or an orphan replayed under a watch.
 
     Without graphlife, that replay would have read freed memory.
     """
     return any(
         incident.event.level != "warning"
         or incident.event.kind == "leaked"
+        or incident.event.event == "graph.diverged"
         or (incident.event.kind == "orphaned" and process.faults)
         for _, process, incident in group
     )
@@ -119,7 +120,9 @@ def _follows_peer_failure(run: Run, group: list[_Occurrence]) -> bool:
 
 
 def _succeeded_later(problem: Diagnosis, first: _Occurrence) -> bool:
-    if problem.kind == "leak" or not (attempts := first.process.attempts(problem.session)):
+    if problem.kind in ("leak", "diverged") or not (
+        attempts := first.process.attempts(problem.session)
+    ):
         return False
     last = attempts[-1]
     return last.start > first.incident.time and last.outcome in ("committed", "discarded")
@@ -133,6 +136,12 @@ def _diagnose(run: Run, group: list[_Occurrence]) -> Diagnosis:
     if matches := by_event["audit.finding"]:
         is_leak = matches[0].incident.event.kind == "leaked"
         return _from_message("leak" if is_leak else "dangling", matches)
+    if matches := by_event["graph.diverged"]:
+        return _from_message("diverged", matches)
+    if matches := by_event["check.failed"]:
+        event = matches[0].incident.event
+        kind: DiagnosisKind = "mismatch" if event.culprit is None else "absent"
+        return Diagnosis(kind, event.culprit, event.session, event.message)
     if matches := by_event["channel.broken"]:
         time, event = matches[0].time, matches[0].incident.event
         if (peer := event.peer) is not None:

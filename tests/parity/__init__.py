@@ -1,0 +1,1 @@
+"""Tests of ``graphlife.parity``: a graph's replay against its eager step."""
