@@ -24,15 +24,14 @@ class Stage:
     def __init__(self, name: str, model: ShardedLlama, layers: list[int], sizes: range) -> None:
         self.tokens = torch.zeros(max(sizes), dtype=torch.long, device=model.slots.device)
         self.positions = torch.arange(max(sizes), device=model.slots.device)
-        self.cache = model.new_cache(layers)
         self.known = 0  # how many leading tokens the cache holds
-        self.predictions = {}
-        with graphlife.CaptureSession(name) as self.session:
-            for size in sizes:
-                inputs = self.tokens[:size], self.positions[:size], self.cache
-                model(*inputs)  # the warm-up, which opens this session's channel
-                with self.session.capture(f"decode/{size}"):
-                    self.predictions[size] = model(*inputs)
+        cache = model.new_cache(layers)  # it is no state, since writing a slot twice does no harm
+
+        def step(tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+            return model(tokens, positions, cache)
+
+        with graphlife.CaptureSession(name) as session:
+            self.decode = session.runner("decode", step, self.tokens, self.positions, sizes=sizes)
 
     def predict(self, sequence: list[int]) -> list[int]:
         """The next token after each token of ``sequence`` that the cache does not hold yet."""
@@ -41,8 +40,7 @@ class Stage:
             chunk = sequence[self.known : self.known + len(self.tokens)]
             self.tokens[: len(chunk)] = torch.tensor(chunk)
             self.positions.copy_(torch.arange(self.known, self.known + len(self.tokens)))
-            self.session.graphs[f"decode/{len(chunk)}"].replay()
-            predicted += self.predictions[len(chunk)].tolist()
+            predicted += self.decode(len(chunk)).tolist()
             self.known += len(chunk)
         return predicted
 
@@ -84,8 +82,8 @@ def run_rank(name: str, prompt: list[int], count: int, stops: set[int], me: grap
     middle = layers[len(layers) // 6 : -len(layers) // 5]
 
     with graphlife.CaptureSession("boot", group=me.group, device=me.device) as boot:
-        target = Stage("target", model, layers, range(GUESSES + 1, 0, -1))
-        draft = Stage("draft", model, [n for n in layers if n not in middle[::4]], range(2, 0, -1))
+        target = Stage("target", model, layers, range(1, GUESSES + 2))
+        draft = Stage("draft", model, [n for n in layers if n not in middle[::4]], range(1, 3))
 
     with contextlib.closing(reduce), contextlib.closing(boot):
         channels = [entry.owner for entry in boot.resources if entry.kind == "channel"]

@@ -19,7 +19,7 @@ def printed(*arguments, status=0):
 def test_the_demo(device, ranks):
     output = printed("-m", "graphlife", "demo", "--ranks", ranks, "--device", device)
     assert f"rank {ranks - 1} failed with" in output and "all-reduce: kernel" in output
-    assert (output.count("kept"), output.count("\nok: ")) == (8, 3)
+    assert (output.count("kept"), output.count("\nok: ")) == (6, 3)
 
 
 def test_the_demo_refuses_too_many_ranks():

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import contextlib
+import functools
 import logging
 
 import attrs
@@ -10,6 +11,7 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
+from graphlife._runner import Runner
 from graphlife._session import CaptureSession
 from graphlife.cli import common
 from graphlife.cli.decoder import LAYERS, WINDOW, Decoder
@@ -44,6 +46,7 @@ class _RankResult:
     tokens: list[int]
     expected: list[int]
     target_replays: int
+    has_all_graphs: bool
 
 
 class _Worker:
@@ -52,13 +55,13 @@ class _Worker:
         self.reduce = OneShotAllReduce(me.group, device=me.device)
         self.model = Decoder(me.rank, me.world_size, me.device, self.reduce.all_reduce)
         self.window = torch.zeros(WINDOW, dtype=torch.long, device=me.device)
-        self.sessions: dict[str, CaptureSession] = {}
-        self.predictions: dict[str, torch.Tensor] = {}
+        self.boot: CaptureSession
+        self.runners: dict[str, Runner[torch.Tensor]] = {}
 
     def transact(self, name: str, *, disposable: bool = False, fail: bool = False) -> _Outcome:
         me, error, recorded = self.me, "", []
         boot = CaptureSession(name, group=me.group, device=me.device, disposable=disposable)
-        self.sessions["boot"] = boot
+        self.boot = boot
         try:
             with boot:
                 self._capture("target", LAYERS, fail=False)
@@ -70,18 +73,15 @@ class _Worker:
         return _Outcome(boot.state, recorded, live_resources(), error)
 
     def _capture(self, name: str, layers: int, *, fail: bool) -> None:
-        with CaptureSession(name) as self.sessions[name]:
-            self.sessions[name].defer("its output", lambda: self.predictions.pop(name, None))
-            self.model(self.window, layers)
-            with self.sessions[name].capture("decode"):
-                self.predictions[name] = self.model(self.window, layers)
-                if fail:
-                    raise _PlannedFailure("the draft capture goes wrong on purpose")
+        step = functools.partial(self.model, layers=layers)
+        with CaptureSession(name) as session:
+            self.runners[name] = session.runner("decode", step, self.window)
+            if fail:
+                raise _PlannedFailure("the draft's session goes wrong on purpose")
 
     def predict(self, name: str, tokens: list[int]) -> list[int]:
         self.window[: len(tokens)] = torch.tensor(tokens)
-        self.sessions[name].graphs["decode"].replay()
-        return self.predictions[name].tolist()
+        return self.runners[name]().tolist()
 
     def decode(self) -> tuple[list[int], int]:
         """Decode speculatively: the target keeps the draft tokens it agrees with, and adds one."""
@@ -113,11 +113,14 @@ def _run_rank(me: Rank) -> _RankResult:
             worker.transact("attempt", fail=me.rank == me.world_size - 1),
             worker.transact("boot"),
         ]
-        with contextlib.closing(worker.sessions["boot"]) as boot:
+        with contextlib.closing(worker.boot) as boot:
             tokens, replays = worker.decode()
+            has_all_graphs = all(runner.sizes for runner in worker.runners.values())
         route = worker.reduce.route(torch.empty(1, device=me.device)).backend
     outcomes.append(_Outcome(boot.state, outcomes[-1].kept, live_resources()))
-    return _RankResult(outcomes, route, tokens, _unsharded_tokens(me.device), replays)
+    return _RankResult(
+        outcomes, route, tokens, _unsharded_tokens(me.device), replays, has_all_graphs
+    )
 
 
 _TITLES = (
@@ -153,7 +156,9 @@ def main(args: argparse.Namespace) -> int:
     console.print(f"They took {first.target_replays} target replays; all-reduce: {first.route}.")
     checks = {
         "all ranks decided alike": all([o.state for o in r.outcomes] == _STATES for r in results),
-        "tokens equal the unsharded model's": all(r.tokens == r.expected for r in results),
+        "graphs equal their eager steps, and tokens the unsharded model's": all(
+            r.has_all_graphs and r.tokens == r.expected for r in results
+        ),
         "everything was returned": not any(r.outcomes[i].kept for r in results for i in (0, 1, 3)),
     }
     for check, passed in checks.items():
