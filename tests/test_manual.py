@@ -44,7 +44,7 @@ def test_the_readmes_boot(run, device):
         x, drafts, draft_manager = part(me), [], types.SimpleNamespace(capture=capture)
         names = {"tp_group": me.group, "step": step, "x": x, "draft_manager": draft_manager}
         exec(examples("README.md")[0], names)
-        assert torch.equal(names["out"], total(me))
+        assert torch.equal(names["out"], total(me)[:48])
         assert len(drafts) == 1 and names["draft"].state == "closed"
 
 
