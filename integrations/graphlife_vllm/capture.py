@@ -7,6 +7,7 @@ from typing import Any
 
 from graphlife.engine.graphs import labeled, retain_workspace
 from graphlife.engine.hook_points import Function
+from graphlife_vllm import checks
 from graphlife_vllm.rank import WorkerState, envs, for_active_worker, for_worker, parallel_state
 
 _SESSION_NAMES = {
@@ -57,11 +58,13 @@ def capture_manager(
         mode = "breakable" if mode == "PIECEWISE" and manager.use_breakable_cg else mode
         label.close()
         label.enter_context(_labeled(mode, descriptor))
+        label.enter_context(checks.capturing(state, owner, manager, descriptor))
         forward = create_forward_fn(descriptor, *args, **kwargs)
         return functools.partial(state.votes.synchronize_after, forward)
 
     state.managers.add(manager)
-    with state.boots.nested_session(_session_name(state, manager)), contextlib.ExitStack() as label:
+    owner = _session_name(state, manager)
+    with state.boots.nested_session(owner), contextlib.ExitStack() as label:
         return original(manager, create, *args, **kwargs)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from graphlife.engine.aborter import EXIT_TIMEOUT
 from graphlife.engine.features import UPDATES
 from graphlife.engine.hook_points import Function
-from graphlife_vllm import dispatch, recapture
+from graphlife_vllm import check_limits, dispatch, recapture
 from graphlife_vllm.rank import WorkerState, envs, for_worker, logger, states
 
 
@@ -14,6 +14,7 @@ from graphlife_vllm.rank import WorkerState, envs, for_worker, logger, states
 def load_model(state: WorkerState, original: Function, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
     dispatch.enable(state)
+    check_limits.enable(state)
     if _runs_in_a_ray_graph(state):
         reason = "Ray's compiled graph bypasses the worker. Set VLLM_USE_RAY_V2_EXECUTOR_BACKEND=1"
         state.features.switch_off(UPDATES, reason)
@@ -24,6 +25,7 @@ def load_model(state: WorkerState, original: Function, *args: Any, **kwargs: Any
 @for_worker
 def warm_up(state: WorkerState, original: Function, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
+    state.has_booted = True
     state.log_boot(logger)
     if UPDATES in state.features.on:
         recapture.remember(state)

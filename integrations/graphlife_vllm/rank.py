@@ -8,11 +8,13 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from graphlife.engine.checks import CheckedGraph
 from graphlife.engine.communicators import EngineCommunicators
 from graphlife.engine.features import FeatureSet
 from graphlife.engine.hook_points import Function, Wrapper
 from graphlife.engine.rank import RankState
 from graphlife.engine.settings import EngineSettings
+from graphlife_vllm.batch import Batch, Captured
 
 logger = logging.getLogger("vllm.graphlife")  # which vLLM's handlers print
 
@@ -28,6 +30,10 @@ class WorkerState(RankState):
         self.streams: dict[str, Any] = {}  # the capture stream of each session
         self.compiled: weakref.WeakSet[Any] = weakref.WeakSet()  # what vLLM's compiler returned
         self.has_stopped_compiled_code = False
+        self.has_booted = False
+        self.checked_owners: set[str] = set()  # the sessions whose graphs are checked against eager
+        self.captured = weakref.WeakKeyDictionary[CheckedGraph, Captured]()
+        self.batch: Batch | None = None  # the one that is running, or being captured
 
     @property
     def config(self) -> Any:

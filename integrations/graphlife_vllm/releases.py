@@ -9,6 +9,7 @@ from graphlife.engine.features import (
     ALL_REDUCE,
     AR_GUARD,
     CAPTURE,
+    CHECK,
     DCP,
     OUTPUT_CHECK,
     PROFILING,
@@ -17,7 +18,7 @@ from graphlife.engine.features import (
     UPDATES,
 )
 from graphlife.engine.hook_points import HookPoint, Wrapper
-from graphlife_vllm import capture, dispatch, lifecycle, recapture, steps
+from graphlife_vllm import capture, checks, dispatch, lifecycle, recapture, steps
 from graphlife_vllm.rank import for_active_worker
 
 TESTED = (
@@ -31,6 +32,8 @@ ENCODER = "encoder graphs"
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
 _RUNNER = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
 _MANAGER = "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager"
+_DRAFT = "vllm.v1.worker.gpu.spec_decode.{}.cudagraph_utils:SpeculatorCudaGraphManager.capture"
+_MODEL_STATE = "vllm.v1.worker.gpu.model_states.default:DefaultModelState"
 _ENCODER = "vllm.v1.worker.encoder_cudagraph:EncoderCudaGraphManager"
 _BREAKABLE = "vllm.compilation.breakable_cudagraph:BreakableCUDAGraphCapture"
 _WORKSPACE = "vllm.v1.worker.workspace"
@@ -125,6 +128,32 @@ HOOK_POINTS = {
         UPDATES, f"{_GROUP}.graph_capture", recapture.graph_capture, "self graph_capture_context"
     ),
     "compiled": HookPoint(UPDATES, f"{_COMPILED}.__init__", recapture.note_compiled),
+    "batch": HookPoint(
+        CHECK,
+        f"{_RUNNER}.execute_model",
+        checks.execute_model,
+        "self scheduler_output intermediate_tensors dummy_run",
+    ),
+    "inputs": HookPoint(
+        CHECK, f"{_MODEL_STATE}.prepare_inputs", checks.note_inputs, "self input_batch"
+    ),
+    "metadata": HookPoint(
+        CHECK,
+        "vllm.v1.worker.gpu.attn_utils:build_attn_metadata",
+        checks.note_metadata,
+        "attn_groups",
+    ),
+    "capture_draft": HookPoint(
+        CHECK,
+        _DRAFT.format("autoregressive"),
+        checks.capture_draft,
+        "self forward_fn",
+        older=(_DRAFT.format("target_dependent_ar"),),  # in 0.32 and 0.33
+    ),
+    "full": HookPoint(CHECK, f"{_MANAGER}.run_fullgraph", checks.run_fullgraph, "self desc"),
+    "piecewise": HookPoint(
+        CHECK, f"{_MANAGER}.run_pw_graph", checks.run_pw_graph, "self model model_inputs"
+    ),
     "output": _output("AsyncOutput.get_output"),
     "pooled_output": _output("AsyncPoolingOutput.get_output"),
     "v1_output": _v1_output("AsyncGPUModelRunnerOutput.get_output"),

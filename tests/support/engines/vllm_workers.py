@@ -1,6 +1,7 @@
 """Workers for ``vllm serve --worker-cls``."""
 
 import faulthandler
+import functools
 import os
 from pathlib import Path
 
@@ -29,6 +30,21 @@ class OnFirstGpu(Worker):
     def shutdown(self):
         faulthandler.dump_traceback_later(20)  # shows where one that hangs waits
         super().shutdown()
+
+
+class WithAStaleLength(OnFirstGpu):
+    """Its full graph of four requests reads a copy of their lengths, which no step updates."""
+
+    def capture_with_a_copy(self, prepare_attn, batch, *args, for_capture=False, **kwargs):
+        if for_capture and batch.num_reqs == 4:
+            batch.seq_lens = batch.seq_lens.clone()
+            self.copies.append(batch.seq_lens)  # so that the audit has nothing to find
+        return prepare_attn(batch, *args, for_capture=for_capture, **kwargs)
+
+    def load_model(self, *args, **kwargs):
+        super().load_model(*args, **kwargs)
+        self.copies, state = [], self.model_runner.model_state
+        state.prepare_attn = functools.partial(self.capture_with_a_copy, state.prepare_attn)
 
 
 class Disturbed:
