@@ -66,7 +66,9 @@ class CheckedGraph:
         self._records = records
         self._is_collective = ranks is not None
         self._peers = Peers.of(scope, ranks or scope.ranks)
-        self._tolerance = Tolerance()
+        # NCCL may pick another algorithm for a graph. The sum of two ranks has only one order.
+        has_nccl = (record.backend.nccl_arguments() for record in records)
+        self._tolerance = Tolerance(may_reorder=len(self._peers.ranks) > 2 and any(has_nccl))
         self._replays = 0
         self._next, self._interval = 1, 1
         self._wakeups = scope.wakeups

@@ -29,6 +29,7 @@ NO_DIFFERENCE = (
 )
 
 _MOST_NAMED = 3
+_MOST_KERNELS = 24
 
 
 class _Contents(NamedTuple):
@@ -100,11 +101,10 @@ def _contents_of(record: GraphRecord) -> _Contents | None:
 
 def _other_kernels(graph: list[Launch], live: list[Launch]) -> str | None:
     ours, theirs = (collections.Counter(each.kernel for each in side) for side in (graph, live))
-    parts = [
-        f"{words} {_listed([f'{kernel} ({count}x)' for kernel, count in kernels.items()], 8)}"
-        for words, kernels in (("lacks", theirs - ours), ("has in excess", ours - theirs))
-        if kernels
-    ]
+    parts = []
+    for words, kernels in (("lacks", theirs - ours), ("has in excess", ours - theirs)):
+        if counted := [f"{kernel} ({count}x)" for kernel, count in kernels.items()]:
+            parts.append(f"{words} {_listed(counted, _MOST_KERNELS)}")
     return f"against the step's kernels, the graph {', and '.join(parts)}" if parts else None
 
 

@@ -32,7 +32,8 @@ class Step(Generic[Result]):
         replay: Launches the graph.
         eager: Runs the same code at the same padded size, with no graph.
         real_rows: Returns the parts of a result that must be right.
-        state: All that the step changes in a way that must not happen twice.
+        state: All that the step changes in a way that must not happen twice. It is compared
+            whole, so leave out padded rows that hold garbage.
         spare_bytes: The device memory that an eager run needs. Without it, the check is put off.
         can_capture: Whether a capture of ``eager`` is safe now, and should equal the graph.
     """

@@ -15,6 +15,7 @@ _NOISE_MARGIN = 8
 _LEAST_TOLERANCE = 1e-6
 _LEAST_ACROSS_SIZES = 1e-4
 _ROUNDINGS_ACROSS_SIZES = 4  # another batch size picks other kernels
+_ROUNDINGS_IF_REORDERED = 16
 _MOST_ROUNDINGS = 1000  # that the order of a sum can plausibly explain
 
 
@@ -23,9 +24,14 @@ def are_identical(found: _Results, expected: _Results) -> bool:
 
 
 class Tolerance:
-    """The noise of each of a step's tensors, as the largest `_distance` between its eager runs."""
+    """The noise of each of a step's tensors, as the largest `_distance` between its eager runs.
 
-    def __init__(self) -> None:
+    Args:
+        may_reorder: The graph may add numbers in another fixed order than the eager step does.
+    """
+
+    def __init__(self, may_reorder: bool = False) -> None:
+        self._roundings = _ROUNDINGS_IF_REORDERED if may_reorder else 1
         self._noise: dict[int, float] = {}
 
     @property
@@ -56,7 +62,7 @@ class Tolerance:
             return 0, f"is one of {len(found)} tensors, not of {len(expected)}"
         distances = [*itertools.starmap(_distance, zip(found, expected, strict=True))]
         for n in self._judged(expected, distances):
-            least = _rounding(expected[n])
+            least = self._roundings * _rounding(expected[n])
             if across_sizes and least:
                 least = max(_ROUNDINGS_ACROSS_SIZES * least, _LEAST_ACROSS_SIZES)
             if distances[n] > max(least, _NOISE_MARGIN * self._noise.get(n, 0.0)):

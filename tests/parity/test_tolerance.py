@@ -21,6 +21,14 @@ def test_one_rounding_passes_and_a_few_percent_do_not(dtype):
     assert excess([expected * 1.05], [expected]) is not None
 
 
+def test_sums_in_another_order_pass_where_nccl_may_reorder_them():
+    parts = torch.randn(8, 4096, generator=torch.Generator().manual_seed(0)).bfloat16()
+    forward, backward = ([sum(order)] for order in (parts, parts.flip(0)))
+    assert Tolerance().excess(forward, backward) is not None
+    assert Tolerance(may_reorder=True).excess(forward, backward) is None
+    assert Tolerance(may_reorder=True).excess([sum(parts[1:])], backward) is not None
+
+
 def test_huge_and_infinite_elements_hide_no_error_in_the_others():
     expected = torch.tensor([1.0, 2.0, 3.0, -1e30, -math.inf, math.nan, 0.0])
     assert excess([expected.clone().index_fill_(0, torch.tensor(6), -0.0)], [expected]) is None
