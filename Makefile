@@ -32,6 +32,7 @@ test-quick: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -rfE -n auto --maxprocesses 6 -m "not cuda" $(QUICK) $(ARGS)
 
 test-gpu: test-cuda $(SERVERS:%=test-server-%)
+	$(MAKE) test-server-vllm-0.26.0 ARGS='-k graphs_are_wrong'
 
 test-cuda: .venv/.installed-dev
 	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.device_count() else "no GPU here")'
@@ -40,7 +41,8 @@ test-cuda: .venv/.installed-dev
 
 test-server-%: .venv/servers/%/.installed
 	PATH="$(CURDIR)/$(<D)/bin:$$PATH" $(<D)/bin/pytest -n $(SERVER_JOBS) \
-		tests/integrations/test_servers.py $(ARGS)
+		tests/integrations/test_servers.py \
+		tests/integrations/test_$(firstword $(subst -, ,$*))_server_checks.py $(ARGS)
 
 test-adapters: test-vllm test-sglang test-b12x
 test-vllm: $(VLLM:%=test-with-vllm-%)

@@ -20,7 +20,7 @@ from tests.support import snapshots
 
 EVERYTHING = EngineSettings(is_strict=True, all_reduce=True, dcp=True)
 COMMON = {"capture", "custom all-reduce guard", "sleep", "shutdown", "all-reduce", "DCP"}
-COMMON |= {"weight updates", "output check"}
+COMMON |= {"weight updates", "output check", "check against eager"}
 RELEASES = [("vllm", r) for r in vllm.TESTED] + [("sglang", r) for r in sglang.TESTED]
 
 

@@ -27,6 +27,7 @@ GRACE = 5
 TIME_TO_EXIT = {"VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS": "30"}
 """Even without us, NCCL's aborts and the interpreter's exit take a worker about all of GRACE."""
 
+CHECK = "check against eager"
 OUR_SUM = {"GRAPHLIFE_ALL_REDUCE": "1"}
 OUR_KERNELS = OUR_SUM | {"GRAPHLIFE_DCP": "1"}
 MLA = {"dtype": "bfloat16", "attention_backend": "FLASH_ATTN_MLA", "moe_backend": "triton"}
@@ -193,7 +194,7 @@ def test_vllm_with_a_draft_model(tmp_path):
 
 @needs(Vllm)
 def test_vllm_with_two_pipeline_stages(tmp_path):
-    for log in serve(Vllm, tmp_path, 2, pipeline_parallel_size=2):
+    for log in serve(Vllm, tmp_path, 2, off=[CHECK], pipeline_parallel_size=2):
         assert "full/4" in graphs(log)["boot/stage/target"]
         assert ranks_of(log, "boot") == [0, 1]
 
@@ -202,7 +203,7 @@ def test_vllm_with_two_pipeline_stages(tmp_path):
 def test_vllm_with_data_and_expert_parallelism(tmp_path):
     """Its graphs hold the experts' exchanges, so the two engines must commit together."""
     options = {"data_parallel_size": 2, "enable_expert_parallel": True, "api_server_count": 1}
-    for log in serve(Vllm, tmp_path, 2, **MLA, **options):
+    for log in serve(Vllm, tmp_path, 2, off=[CHECK], **MLA, **options):
         assert "full/4" in graphs(log)["boot/stage/target"]
         assert ranks_of(log, "boot") == [0, 1]
 

@@ -48,7 +48,7 @@ def test_llama_with_dcp_gives_the_right_tokens_although_its_full_graphs_are_wron
     assert [each["graph"] for each in first] == [each["graph"] for each in second] != []
     for each in first + second:
         assert each["graph"].startswith("full/")
-        assert re.search("lacks .*(AllGather|merge_attn_states)", each["cause"])
+        assert re.search("lacks .*(AllGather|merge_attn_states)", each["explanation"])
 
 
 def test_a_stale_length_in_one_graph_is_found_at_its_first_replay(tmp_path):
@@ -63,7 +63,7 @@ def test_a_stale_length_in_one_graph_is_found_at_its_first_replay(tmp_path):
         assert (found["session"], found["graph"], found["replay"]) == ("boot/target", "full/4", 1)
         server.process.terminate()
         assert server.survivors(60) == set()
-    assert "full/4" in report(tmp_path, status=0)
+    assert "full/4" in report(tmp_path, status=1).splitlines()[0]
 
 
 @pytest.mark.parametrize(

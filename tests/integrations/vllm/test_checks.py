@@ -77,7 +77,7 @@ def test_a_graph_with_wrong_metadata_is_retired_at_its_first_live_replay(logged,
         assert read("graph.diverged") == []
         for is_dummy in (False, False, True):
             assert engine.step([3, 5], [4, 2], dummy_run=is_dummy) == [7, 7]
-        ((graph, replay, found),) = read("graph.diverged", "graph", "replay", "cause")
+        ((graph, replay, found),) = read("graph.diverged", "graph", "replay", "explanation")
         assert (graph, replay) == ("full/4", 1) and cause in found
 
 
