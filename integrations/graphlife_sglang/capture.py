@@ -9,6 +9,7 @@ from typing import Any
 from graphlife import CaptureAborted, current_session
 from graphlife.engine.graphs import labeled, last_replay_check, outside_sessions
 from graphlife.engine.hook_points import Function
+from graphlife_sglang import coverage
 from graphlife_sglang.rank import SchedulerState, for_scheduler, logger
 
 _SESSION_NAMES = {
@@ -35,8 +36,11 @@ def transaction(state: SchedulerState, name: str) -> Iterator[None]:
 
 @for_scheduler
 def boot(state: SchedulerState, original: Function, *args: Any, **kwargs: Any) -> Any:
+    logged = state.features.off.copy(), state.features.details.copy()
     with transaction(state, state.recapture.transaction_name):
         result = original(*args, **kwargs)
+    if logged != (state.features.off, state.features.details):
+        state.features.log(logger)  # the KV cache and the runners are made after the first line
     if not state.recapture.is_running:
         state.log_boot(logger)
     state.updates.remember({runner.model_runner.model for runner in state.sessions})
@@ -52,6 +56,7 @@ def capture(state: SchedulerState, original: Function, runner: Any, *args: Any, 
         if (session := current_session()) is not None:
             state.sessions[runner] = session
             session.defer("outputs", functools.partial(_clean_up, weakref.ref(runner.backend)))
+            coverage.admit(state, runner)
         return original(runner, *args, **kw)
 
 
@@ -88,7 +93,7 @@ def capture_one(
             raise
 
     try:
-        with _labeled(mode, shape_key):
+        with _labeled(mode, shape_key), coverage.capturing(state, backend, shape_key):
             return original(backend, shape_key, forward, *args, **kwargs)
     except Exception as error:
         if raised and raised[-1] is not error:

@@ -39,6 +39,8 @@ class SchedulerState(RankState):
         self.option = option
         self.is_eager = False  # whether a weight update has left it without graphs
         self.sessions: WeakKeyDictionary[Any, CaptureSession] = WeakKeyDictionary()  # by runner
+        # By backend, for the runners whose graphs are checked against eager.
+        self.tolerances: WeakKeyDictionary[Any, float] = WeakKeyDictionary()
         self.stream: Any = None  # that of the graphs which a recapture last replaced
 
 

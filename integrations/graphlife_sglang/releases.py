@@ -9,6 +9,7 @@ from graphlife.engine.features import (
     ALL_REDUCE,
     AR_GUARD,
     CAPTURE,
+    CHECK,
     DCP,
     OUTPUT_CHECK,
     RECAPTURE,
@@ -17,7 +18,7 @@ from graphlife.engine.features import (
     UPDATES,
 )
 from graphlife.engine.hook_points import HookPoint, Wrapper
-from graphlife_sglang import capture, dispatch, lifecycle, recapture, steps
+from graphlife_sglang import capture, checks, dispatch, lifecycle, recapture, steps
 from graphlife_sglang.rank import for_scheduler, srt
 
 TESTED = ("0.5.17", "0.5.18", "0.5.19", "0.5.20", "0.5.21", "0.5.22", "0.5.23", "1.0.1")
@@ -49,6 +50,11 @@ _all_gather = for_scheduler(wrappers.all_gather)
 def _runner(module: str, name: str) -> HookPoint:
     path = f"{_EXECUTOR}.runner.{module}_cuda_graph_runner:{name}.capture"
     return HookPoint(CAPTURE, path, capture.capture)
+
+
+def _checked(kind: str, method: str, wrapper: Wrapper) -> HookPoint:
+    runner = f"{_EXECUTOR}.runner.{kind.lower()}_cuda_graph_runner:{kind}CudaGraphRunner"
+    return HookPoint(CHECK, f"{runner}.{method}", wrapper, "self forward_batch")
 
 
 def _backend(mode: str, module: str, name: str) -> HookPoint:
@@ -83,6 +89,10 @@ HOOK_POINTS = {
     "breakable": _backend("breakable", "breakable", "BreakableCudaGraphBackend"),
     "piecewise": _backend("piecewise", "tc_piecewise", "TcPiecewiseCudaGraphBackend"),
     "barrier": HookPoint(CAPTURE, f"{_GROUP}.barrier", capture.barrier),
+    "decode_step": _checked("Decode", "execute", checks.execute),
+    "prefill_step": _checked("Prefill", "execute", checks.execute),
+    "can_decode": _checked("Decode", "can_run_graph", checks.can_run_graph),
+    "can_prefill": _checked("Prefill", "can_run_graph", checks.can_run_graph),
     "autotune": HookPoint(
         AUTOTUNING, f"{_AUTOTUNE}:flashinfer_autotune_context", capture.autotune, "model_runner"
     ),

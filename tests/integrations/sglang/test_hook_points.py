@@ -1,6 +1,7 @@
 """The adapter against the real SGLang wheel, without a GPU: loading, hook points, NCCL's policy."""
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import json
@@ -16,11 +17,11 @@ from graphlife import CaptureSession, GraphlifeError, StaleGraph, current_sessio
 from graphlife.cli.doctor import engines
 from graphlife.core.capture import external_label
 from graphlife.engine.communicators import EngineCommunicators
-from graphlife.engine.features import FeatureSet
+from graphlife.engine.features import CHECK, FeatureSet
 from graphlife.engine.hook_points import is_wrapped
 from graphlife.engine.rank import RankState
 from graphlife.engine.settings import EngineSettings
-from graphlife_sglang import capture, dispatch, rank, releases, steps
+from graphlife_sglang import capture, coverage, dispatch, rank, releases, steps
 from graphlife_sglang.graphs import SchedulerGraphs
 from graphlife_sglang.rank import srt
 from tests.support import snapshots
@@ -97,6 +98,7 @@ def shape_key(size, **variants):
 def start_a_rank():
     features, communicators = FeatureSet("SGLang", False, []), EngineCommunicators(list, print)
     rank.current = RankState(EngineSettings(), features, torch.device("cpu"), communicators)
+    rank.current.tolerances = {}
 
 
 def warnings():
@@ -127,6 +129,26 @@ def test_options_are_read_as_sglang_has_resolved_them(tmp_path):
     def _():
         arguments = launch(tmp_path, device=None)
         assert releases.option(arguments, "device") == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({}, None),
+        ({"tp_size": 2}, None),
+        ({"tp_size": 2, **DP_ATTENTION}, "ranks exchange tokens"),
+        ({"pp_size": 2}, "with --pp-size, a stage"),
+        ({"kv_canary": "log"}, "with --kv-canary, a step runs hooks"),
+    ],
+)
+def test_the_check_is_off_where_a_step_cannot_run_twice(tmp_path, options, words):
+    @forked(GRAPHLIFE="1")
+    def _():
+        option = functools.partial(releases.option, launch(tmp_path, **options))
+        config = srt("configs.model_config").ModelConfig(str(tmp_path))
+        features = FeatureSet("SGLang", False, [CHECK])
+        coverage.review_options(features, option, SimpleNamespace(model_config=config, model=None))
+        assert words in features.off[CHECK] if words else features.on == [CHECK]
 
 
 def test_every_hook_point_is_there_and_is_hooked():

@@ -20,14 +20,21 @@ ATTRIBUTES = {
     f"{_EXECUTOR}.runner_utils.pool": "set_global_graph_memory_pool",
     f"{_SRT}.managers.tp_worker:TpModelWorker": "model_runner",
     f"{_SRT}.configs.model_config:ModelConfig": "get_num_attention_heads attention_arch "
-    "kv_lora_rank qk_rope_head_dim head_dim v_head_dim",
+    "kv_lora_rank qk_rope_head_dim head_dim v_head_dim vocab_size hidden_size quantization "
+    "is_generation is_encoder_decoder use_ngram_embedding",
     f"{_EXECUTOR}.model_runner:ModelRunner": "device dtype gpu_id model_config is_draft_worker "
-    "decode_cuda_graph_runner prefill_cuda_graph_runner eager_runner graph_memory_usage model",
+    "decode_cuda_graph_runner prefill_cuda_graph_runner eager_runner graph_memory_usage model "
+    "token_to_kv_pool req_to_token_pool kv_cache_dtype device_timer _prepare_eager_forward_batch",
+    f"{_EXECUTOR}.forward_batch_info:ForwardBatch": "forward_mode batch_size input_ids spec_info "
+    "global_num_tokens_cpu return_logprob is_prefill_only contains_mm_inputs "
+    "forward_metadata_ready",
+    f"{_EXECUTOR}.runner.eager_runner:EagerRunner": "execute",
+    f"{_SRT}.layers.logits_processor:LogitsProcessorOutput": "next_token_logits",
     f"{_EXECUTOR}.runner.shape_key:ShapeKey": "size",
     f"{_EXECUTOR}.runner.decode_cuda_graph_runner:DecodeCudaGraphRunner": "model_runner "
-    "backend attn_backend stream can_run_graph",
+    "backend attn_backend stream can_run_graph capture_bs",
     f"{_EXECUTOR}.runner.prefill_cuda_graph_runner:PrefillCudaGraphRunner": "model_runner "
-    "backend can_run_graph",
+    "backend can_run_graph capture_num_tokens",
     f"{_EXECUTOR}.runner_backend.full_cuda_graph_backend:FullCudaGraphBackend": "cleanup",
     f"{_EXECUTOR}.runner_backend.cuda_graph_dedup_mixin:DedupedCudaGraph": "original_graph",
 }
