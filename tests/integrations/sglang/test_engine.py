@@ -35,7 +35,7 @@ EAGLE = {
     "speculative_num_draft_tokens": 3,
 }
 RUNNERS = ["boot/decode", "boot/draft", "boot/draft-extend"]
-GENERATE, RECAPTURE = ("generate", {}), ("recapture", {})
+GENERATE, ONE_BY_ONE, RECAPTURE = ("generate", {}), ("one by one", {}), ("recapture", {})
 
 
 def write_models(folder):
@@ -52,7 +52,7 @@ def serve(folder, steps, ranks=1, **arguments):
     for number, (name, step) in enumerate(steps.items()):
         if step[0] == "update":
             reference = references[step[1]["model_path"]]
-        if step == GENERATE:
+        if step in (GENERATE, ONE_BY_ONE):
             answers = json.loads((folder / f"tokens-{number}.json").read_text())
             assert [*map(len, answers)] == [tiny.TOKENS] * len(tiny.PROMPTS)
             assert tiny.shortfall(reference, answers) <= tiny.TOLERANCE, name
@@ -242,6 +242,70 @@ def test_it_serves_eagerly_while_requests_are_in_flight_and_after_a_failure(upda
     for log in updates.logs:
         (eager,) = named(log, "adapter.eager")
         assert eager["level"] == "error" and "injected at capture.end on rank 1" in eager["reason"]
+
+
+PREFILL_GRAPHS = {"disable_prefill_cuda_graph": False, "cuda_graph_bs_prefill": [4, 16, 64]}
+if not HAS_GPU:
+    PREFILL_GRAPHS["cuda_graph_config"] = {
+        "prefill": {"backend": "full", "full_prefill_max_req": 4}
+    }
+HEALTHY = {"greedy": ONE_BY_ONE, "sampled": ("one by one", {"temperature": 1.0})}
+
+
+def freeze(mode, size=None):
+    return "freeze_the_metadata", {"mode": mode, "size": size}
+
+
+def checked(log, session):
+    """The graphs that have passed a check at their first replay."""
+    passed = named(log, "graph.checked")
+    return {e["graph"] for e in passed if (e["session"], e["replay"]) == (session, 1)}
+
+
+@pytest.fixture(scope="module", params=[1, 2], ids=["one rank", "two ranks"])
+def checks(request, tmp_path_factory):
+    """Single requests, which always make the same batches; then a fault in a graph not yet used."""
+    folder, ranks = tmp_path_factory.mktemp("checks"), request.param
+    steps = HEALTHY | {"plant": freeze("DECODE", 4), "faulty": GENERATE, "retired": GENERATE}
+    how = {"options": PREFILL_GRAPHS | {"random_seed": 1}, "env": OUR_SUM if ranks > 1 else {}}
+    run = serve(folder, steps | {"others": ONE_BY_ONE}, ranks, **how)
+    return SimpleNamespace(**vars(run), folder=folder, ranks=ranks, **how)
+
+
+def test_healthy_graphs_pass_their_checks_and_give_the_tokens_of_unchecked_ones(checks, tmp_path):
+    assert "check against eager, " in checks.line
+    for log in checks.logs:
+        assert len(checked(log, "boot/prefill")) >= 2 and checked(log, "boot/decode")
+    env = checks.env | {"GRAPHLIFE_CHECK": "off"}
+    unchecked = serve(tmp_path, HEALTHY, checks.ranks, options=checks.options, env=env)
+    assert named(unchecked.logs[0], "graph.checked") == []
+    for name in ("tokens-0.json", "tokens-1.json"):
+        assert (checks.folder / name).read_text() == (tmp_path / name).read_text()
+
+
+def test_frozen_metadata_is_found_at_the_first_replay_and_only_that_graph_is_retired(checks):
+    """`serve` has compared every step's tokens, and a replay of the retired graph would raise."""
+    for log in checks.logs:
+        (alarm,) = alarms(log)
+        assert (alarm["event"], alarm["session"]) == ("graph.diverged", "boot/decode")
+        assert alarm["replay"] == 1
+    assert "boot/decode" in replayed(checks.seen["others"])
+
+
+@pytest.mark.skipif(HAS_GPU, reason="breakable prefill graphs have no metadata of their own")
+def test_a_fault_in_verify_and_prefill_graphs_is_found(tmp_path):
+    """The CPU's stand-ins draft only one token. For a prompt of one, a frozen length is right."""
+    options = (
+        EAGLE | PREFILL_GRAPHS | {"speculative_num_steps": 1, "speculative_num_draft_tokens": 2}
+    )
+    steps = {"plant": freeze("EXTEND"), "healthy verify": ONE_BY_ONE}
+    steps |= {"plant again": freeze("TARGET_VERIFY", 4), "faulty": GENERATE}
+    run = serve(tmp_path, steps, options=options)
+    assert "check against eager (but not the draft's graphs)" in run.line
+    assert checked(run.logs[0], "boot/decode")
+    found = [(e["event"], e["session"], e["replay"]) for e in alarms(run.logs[0])]
+    assert found.count(("graph.diverged", "boot/decode", 1)) == 1
+    assert found.count(("graph.diverged", "boot/prefill", 1)) == len(found) - 1 >= 2
 
 
 @pytest.mark.parametrize("is_overlapped", [False, True])

@@ -14,11 +14,13 @@ import types
 import torch
 
 import graphlife
+from tests.support.engines import sglang_chains
 
 ENVIRONMENT = {
     "SGLANG_USE_CPU_ENGINE": "1",
     "TRITON_INTERPRET": "1",
 }
+_MOST_TOKENS = 64
 
 
 def _absent(name):
@@ -71,9 +73,20 @@ def make_importable():
     mend_transformers()
     for name in ("sgl_kernel", "sgl_kernel.kvcacheio"):
         _provide(name, __getattr__=_absent)
+    vars(sys.modules["sgl_kernel"]).update(sglang_chains.KERNELS)
     verbs = dict.fromkeys(("region", "disable", "pause", "resume"), _nothing)
     saver = types.SimpleNamespace(**verbs, cuda_graph=_capture, enabled=True)
     _provide("torch_memory_saver", torch_memory_saver=saver, configure_subprocess=_nothing)
+
+
+def _tokens_of(batch):
+    """Each token's request, and the length that it sees."""
+    ends, counts = batch.seq_lens, getattr(batch, "extend_seq_lens", None)
+    if batch.forward_mode.is_target_verify():
+        counts = torch.full_like(ends, batch.spec_info.draft_token_num)
+        ends = ends + counts
+    lengths = torch.cat([*map(torch.arange, ends - counts + 1, ends + 1)])
+    return torch.stack([batch.req_pool_indices.repeat_interleave(counts), lengths])
 
 
 def give_graphs():
@@ -92,16 +105,34 @@ def give_graphs():
         def init_cuda_graph_state(self, max_bs, max_num_tokens):
             self.for_graphs = {"lengths": torch.ones(max_bs, dtype=torch.int64)}
 
+        @functools.cached_property
+        def for_tokens(self):
+            """For the graphs that take several tokens from a request."""
+            return torch.ones(2, _MOST_TOKENS, dtype=torch.int64)
+
         def get_cuda_graph_seq_len_fill_value(self):
             return 1
 
         def init_forward_metadata(self, batch):
             super().init_forward_metadata(batch)
-            self.lengths = batch.seq_lens
+            self.lengths, self.tokens = batch.seq_lens, None
+            if batch.forward_mode.is_target_verify():
+                self.tokens = _tokens_of(batch)
 
         def init_forward_metadata_out_graph(self, batch, in_capture=False):
+            if not batch.forward_mode.is_decode():
+                tokens, self.tokens = _tokens_of(batch), self.for_tokens.fill_(1)
+                self.tokens[:, : tokens.shape[1]] = tokens
+                return
             self.lengths = self.for_graphs["lengths"][: batch.batch_size]
             self.lengths.copy_(batch.seq_lens[: batch.batch_size])
+
+        def _run_sdpa_forward_extend(self, q, *args, **options):
+            if self.tokens is None:
+                super()._run_sdpa_forward_extend(q, *args, **options)
+                return
+            requests, self.lengths = self.tokens[:, : len(q)]
+            self._run_sdpa_forward_decode(q, *args[:4], requests, **options)
 
         def _run_sdpa_forward_decode(self, q, out, keys, values, slots, requests, *_, **options):
             slots = slots[requests].long()
@@ -115,7 +146,7 @@ def give_graphs():
             out.copy_((weights @ v)[:, :, 0])
 
     def capture_decode_graph(*, model_runner, **ignored):
-        runner = DecodeCudaGraphRunner(model_runner)
+        runner = None if model_runner.is_draft_worker else DecodeCudaGraphRunner(model_runner)
         return cuda_graph_setup.GraphCapture(
             runner=runner, memory_phase="decode", memory_usage_gb=0, capture_time=0
         )
@@ -123,6 +154,41 @@ def give_graphs():
     cuda_graph_setup.capture_decode_graph = model_runner.capture_decode_graph = capture_decode_graph
     torch.cuda.CUDAGraph, torch.cpu.graph, torch.cpu.graph_pool_handle = _Graph, _capture, object
     torch.cpu.is_current_stream_capturing = lambda: False  # so that no event is recorded
+
+
+def give_prefill_graphs():
+    """Call it after `give_graphs`. They are full ones, since the other kinds need CUDA streams."""
+    from sglang.srt.model_executor.model_runner_components import cuda_graph_setup as setup
+    from sglang.srt.model_executor.model_runner_components import layer_setup
+
+    def capture_prefill_graph(*, model_runner, **ignored):
+        names = "attention_layers", "moe_layers", "moe_fusions", "dsa_indexers"
+        layers = layer_setup.compute_attention_and_moe_layers(model_runner.model.model)
+        vars(model_runner).update(zip((*names, "mha_companion_layers"), layers, strict=True))
+        runner = (
+            None if model_runner.is_draft_worker else setup.PrefillCudaGraphRunner(model_runner)
+        )
+        return setup.GraphCapture(
+            runner=runner, memory_phase="prefill", memory_usage_gb=0, capture_time=0
+        )
+
+    setup.capture_prefill_graph = capture_prefill_graph
+    if hasattr(torch.ops.sglang, name := "unified_attention_with_output"):  # only for CUDA
+        on_cuda = torch.library.get_kernel(f"sglang::{name}", "CUDA")
+        torch.library.impl(f"sglang::{name}", "CPU")(
+            functools.partial(on_cuda.call_boxed, torch.DispatchKeySet(torch.DispatchKey.CUDA))
+        )
+
+
+def give_speculation():
+    """Call it after `give_graphs`. The target verifies by graphs, and the draft runs eagerly."""
+    from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+    from sglang.srt.model_executor.forward_batch_info import ForwardMode
+    from sglang.srt.speculative.draft_utils import DraftBackendFactory
+
+    MHATokenToKVPool._init_kv_copy_and_warmup = lambda pool: None  # only a tree moves its slots
+    ForwardMode.is_cpu_graph = ForwardMode.is_cuda_graph
+    DraftBackendFactory.create_draft_extend_backend = lambda factory: None
 
 
 def give_dcp():

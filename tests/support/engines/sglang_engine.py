@@ -1,6 +1,7 @@
 """An SGLang engine that boots, takes the steps of a plan, and writes the tokens that it gave."""
 
 import contextlib
+import functools
 import json
 import multiprocessing
 import os
@@ -25,6 +26,10 @@ def run_scheduler(server_args, ports, gpu_id, tp_rank, *more, **named):
 
     if IS_CPU:
         (sglang_cpu.give_dcp if "dcp_size" in OPTIONS else sglang_cpu.give_graphs)()
+        if "cuda_graph_bs_prefill" in OPTIONS:
+            sglang_cpu.give_prefill_graphs()
+        if "speculative_algorithm" in OPTIONS:
+            sglang_cpu.give_speculation()
     elif torch.cuda.device_count() < OPTIONS["tp_size"]:  # NCCL then needs them to seem apart
         gpu_id, os.environ["NCCL_HOSTID"] = 0, f"rank-{tp_rank}"
     os.environ["RANK"] = str(tp_rank)
@@ -36,9 +41,11 @@ def run_scheduler(server_args, ports, gpu_id, tp_rank, *more, **named):
 
 
 def take(engine, number, verb, arguments):
-    if verb == "generate":
+    if verb in ("generate", "one by one"):
         greedy = {"temperature": 0, "max_new_tokens": PLAN["tokens"], "ignore_eos": True}
-        done = engine.generate(input_ids=PLAN["prompts"], sampling_params=greedy | arguments)
+        generate = functools.partial(engine.generate, sampling_params=greedy | arguments)
+        batches = [PLAN["prompts"]] if verb == "generate" else [[one] for one in PLAN["prompts"]]
+        done = [one for batch in batches for one in generate(input_ids=batch)]
         Path(f"tokens-{number}.json").write_text(json.dumps([one["output_ids"] for one in done]))
     elif verb == "ask":
         for name in arguments["files"]:

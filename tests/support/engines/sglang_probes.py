@@ -95,8 +95,22 @@ def update_in_flight(scheduler, path):
     batches, scheduler.run_batch = itertools.count(), run_batch
 
 
+def freeze_the_metadata(scheduler, mode, size=None):
+    """Keep the live lengths from the last rank's graphs of that forward mode and batch size."""
+    backend = _model_runner(scheduler).attn_backend
+    prepare = backend.init_forward_metadata_out_graph
+
+    def with_frozen_lengths(batch, *args, **kwargs):
+        if batch.forward_mode.name == mode and size in (None, batch.batch_size):
+            batch.seq_lens = torch.ones_like(batch.seq_lens)
+        return prepare(batch, *args, **kwargs)
+
+    if dist.get_rank() == dist.get_world_size() - 1:
+        backend.init_forward_metadata_out_graph = with_frozen_lengths
+
+
 _FAULTS = spoil_the_next_forward, run_short_of_memory, move_a_weight
-_FAULTS += fail_the_next_capture, update_in_flight
+_FAULTS += fail_the_next_capture, update_in_flight, freeze_the_metadata
 PROBES = {probe.__name__: probe for probe in (look, recapture, compare_dcp, *_FAULTS)}
 
 

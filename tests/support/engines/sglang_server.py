@@ -25,6 +25,21 @@ def disturbed(server_args, *args, **kwargs):
     (on_first_gpu if shares_gpu else run_scheduler_process)(server_args, *args, **kwargs)
 
 
+def with_frozen_metadata(*args, **kwargs):
+    from sglang.srt.managers.scheduler import Scheduler
+
+    from tests.support.engines import sglang_probes
+
+    init_model_worker = Scheduler.init_model_worker
+
+    def and_freeze(scheduler):
+        init_model_worker(scheduler)
+        sglang_probes.freeze_the_metadata(scheduler, "DECODE", 4)
+
+    Scheduler.init_model_worker = and_freeze
+    disturbed(*args, **kwargs)
+
+
 def timed(*args, **kwargs):
     from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
 
@@ -46,7 +61,8 @@ def main(scheduler, *arguments):
     from sglang.srt.entrypoints.http_server import launch_server
     from sglang.srt.server_args import prepare_server_args
 
-    run = {"on_first_gpu": on_first_gpu, "disturbed": disturbed, "timed": timed}[scheduler]
+    schedulers = on_first_gpu, disturbed, with_frozen_metadata, timed
+    run = {each.__name__: each for each in schedulers}[scheduler]
     launch_server(prepare_server_args([*arguments]), run_scheduler_process_func=run)
 
 
