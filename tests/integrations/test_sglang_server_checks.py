@@ -23,7 +23,7 @@ EAGLE = {
 
 
 class Frozen(Sglang):
-    """On its last rank, the decode graph for four requests never gets the live lengths."""
+    """On its first rank, the decode graph for four requests never gets the live lengths."""
 
     def _command(self, options, shares_gpu, is_timed):
         (flag, program, _, *flags), env = super()._command(options, True, is_timed)

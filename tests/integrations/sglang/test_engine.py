@@ -298,6 +298,7 @@ def test_a_fault_in_verify_and_prefill_graphs_is_found(tmp_path):
     options = (
         EAGLE | PREFILL_GRAPHS | {"speculative_num_steps": 1, "speculative_num_draft_tokens": 2}
     )
+    options["enable_return_hidden_states"] = True  # else 0.5.17 has no full prefill for EAGLE
     steps = {"plant": freeze("EXTEND"), "healthy verify": ONE_BY_ONE}
     steps |= {"plant again": freeze("TARGET_VERIFY", 4), "faulty": GENERATE}
     run = serve(tmp_path, steps, options=options)

@@ -96,7 +96,10 @@ def update_in_flight(scheduler, path):
 
 
 def freeze_the_metadata(scheduler, mode, size=None):
-    """Keep the live lengths from the last rank's graphs of that forward mode and batch size."""
+    """Keep the live lengths from rank 0's graphs of that forward mode and batch size.
+
+    On the CPU, the other rank's attention heads are only padding.
+    """
     backend = _model_runner(scheduler).attn_backend
     prepare = backend.init_forward_metadata_out_graph
 
@@ -105,7 +108,7 @@ def freeze_the_metadata(scheduler, mode, size=None):
             batch.seq_lens = torch.ones_like(batch.seq_lens)
         return prepare(batch, *args, **kwargs)
 
-    if dist.get_rank() == dist.get_world_size() - 1:
+    if dist.get_rank() == 0:
         backend.init_forward_metadata_out_graph = with_frozen_lengths
 
 
