@@ -42,6 +42,10 @@ class Logits:
 
 def _distances(found: Tensor, expected: Tensor) -> Tensor:
     """Return one for each row. It leaves out a shift of the whole row, as a softmax does."""
-    errors = (found - expected).masked_fill_(found == expected, 0)  # a model may mask with -inf
-    spread = expected.nan_to_num(0, 0, 0).std(-1, keepdim=True)
-    return errors.std(-1, keepdim=True) / spread
+    is_masked = found.isneginf() & expected.isneginf()  # tokens that the model rules out
+
+    def spread(values: Tensor) -> Tensor:
+        mean = values.masked_fill(is_masked, torch.nan).nanmean(-1, keepdim=True)
+        return (values - mean).masked_fill_(is_masked, 0).square_().sum(-1, keepdim=True).sqrt()
+
+    return spread(found - expected) / spread(expected)
