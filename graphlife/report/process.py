@@ -309,8 +309,9 @@ class Process:
     def _adapter_hooked(self, event: Event) -> None:
         if reason := (event.off or {}).get(_CHECK):
             self.check_state = f"is off: {reason}"
-        elif details := (event.details or {}).get(_CHECK):
-            self.check_state = f"is on ({details})"
+        else:
+            details = (event.details or {}).get(_CHECK)
+            self.check_state = f"is on ({details})" if details else ""
 
     def _watch_finished(self, event: Event) -> None:
         self.faults += event.faults

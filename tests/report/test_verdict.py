@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from graphlife import CaptureAborted, GraphlifeError
+from graphlife.engine.features import CHECK, FeatureSet
 from graphlife.testing import inject
 from tests.support.boots import boot, die, failing_boot, logging_to, print_to, report
 from tests.support.helpers import SHORT, communicator, part, python, read_events, session, wait_for
@@ -261,3 +262,14 @@ def test_the_demos_only_problem_is_the_planned_one_and_a_report_needs_no_torch(t
     (problem,) = json.loads(done.stdout)["problems"]
     assert problem["rank"] == 1 and "goes wrong on purpose" in problem["text"]
     assert " msgspec\n" in done.stderr and " torch\n" not in done.stderr
+
+
+@pytest.mark.cpu
+def test_what_an_engine_leaves_unchecked_is_noted(run, tmp_path):
+    @run(env=logging_to(tmp_path))
+    def _(me):
+        features = FeatureSet("engine 1.0", False, [CHECK])
+        features.switch_off(CHECK, "a stage cannot wait")
+        features.log(logging.getLogger(__name__))
+
+    assert "The check against eager is off: a stage cannot wait." in report(tmp_path).notes
