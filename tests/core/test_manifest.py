@@ -3,6 +3,7 @@
 import gc
 import itertools
 import re
+import sys
 import tracemalloc
 
 import pytest
@@ -78,6 +79,7 @@ def test_eager_calls_in_an_open_session_leave_memory_flat(run):
             for number in range(calls):
                 reduce.all_reduce(x[: 8 << number % 3])
             gc.collect()
+            sys._clear_type_cache()  # it keeps a varying number of the names that torch looks up
             return tracemalloc.get_traced_memory()[0]
 
         with (
