@@ -27,7 +27,8 @@ class Batch:
     """The wrappers fill it in as vLLM prepares a step or a capture.
 
     Attributes:
-        is_live: False for a dummy batch, on which most wrong graphs agree with their eager step.
+        is_live: False for a dummy batch, on which most wrong graphs agree with their eager step,
+            and for one that cannot run twice.
         inputs: vLLM's ``InputBatch``.
         more_inputs: What the model's state adds to the model's inputs, such as M-RoPE positions.
         metadata: The attention metadata that was built last, for the target or for a draft.

@@ -22,6 +22,8 @@ def enable(state: WorkerState) -> None:
     compilation = state.config.compilation_config
     if compilation.cudagraph_mode.mixed_mode().name == "FULL":
         left_out.append("steps with a longer query than their graph was captured with")
+    if runner.supports_mm_inputs:
+        left_out.append("steps with a prompt, which may have images")
     if compilation.cudagraph_mm_encoder:
         left_out.append("the encoder's graphs")
     if left_out:

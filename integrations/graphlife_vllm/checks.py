@@ -68,6 +68,9 @@ def note_inputs(original: Function, model_state: Any, input_batch: Any, *a: Any,
     more_inputs = original(model_state, input_batch, *a, **kw)
     if states and (batch := states[-1].batch) is not None:
         batch.inputs, batch.more_inputs = input_batch, more_inputs
+        # A forward pass may use up a prompt's image features, as Qwen3-VL's does.
+        if batch.is_live and states[-1].worker().model_runner.supports_mm_inputs:
+            batch.is_live = not input_batch.is_prefilling_np.any()
     return more_inputs
 
 

@@ -93,6 +93,18 @@ def test_prompts_of_one_token_do_not_clear_a_graph_that_ignores_the_context(logg
         )
 
 
+def test_a_multimodal_models_prompts_run_only_once(logged):
+    """Its forward pass may clear the image features that it has read."""
+
+    @logged
+    def _(read):
+        engine = Engine().boot()
+        engine.runner.supports_mm_inputs = True
+        for context, checks in ((0, []), (1, [(1,)])):
+            assert engine.step([3], [context], is_full=False) == [3 + context]
+            assert read("graph.checked", "replay") == checks
+
+
 def test_pieces_that_froze_a_host_value_are_retired(logged):
     @logged
     def _(read):

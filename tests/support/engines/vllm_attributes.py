@@ -40,7 +40,8 @@ ATTRIBUTES = {
     "vllm_config cudagraph_manager supports_mm_inputs",
     "vllm.v1.worker.gpu.attn_utils": "build_slot_mappings_by_layer",
     "vllm.v1.worker.gpu.input_batch:InputBatch": "num_reqs num_tokens num_tokens_after_padding "
-    "input_ids positions is_padding num_computed_tokens_np seq_lens_cpu_upper_bound",
+    "input_ids positions is_padding num_computed_tokens_np seq_lens_cpu_upper_bound "
+    "is_prefilling_np",
     "vllm.v1.worker.gpu.input_batch:InputBuffers": "input_ids positions seq_lens",
     "vllm.v1.worker.gpu.model_states.default:DefaultModelState": "dummy_inputs_embeds",
     "vllm.v1.worker.gpu.states:RequestState": "req_id_to_index",

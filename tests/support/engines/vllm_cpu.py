@@ -186,6 +186,7 @@ class Engine:
 
         def execute_model(*args):
             batch = self.batch = self._batch(tokens, contexts)
+            batch.is_prefilling_np = batch.num_computed_tokens_np[: len(tokens)] == 0
             tables, slots = self.blocks.input_block_tables, self.blocks.slot_mappings
             metadata = self.model_state.prepare_attn(
                 batch, descriptor.cg_mode, tables, slots, self.groups, self.caches
