@@ -41,7 +41,7 @@ class _Size:
         self.leaves, self.structure = tree_flatten(result)
         self.orphans = OrphanWatch(record)
         self.checked: CheckedGraph
-        self.has_been_padded = False
+        self.fewest_rows = rows
         record.on_end.append(self.leaves.clear)  # or they would keep the pool
 
 
@@ -60,7 +60,9 @@ class Runner(Generic[Result]):
     ) -> None:
         self._name = f"runner {label!r} of {scope.name!r}"
         self._scope, self._step, self._inputs = scope, step, inputs
-        self._state: list[StepState] = tree_leaves(state)
+        self._state: list[StepState] = tree_leaves(
+            [*state] if isinstance(state, Iterator) else state
+        )
         self._modes = _current_modes(scope.device.name.type)
         self._check_arguments()
         self._rows = _rows_of(inputs)
@@ -73,6 +75,8 @@ class Runner(Generic[Result]):
         if taken := next((each for each in labels.values() if each in scope.graphs), None):
             raise UsageError(f"{scope.name!r} already has a graph {taken!r}. Use another label.")
 
+        for rows in reversed(labels):  # all first, so that a step which is refused leaves no graph
+            self._warm_up(rows)
         pool = scope.device.new_pool() if pool is None else pool
         largest_first = [self._capture(size, labels[size], pool) for size in reversed(labels)]
         self._sizes = largest_first[::-1]
@@ -107,7 +111,7 @@ class Runner(Generic[Result]):
             is_suspended = self._scope.state is State.SUSPENDED
             why = "suspended. Resume it" if is_suspended else "rolled back or closed. Make another"
             raise StaleGraph(f"{self._name} cannot run: it is {why}.")
-        size = next((size for size in self._sizes if size.rows >= n), None)
+        size = next((size for size in self._sizes if size.rows >= n > 0), None)
         if size is None or size.checked.is_retired:
             self._sizes[0].checked.count_step()
             return self._run_step(n)
@@ -115,9 +119,9 @@ class Runner(Generic[Result]):
         if checked.is_checked:
             if size.orphans.has_new_orphan():
                 checked.request("a tensor that the program has dropped", _CHECKS_AFTER_A_DROP)
-            if 0 < n < size.rows and not size.has_been_padded:
-                size.has_been_padded = True
-                checked.request("the first padded replay")
+            if n < size.fewest_rows:
+                size.fewest_rows = n
+                checked.request("more padding than before")
         if not checked.is_due():
             return self._replay(size, n)
         result = checked.check(self._live_step(size, n))
@@ -154,13 +158,6 @@ class Runner(Generic[Result]):
     def _live_step(self, size: _Size, n: int) -> Step[Result]:
         inputs = self._cut(size.rows)
 
-        def refill() -> None:
-            with torch.inference_mode():
-                for x in inputs:
-                    if x.stride(0):  # else all its rows are the same memory
-                        real = torch.arange(size.rows - n, device=x.device) % n
-                        x[n:] = x[real]
-
         def eager() -> Result:
             return self._first_rows(*tree_flatten(self._run_step(size.rows)), n, size.rows)
 
@@ -170,12 +167,11 @@ class Runner(Generic[Result]):
             eager=eager,
             real_rows=_tensors_in,
             state=[*inputs, *self._state],
-            padding=Padding(refill, unpadded) if 0 < n < size.rows else None,
+            padding=Padding(unpadded, n, size.rows) if n < size.rows else None,
             spare_bytes=self._spare_bytes,
         )
 
     def _capture(self, rows: int, label: str, pool: object) -> _Size:
-        self._warm_up(rows)
         try:
             return self._capture_once(rows, label, pool)
         except RuntimeError as error:

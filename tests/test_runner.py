@@ -24,16 +24,16 @@ def test_the_smallest_graph_runs_and_eager_above_the_largest(run):
 
         with session(me, check="off") as boot:
             decode = boot.runner("decode", step, x, sizes=[2, 4, np.int64(1), 2])
-        assert calls == [(n, captured) for n in (4, 2, 1) for captured in (False, True)]
+        assert calls == [(n, captured) for captured in (False, True) for n in (4, 2, 1)]
         assert [*boot.graphs] == ["decode/4", "decode/2", "decode/1"]
         assert len({record.backend.pool for record in boot._scope.graphs.values()}) == 1
         assert decode.sizes == (1, 2, 4) and "sizes (1, 2, 4)" in repr(decode)
         calls.clear()
-        for n, size in [(0, 1), (1, 1), (2, 2), (3, 4), (4, 4), (5, 5), (None, 8)]:
+        for n, size in [(0, 0), (1, 1), (2, 2), (3, 4), (4, 4), (5, 5), (None, 8)]:
             result = decode(n)
             assert torch.equal(result["rows"], x.add(x)[:n]) and sizes.item() == size
             assert result["whole"][0].tolist() == [1] * 4 and result["whole"][1] is None
-        assert calls == [(5, False), (8, False)]
+        assert calls == [(0, False), (5, False), (8, False)]
         boot.close()
 
 
@@ -73,7 +73,7 @@ def test_making_a_runner_leaves_inputs_state_and_random_numbers_as_they_were(run
         torch.manual_seed(0)
         expected, first = torch.rand_like(x), own.get_state()
         torch.manual_seed(0)
-        with running(me, step, x, sizes=(4, 8), state=(count, own)):
+        with running(me, step, x, sizes=(4, 8), state=iter((count, own))):
             assert torch.equal(x, rows(me)) and count == 0 and own.get_state().equal(first)
             assert torch.equal(torch.rand_like(x), expected)
 
@@ -124,6 +124,8 @@ def test_bad_arguments_change_nothing(run):
             ]:
                 with pytest.raises(UsageError, match=match):
                     boot.runner("a", step, *inputs, state=state)
+            with pytest.raises(UsageError, match="holds no tensor"):
+                boot.runner("a", lambda x: -x if len(x) > 4 else None, x, sizes=(4, 8))
             assert boot.resources == [] and count == 0 and torch.equal(x, rows(me))
             decode = boot.runner("a", torch.neg, x, sizes=(2,))
             with pytest.raises(UsageError, match="already has a graph 'a/2'"):

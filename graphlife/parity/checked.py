@@ -148,7 +148,7 @@ class CheckedGraph:
 
         mine = place, trial.has_memory, step.padding is not None
         try:
-            answers = peers.exchange(key, mine, seconds, replay)
+            answers = peers.exchange(key, mine, seconds, replay, is_required)
         except Absent as absent:
             if is_required:
                 peers.fail_absent(absent, f"the check of {place}", seconds)

@@ -55,15 +55,22 @@ class Peers:
         return f"{self._key}/{self._meetings if occasion is None else repr(occasion)}"
 
     def exchange(
-        self, key: str, value: object, seconds: float, meanwhile: Callable[[], object] | None = None
+        self,
+        key: str,
+        value: object,
+        seconds: float,
+        meanwhile: Callable[[], object] | None = None,
+        is_required: bool = True,
     ) -> dict[int, Any]:
         """Return every rank's value, or raise `Absent` on all.
 
         If the others are slow to come, ``meanwhile`` is called again and again. It may raise.
+        Unless the exchange ``is_required``, a store that has gone counts as absent ranks.
         """
         if len(self.ranks) == 1:
             return {self.rank: value}
-        vote, is_over = StoreVote(self._store_group, self.ranks, key), False
+        vote = StoreVote(self._store_group, self.ranks, key, is_read_by_all=is_required)
+        is_over = False
         cast = functools.partial(
             vote.vote, {"value": value}, _tally, Deadline(seconds), _absent, lambda: is_over
         )
@@ -82,6 +89,8 @@ class Peers:
         try:
             outcome = future.result(timeout=3 * STORE_TIMEOUT)
         except (RuntimeError, TimeoutError) as error:
+            if not is_required:
+                raise Absent([]) from error
             self.fail(f"the group's store does not answer ({summarize(error)}). Restart all ranks")
         if "absent" in outcome:
             raise Absent(outcome["absent"])

@@ -16,12 +16,14 @@ class Padding(Generic[Result]):
     """Lets a check find out whether the real rows depend on the padded ones.
 
     Attributes:
-        refill: Writes other valid values into the padded rows, which the step's state must cover.
         eager: Runs the step on the real rows alone.
+        real: How many rows are real.
+        size: How many there are with the padded ones.
     """
 
-    refill: Callable[[], None]
     eager: Callable[[], Result]
+    real: int
+    size: int
 
 
 @attrs.frozen(kw_only=True)

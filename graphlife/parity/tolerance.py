@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 from collections.abc import Sequence
 
 import torch
@@ -13,10 +14,9 @@ _Results = Sequence[Tensor]
 
 _NOISE_MARGIN = 8
 _LEAST_TOLERANCE = 1e-6
-_LEAST_ACROSS_SIZES = 1e-4
-_ROUNDINGS_ACROSS_SIZES = 4  # another batch size picks other kernels
+_LEAST_ACROSS_SIZES = 1e-3
 _ROUNDINGS_IF_REORDERED = 16
-_MOST_ROUNDINGS = 1000  # that the order of a sum can plausibly explain
+_MOST_FLIPPED = 0.5  # the share of whole numbers, such as tokens, that another size may change
 
 
 def are_identical(found: _Results, expected: _Results) -> bool:
@@ -43,30 +43,39 @@ class Tolerance:
             for n, (one, other) in enumerate(zip(first, second, strict=False)):
                 self._noise[n] = max(self._noise.get(n, 0.0), _distance(one, other))
 
-    def exceeds_rounding(self, sample: _Results) -> bool:
-        """Return whether the noise is more than atomics would usually cause."""
-        return self.is_unbounded(sample) or any(
-            self._noise.get(n, 0.0) > _MOST_ROUNDINGS * _rounding(sample[n])
-            for n in self._judged(sample)
-        )
-
     def is_unbounded(self, sample: _Results) -> bool:
         """Return whether the noise is so large that any result would pass."""
         return any(_NOISE_MARGIN * self._noise.get(n, 0.0) > 1 for n in self._judged(sample))
 
-    def excess(
-        self, found: _Results, expected: _Results, *, across_sizes: bool = False
-    ) -> tuple[int, str] | None:
+    def excess(self, found: _Results, expected: _Results) -> tuple[int, str] | None:
         """Return the position of the first tensor that is beyond tolerance, and how it differs."""
         if len(found) != len(expected):
             return 0, f"is one of {len(found)} tensors, not of {len(expected)}"
         distances = [*itertools.starmap(_distance, zip(found, expected, strict=True))]
         for n in self._judged(expected, distances):
             least = self._roundings * _rounding(expected[n])
-            if across_sizes and least:
-                least = max(_ROUNDINGS_ACROSS_SIZES * least, _LEAST_ACROSS_SIZES)
             if distances[n] > max(least, _NOISE_MARGIN * self._noise.get(n, 0.0)):
                 return n, _difference(found[n], expected[n])
+        return None
+
+    def excess_across_sizes(
+        self, found: _Results, expected: _Results, is_random: bool
+    ) -> tuple[int, str] | None:
+        """Like `excess`, against a run of another batch size, which picks other kernels.
+
+        Tensors of another shape are skipped. Of a random step, only NaN and infinities count.
+        """
+        for n, (one, other) in enumerate(zip(found, expected, strict=False)):
+            if not _is_alike(one, other):
+                continue
+            if not (rounding := _rounding(other)):
+                limit = math.inf if is_random else _MOST_FLIPPED
+            elif is_random:
+                limit = sys.float_info.max
+            else:
+                limit = max(_ROUNDINGS_IF_REORDERED * rounding, _LEAST_ACROSS_SIZES)
+            if _distance(one, other) > max(limit, _NOISE_MARGIN * self._noise.get(n, 0.0)):
+                return n, _difference(one, other)
         return None
 
     def _judged(self, sample: _Results, distances: Sequence[float] = ()) -> list[int]:

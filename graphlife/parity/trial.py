@@ -1,6 +1,7 @@
 """Runs one live step in several ways, from the same state, and says whether its graph is right."""
 
 import enum
+import itertools
 from collections.abc import Callable
 from typing import Generic, NamedTuple
 
@@ -94,23 +95,22 @@ class Trial(Generic[Result]):
         return verdict
 
     def against_padding(self, padding: Padding[Result], poll: Poll) -> Verdict | None:
-        """Replay with other padded rows, and confirm a difference with no padding at all.
+        """Compare with a step on the real rows alone. Another size may draw other numbers."""
+        is_random = any(isinstance(each, torch.Generator) for each in self._step.state)
 
-        Each alone could mislead: a step may rightly count rows that look real, and another batch
-        size rounds differently.
-        """
+        def real_rows(outcome: _Outcome) -> list[Tensor]:
+            """Other state is left out, since padded rows may rightly write to a spare slot."""
+            size = (padding.size,)
+            state = (
+                x[: padding.real] if x.shape[:1] == size else x[None][:0] for x in outcome.state
+            )
+            return [*outcome.results, *state]
 
-        def refilled() -> Result:
-            padding.refill()
-            return self._step.replay()
+        def compare() -> Verdict | None:
+            found, expected = real_rows(self._first), real_rows(self._run(padding.eager))
+            return self._verdict(self._tolerance.excess_across_sizes(found, expected, is_random))
 
-        def compare(way: Callable[[], Result], across_sizes: bool) -> Verdict | None:
-            return self._excess(self._first.results, self._run(way).results, across_sizes)
-
-        verdict = poll(lambda: compare(refilled, False))
-        if verdict is None or verdict.kind is not Kind.DIFFERS:
-            return verdict
-        return poll(lambda: compare(padding.eager, True))
+        return poll(compare)
 
     def _compare_once(self) -> Verdict | None:
         self._first = self._outcome_of(self.replay_once())
@@ -120,21 +120,23 @@ class Trial(Generic[Result]):
 
     def _compare_with_noise(self) -> Verdict | None:
         tolerance, reference = self._tolerance, self._eager.tensors
-        tolerance.learn(reference, *(self._run(self._step.eager).tensors for _ in range(2)))
-        if not are_identical(*(self._run(self._step.replay).tensors for _ in range(2))):
+        eager = [reference, *(self._run(self._step.eager).tensors for _ in range(2))]
+        tolerance.learn(*eager)
+        always_differs = not any(itertools.starmap(are_identical, itertools.combinations(eager, 2)))
+        del eager
+        replayed = self._run(self._step.replay).tensors
+        # Every rank makes all these replays, since they may hold collectives.
+        repeats = [are_identical(replayed, self._run(self._step.replay).tensors) for _ in range(3)]
+        if not all(repeats):
             if tolerance.is_unbounded(reference):
                 return Verdict(Kind.UNREPEATABLE)
-        elif tolerance.exceeds_rounding(reference):
+        elif always_differs or tolerance.is_unbounded(reference):
             text = "each eager run gives another result and each replay the same"
             return Verdict(Kind.FROZEN, f"{text}, so the graph has frozen a value from the host")
-        return self._excess(self._first.tensors, reference)
+        return self._verdict(tolerance.excess(self._first.tensors, reference))
 
-    def _excess(
-        self, found: list[Tensor], expected: list[Tensor], across_sizes: bool = False
-    ) -> Verdict | None:
-        if excess := self._tolerance.excess(found, expected, across_sizes=across_sizes):
-            return Verdict(Kind.DIFFERS, f"{self._first.name(excess[0])} {excess[1]}")
-        return None
+    def _verdict(self, excess: tuple[int, str] | None) -> Verdict | None:
+        return excess and Verdict(Kind.DIFFERS, f"{self._first.name(excess[0])} {excess[1]}")
 
     def _run(self, way: Callable[[], Result]) -> _Outcome:
         self.restore()

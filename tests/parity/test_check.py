@@ -31,11 +31,11 @@ def test_checks_come_first_and_then_at_growing_intervals(run, tmp_path):
             ("decode/8", 1, "the first replay"),
             *(("decode/8", replay, "the schedule") for replay in (9, 73, 585)),
             ("decode/4", 1, "the first replay"),
-            ("decode/4", 2, "the first padded replay"),
+            ("decode/4", 2, "more padding than before"),
             ("decode/8", 601, "a call of check()"),
             ("decode/4", 5, "a call of check()"),
         ]
-        assert len(eager) == 8
+        assert len(eager) == 9  # the padded check also runs the real rows alone
 
 
 def test_a_checked_step_happens_once(run):
@@ -212,6 +212,39 @@ def test_real_rows_must_not_depend_on_padded_ones(run, case):
         assert torch.equal(x, rows(me)) and live.sum() == 5
 
 
+@pytest.mark.parametrize("where", ["closure", "state", "later"])
+def test_nan_from_padded_rows_is_found_wherever_it_comes_from(run, where):
+    @run()
+    def _(me):
+        x, h, live = rows(me), rows(me), torch.ones(8, 1, device=me.device)
+
+        def step(x, h):
+            scaled = x * (live / live)[: len(x)].amax()
+            return (h + 0, h.copy_(scaled))[0] if where == "state" else scaled
+
+        with running(me, step, x, h, sizes=(8,)) as decode:
+            if where == "later":
+                decode(7)
+            live[5:] = 0
+            assert all(torch.equal(decode(5), x[:5]) for _ in range(3))
+
+
+def test_a_check_runs_only_the_batch_that_the_caller_has_written(run):
+    @run()
+    def _(me):
+        cache, lens = torch.zeros(16, device=me.device), torch.zeros(8, device=me.device).long()
+
+        def step(lens):
+            slots = torch.where(lens > 0, lens.cumsum(0), 15)
+            cache.index_fill_(0, slots, 1)
+            return slots, torch.stack([lens, lens]), torch.rand(len(lens), device=lens.device)
+
+        with running(me, step, lens, sizes=(8,)) as decode:
+            lens[:3] = 1
+            decode(3)
+            assert cache.nonzero().flatten().tolist() == [1, 2, 3, 15] and decode.sizes == (8,)
+
+
 def test_atomics_raise_no_alarm_and_hide_no_fault(run, tmp_path):
     """The CPU has none, so there a ticket that is no declared state shuffles the sum."""
 
@@ -241,7 +274,7 @@ def test_atomics_raise_no_alarm_and_hide_no_fault(run, tmp_path):
 def test_a_counter_on_the_host_is_a_fault_and_not_noise(run, tmp_path):
     @run()
     def _(me):
-        x, steps, events = rows(me), itertools.count(100), logged(me, tmp_path)
+        x, steps, events = rows(me), itertools.count(100_000), logged(me, tmp_path)
         with running(me, lambda x: x + next(steps), x) as decode:
             assert decode()[0, 0] + 1 == decode()[0, 0]
         assert "frozen a value from the host" in events("graph.diverged")[0]["message"]

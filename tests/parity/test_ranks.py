@@ -1,6 +1,7 @@
 """Several ranks check a graph together, retire it together, and never hang in a check."""
 
 import contextlib
+import os
 import time
 from types import SimpleNamespace
 
@@ -9,7 +10,15 @@ import torch
 import torch.distributed as dist
 
 from graphlife import ChannelBroken, OneShotAllReduce, StaleGraph
-from tests.support.helpers import SHORT, backend_for, communicator, python, session, wait_for
+from tests.support.helpers import (
+    SHORT,
+    await_both_devices,
+    backend_for,
+    communicator,
+    python,
+    session,
+    wait_for,
+)
 from tests.support.runners import is_capturing, logged, rows, running
 
 
@@ -146,6 +155,18 @@ def test_a_step_with_no_collective_may_run_on_each_rank_as_it_likes(run):
                 assert torch.equal(decode(n), x[:n] + me.rank)
             assert decode.sizes == ((2,) if me.rank else (2, 4))
             dist.barrier()
+
+
+def test_such_a_step_goes_on_when_the_stores_host_has_left(run, tmp_path):
+    @run(2, may_die=[0], leaks=True)
+    def _(me):
+        x = rows(me)
+        with running(me, torch.neg, x, options={"timeout": SHORT}) as decode:
+            decode()
+            await_both_devices(me, tmp_path)
+            if me.rank == 0:
+                os._exit(0)
+            assert all(torch.equal(decode(), -x) for _ in range(12))
 
 
 def test_only_the_group_of_the_steps_collectives_checks_together(run, tmp_path):
