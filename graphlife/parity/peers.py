@@ -69,7 +69,7 @@ class Peers:
         """
         if len(self.ranks) == 1:
             return {self.rank: value}
-        vote = StoreVote(self._store_group, self.ranks, key, is_read_by_all=is_required)
+        vote = StoreVote(self._store_group, self.ranks, key, is_read_by_all=False)
         is_over = False
         cast = functools.partial(
             vote.vote, {"value": value}, _tally, Deadline(seconds), _absent, lambda: is_over
@@ -94,12 +94,15 @@ class Peers:
             self.fail(f"the group's store does not answer ({summarize(error)}). Restart all ranks")
         if "absent" in outcome:
             raise Absent(outcome["absent"])
-        return dict(outcome["values"])
+        if len(values := dict(outcome["values"])) == len(self.ranks):
+            vote.track_readers()  # only now, since a rank that has not come may never read it
+        return values
 
     def interrupt(self, key: str, value: object) -> None:
         """End an exchange at once, with this rank's value alone."""
         if len(self.ranks) > 1:
-            StoreVote(self._store_group, self.ranks, key).propose({"values": [(self.rank, value)]})
+            vote = StoreVote(self._store_group, self.ranks, key, is_read_by_all=False)
+            vote.propose({"values": [(self.rank, value)]})
 
     def fail_absent(self, absent: Absent, what: str, seconds: float) -> NoReturn:
         names = name_ranks(absent.ranks) or "a rank"

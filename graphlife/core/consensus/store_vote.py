@@ -110,6 +110,10 @@ class StoreVote:
         votes = self._store_group.call(self._read_votes)
         return [rank for rank in self._ranks if rank not in votes]
 
+    def track_readers(self) -> None:
+        """Have rank 0, which usually hosts the store, stay until all have read the outcome."""
+        self._store_group.track_unread(self._counter_key)
+
     def _stop_waiting(self, if_undecided: Callable[[list[int]], Json]) -> None:
         """Propose an outcome, but prefer the one that the voting thread reads meanwhile.
 
@@ -127,7 +131,7 @@ class StoreVote:
 
     def _result(self) -> Json:
         if self._is_read_by_all:
-            self._store_group.track_unread(self._counter_key)
+            self.track_readers()
         return self._outcome or {}
 
     def _cast(self, store: Store, vote: Json, tally: Tally) -> None:
