@@ -8,9 +8,9 @@ from collections.abc import Hashable, Iterator
 from graphlife.core.graph import GraphRecord
 from graphlife.core.scope import current_scope
 from graphlife.parity.checked import CheckedGraph
-from graphlife.parity.step import Padding, Step
+from graphlife.parity.step import Step
 
-__all__ = ["CheckedGraph", "GraphChecks", "Padding", "Step"]
+__all__ = ["CheckedGraph", "GraphChecks", "Step"]
 
 
 class GraphChecks:

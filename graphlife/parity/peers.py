@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from graphlife.core import events
 from graphlife.core.consensus.manifest import Ranks
-from graphlife.core.consensus.sequence import name_ranks
+from graphlife.core.consensus.sequence import culprit_among, name_ranks
 from graphlife.core.consensus.store_group import STORE_TIMEOUT
 from graphlife.core.consensus.store_vote import Json, StoreVote
 from graphlife.core.deadline import GRACE, Deadline, in_background
@@ -106,7 +106,7 @@ class Peers:
 
     def fail_absent(self, absent: Absent, what: str, seconds: float) -> NoReturn:
         names = name_ranks(absent.ranks) or "a rank"
-        culprit = absent.ranks[0] if len(absent.ranks) == 1 else None
+        culprit = culprit_among(absent.ranks)
         self.fail(f"{names} did not come to {what} in {seconds:g} s. {_REMEDY}", culprit)
 
     def require_one_place(self, places: dict[int, str]) -> None:

@@ -8,18 +8,12 @@ import pytest
 
 from tests.integrations.test_servers import DEFAULTS, OUR_SUM, named, needs, report, serving
 from tests.support.engines.servers import Sglang
+from tests.support.engines.sglang_launch import EAGLE
 from tests.support.helpers import read_events
 
 pytestmark = [pytest.mark.cuda, needs(Sglang)]
 
 STEPS = 5000
-EAGLE = {
-    "speculative_algorithm": "EAGLE",
-    "speculative_draft_model_path": "draft",
-    "speculative_num_steps": 2,
-    "speculative_eagle_topk": 1,
-    "speculative_num_draft_tokens": 3,
-}
 
 
 class Frozen(Sglang):

@@ -118,7 +118,7 @@ class VoteSequence:
             if missing and {rank, *missing} <= {*parent.timed_out}:
                 # The parent group blames this rank too, but it was only waiting for the others.
                 reason = f"{name_ranks(missing)} had not reached {purpose} when {parent.reason}"
-                return Abort(parent.path, _culprit(missing), reason, missing).as_outcome()
+                return Abort(parent.path, culprit_among(missing), reason, missing).as_outcome()
             return parent.as_outcome()
 
         def tally(votes: dict[int, Json]) -> Json:
@@ -221,7 +221,7 @@ class VoteSequence:
             f"{late} {purpose} in {timeout:g} s. See in its log whether it died, hangs or "
             "uses another name; if it is only slow, raise the timeout"
         )
-        return Abort(path, _culprit(missing), reason, missing)
+        return Abort(path, culprit_among(missing), reason, missing)
 
     def _store_lost(self, path: Path, error: BaseException) -> Abort:
         self.store_group.timed_out_ranks |= set(self.ranks) - {self.store_group.rank}
@@ -255,7 +255,7 @@ def _abort_in(outcome: Json) -> Abort:
     return Abort(*(outcome["abort"][key] for key in _ABORT_KEYS))
 
 
-def _culprit(ranks: list[int]) -> int | None:
+def culprit_among(ranks: list[int]) -> int | None:
     """Blame a missing rank only if it is the only one. Of several, some may just be waiting."""
     return ranks[0] if len(ranks) == 1 else None
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from tests.support.engines import sglang_cpu
-from tests.support.engines.sglang_launch import launch
+from tests.support.engines.sglang_launch import EAGLE, launch
 from tests.support.helpers import library_path_with_cuda, read_events
 
 if not importlib.util.find_spec("sglang"):
@@ -27,13 +27,6 @@ pytestmark = [pytest.mark.cuda] if HAS_GPU else []
 
 PLAN = {"prompts": tiny.PROMPTS, "tokens": tiny.TOKENS}
 OUR_SUM = {"GRAPHLIFE_ALL_REDUCE": "On", "GRAPHLIFE_ALL_REDUCE_MAX": "16KB"}
-EAGLE = {
-    "speculative_algorithm": "EAGLE",
-    "speculative_draft_model_path": "draft",
-    "speculative_num_steps": 2,
-    "speculative_eagle_topk": 1,
-    "speculative_num_draft_tokens": 3,
-}
 RUNNERS = ["boot/decode", "boot/draft", "boot/draft-extend"]
 GENERATE, ONE_BY_ONE, RECAPTURE = ("generate", {}), ("one by one", {}), ("recapture", {})
 

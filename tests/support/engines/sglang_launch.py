@@ -25,6 +25,13 @@ OPTIONS = {
     "disable_prefill_cuda_graph": True,
     "log_level": "info",
 }
+EAGLE = {
+    "speculative_algorithm": "EAGLE",
+    "speculative_draft_model_path": "draft",
+    "speculative_num_steps": 2,
+    "speculative_eagle_topk": 1,
+    "speculative_num_draft_tokens": 3,
+}
 ENVIRONMENT = {
     # Nothing leaves this machine.
     "SGLANG_HOST_IP": "127.0.0.1",
