@@ -39,7 +39,7 @@ def execute_model(original: Function) -> Function:
     """Act before the worker posts a receive from another stage, which would block a capture."""
 
     def step(worker: Any, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
-        state = activate(worker)
+        state = states[-1] if states and states[-1].worker() is worker else activate(worker)
         if state and state.updates.is_due() and scheduler_output.total_num_scheduled_tokens:
             preempted = scheduler_output.preempted_req_ids or ()
             ended = {*scheduler_output.finished_req_ids, *preempted}
