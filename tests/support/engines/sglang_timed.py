@@ -17,6 +17,7 @@ from graphlife.core.deadline import Deadline
 from tests.support.engines import turns
 
 WANTED = Path("hooks.txt")
+CHANGE = signal.SIGRTMIN  # LLVM takes SIGUSR1 and SIGUSR2 for itself once Triton compiles
 
 
 def run_scheduler(*args, **kwargs):
@@ -28,7 +29,7 @@ def run_scheduler(*args, **kwargs):
         WANTED.unlink()
 
     kept = contextlib.ExitStack()
-    signal.signal(signal.SIGUSR1, change_hooks)
+    signal.signal(CHANGE, change_hooks)
     run_scheduler_process(*args, **kwargs)
 
 
@@ -38,7 +39,7 @@ def main(options, plan):
     def keep(hooks):
         time.sleep(0.02)  # the overlap scheduler runs one step more than it answers with
         WANTED.write_text(hooks)
-        os.kill(engine.get_all_child_pids()[0], signal.SIGUSR1)
+        os.kill(engine.get_all_child_pids()[0], CHANGE)
         if not Deadline(turns.PATIENCE).poll(lambda: not WANTED.exists()):
             raise TimeoutError("the scheduler has not changed its hooks")
         return contextlib.nullcontext()
