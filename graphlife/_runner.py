@@ -1,5 +1,6 @@
 """``Runner``: a step with a graph for each batch size, which it checks against that step."""
 
+import bisect
 import contextlib
 import functools
 import re
@@ -19,7 +20,9 @@ from graphlife.core.errors import GraphlifeError, StaleGraph, UsageError, summar
 from graphlife.core.generators import RandomState
 from graphlife.core.graph import GraphRecord
 from graphlife.core.scope import Scope, State
+from graphlife.core.sizes import Policy, Sizes
 from graphlife.parity.checked import CheckedGraph
+from graphlife.parity.rows import BatchedLeaves
 from graphlife.parity.step import Padding, Result, Snapshot, Step
 from graphlife.parity.step import State as StepState
 
@@ -30,6 +33,11 @@ _INVALIDATED = re.compile(
     r"|capturing (blocking )?stream"
 )
 """How CUDA and the CPU device word the errors of a capture that a forbidden call has ended."""
+
+_UNUSABLE = {
+    State.SUSPENDED: "suspended. Resume it",
+    State.BROKEN: "broken by an earlier error. Close its session, or restart all ranks",
+}
 
 
 class _Size:
@@ -57,6 +65,8 @@ class Runner(Generic[Result]):
         sizes: Iterable[int] | None,
         state: object,
         pool: object,
+        policy: Policy,
+        as_current: Callable[[], contextlib.AbstractContextManager[object]],
     ) -> None:
         self._name = f"runner {label!r} of {scope.name!r}"
         self._scope, self._step, self._inputs = scope, step, inputs
@@ -72,28 +82,35 @@ class Runner(Generic[Result]):
         else:
             labels = {size: f"{label}/{size}" for size in self._checked_sizes(sizes)}
         scope.require_idle(f"make {self._name}")
-        if taken := next((each for each in labels.values() if each in scope.graphs), None):
+        if taken := next(filter(scope.has_label, labels.values()), None):
             raise UsageError(f"{scope.name!r} already has a graph {taken!r}. Use another label.")
 
-        for rows in reversed(labels):  # all first, so that a step which is refused leaves no graph
-            self._warm_up(rows)
-        pool = scope.device.new_pool() if pool is None else pool
-        largest_first = [self._capture(size, labels[size], pool) for size in reversed(labels)]
-        self._sizes = largest_first[::-1]
-        self._has_rows = _leaves_with_rows(self._sizes) if self._is_cut else []
-        self._spare_bytes = 2 * sum(size.record.backend.nbytes for size in self._sizes)
-        ranks = _collective_ranks(scope, [size.record for size in self._sizes])
-        for size in self._sizes:
-            size.checked = CheckedGraph(scope, size.record.label, [size.record], ranks)
+        self._labels, self._all_sizes = labels, [*labels]
+        self._pool = scope.device.new_pool() if pool is None else pool
+        self._graphs: dict[int, _Size] = {}
+        self._batched = BatchedLeaves(len(labels))
+        self._spare_bytes = 0
+        self._sizes = Sizes(scope, label, labels, policy, as_current) if policy else None
+        if self._sizes is None:
+            for rows in reversed(labels):  # all first, so a step that is refused leaves no graph
+                self._warm_up(rows)
+            self._use([self._capture(rows) for rows in reversed(labels)])
+        elif not policy.is_lazy:
+            with contextlib.ExitStack() as if_refused:
+                if_refused.callback(self._sizes.entry.close)
+                for rows in reversed(labels):
+                    self._attempt(self._sizes, rows)
+                if_refused.pop_all()
+        self._entry = self._sizes.entry if self._sizes else self._first_graph().record.entry
 
     @property
     def sizes(self) -> tuple[int, ...]:
         """The sizes that have a graph in use, smallest first."""
-        return tuple(size.rows for size in self._sizes if size.record.can_replay)
+        return tuple(sorted(rows for rows, size in self._graphs.items() if size.record.can_replay))
 
     def check(self) -> None:
         """Have the next replay of each size checked. Call it on every rank."""
-        for size in self._sizes:
+        for size in self._graphs.values():
             size.checked.request("a call of check()")
 
     def __call__(self, n: int | None = None) -> Result:
@@ -105,16 +122,17 @@ class Runner(Generic[Result]):
         Raises:
             StaleGraph: The session is suspended or has ended, or the graph's memory has gone.
             ChannelBroken: The ranks are in different graphs.
+            CaptureAborted: A lazy runner's capture failed on another rank. The step has not run.
         """
         n = self._checked_rows(n)
-        if self._scope.state is State.SUSPENDED or not self._sizes[0].record.is_live:
-            is_suspended = self._scope.state is State.SUSPENDED
-            why = "suspended. Resume it" if is_suspended else "rolled back or closed. Make another"
+        if self._scope.state in _UNUSABLE or not (self._entry and self._entry.is_live):
+            why = _UNUSABLE.get(self._scope.state, "rolled back or closed. Make another")
             raise StaleGraph(f"{self._name} cannot run: it is {why}.")
-        size = next((size for size in self._sizes if size.rows >= n > 0), None)
-        if size is None or size.checked.is_retired:
-            self._sizes[0].checked.count_step()
-            return self._run_step(n)
+        position = bisect.bisect_left(self._all_sizes, n)
+        rows = self._all_sizes[position] if n and position < len(self._all_sizes) else 0
+        size = self._graphs.get(rows)
+        if size is None or size.checked.is_retired or not (n == rows or self._batched.is_known):
+            return self._run_without_graph(n, rows)
         checked = size.checked
         if checked.is_checked:
             if size.orphans.has_new_orphan():
@@ -138,6 +156,24 @@ class Runner(Generic[Result]):
     def __repr__(self) -> str:
         return f"<Runner {self._name.removeprefix('runner ')}, sizes {self.sizes}>"
 
+    def _run_without_graph(self, n: int, rows: int) -> Result:
+        """A larger graph will not do, since the caller has filled padded rows only up to ``rows``.
+
+        A capture comes before the step, which then rewrites whatever its warm-up has written.
+        """
+        if self._graphs:
+            self._first_graph().checked.count_step()
+        sizes = self._sizes
+        if sizes and rows in sizes.missing and sizes.can_capture and sizes.count_use(rows):
+            self._attempt(sizes, rows)
+        result = self._run_step(n)
+        if self._is_cut and rows and not self._batched.is_known:
+            self._batched.observe(n, tree_leaves(result))
+        return result
+
+    def _first_graph(self) -> _Size:
+        return next(iter(self._graphs.values()))
+
     def _replay(self, size: _Size, n: int) -> Result:
         size.record.graph.replay()
         return self._first_rows(size.leaves, size.structure, n, size.rows)
@@ -150,8 +186,7 @@ class Runner(Generic[Result]):
         return [x[:n] for x in self._inputs] if self._is_cut and self._rows else self._inputs
 
     def _first_rows(self, leaves: list[Any], structure: Any, n: int, rows: int) -> Result:
-        if n < rows and len(leaves) == len(self._has_rows):
-            leaves = [x[:n] if cut else x for x, cut in zip(leaves, self._has_rows, strict=True)]
+        leaves = self._batched.first_rows(leaves, n) if n < rows else leaves
         result: Result = leaves[0] if structure.is_leaf() else tree_unflatten(leaves, structure)
         return result
 
@@ -171,21 +206,41 @@ class Runner(Generic[Result]):
             spare_bytes=self._spare_bytes,
         )
 
-    def _capture(self, rows: int, label: str, pool: object) -> _Size:
+    def _attempt(self, sizes: Sizes[int], rows: int) -> None:
+        captured = []
+
+        def job(undo: contextlib.ExitStack) -> None:
+            self._warm_up(rows)
+            # If that has failed on one rank, the others then add nothing to their shared pools.
+            self._scope.agree("the end of the warm-up")
+            captured.append(self._capture(rows))
+
+        if sizes.capture(rows, job):
+            self._use(captured)
+
+    def _use(self, captured: list[_Size]) -> None:
+        ranks = _collective_ranks(self._scope, [size.record for size in captured])
+        for size in captured:
+            size.checked = CheckedGraph(self._scope, size.record.label, [size.record], ranks)
+            self._graphs[size.rows] = size
+            self._spare_bytes += 2 * size.record.backend.nbytes
+            self._batched.observe(size.rows, size.leaves)
+
+    def _capture(self, rows: int) -> _Size:
         try:
-            return self._capture_once(rows, label, pool)
+            return self._capture_once(rows)
         except RuntimeError as error:
             if isinstance(error, GraphlifeError) or not _is_invalidation(error):
                 raise
             self._scope.raise_if_failed()
-            fields = {"session": self._scope.name, "graph": label}
+            fields = {"session": self._scope.name, "graph": self._labels[rows]}
             events.info("capture.retried", error=summarize(error), **fields)
-        return self._capture_once(rows, label, pool)
+        return self._capture_once(rows)
 
-    def _capture_once(self, rows: int, label: str, pool: object) -> _Size:
-        with CaptureBlock(self._scope, label, pool):
+    def _capture_once(self, rows: int) -> _Size:
+        with CaptureBlock(self._scope, self._labels[rows], self._pool):
             result = self._run_step(rows)
-        return _Size(rows, self._scope.graphs[label], result)
+        return _Size(rows, self._scope.graphs[self._labels[rows]], result)
 
     def _warm_up(self, rows: int) -> None:
         """Run the step and undo that. A default generator that it draws from joins the state."""
@@ -247,15 +302,6 @@ def _rows_of(inputs: Sequence[Tensor]) -> int:
 
 def _tensors_in(result: object) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
-
-
-def _leaves_with_rows(sizes: list[_Size]) -> list[bool]:
-    """Return for each part of a result whether its first dimension is the batch, at every size."""
-    columns = zip(*([(size.rows, leaf) for leaf in size.leaves] for size in sizes), strict=False)
-    return [
-        all(isinstance(x, Tensor) and x.shape[:1] == (rows,) for rows, x in column)
-        for column in columns
-    ]
 
 
 def _collective_ranks(scope: Scope, records: list[GraphRecord]) -> Ranks | None:

@@ -4,6 +4,7 @@ Read ``core/capture.py`` next for a capture, and ``core/transaction.py`` for com
 """
 
 import atexit
+import contextlib
 import os
 import weakref
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, ValuesView
@@ -36,6 +37,7 @@ from graphlife.core.ledger import Entry, Phase, Resource, ResourceInfo, Step
 from graphlife.core.release import as_error
 from graphlife.core.scope import ENDED, Scope, State, current_scope, innermost
 from graphlife.core.settings import checked_mode, default_check, default_mode
+from graphlife.core.sizes import Policy
 from graphlife.core.transaction import Checkpoint
 from graphlife.devices.hooks import ExternalGraphsHook, NvtxHook
 from graphlife.devices.selection import DeviceLike, resolve
@@ -193,6 +195,8 @@ class CaptureSession:
         sizes: Iterable[int] | None = None,
         state: Iterable[torch.Tensor | torch.Generator] = (),
         pool: object = None,
+        lazy: bool = False,
+        on_error: str = "raise",
     ) -> Runner[Result]:
         """Warm up and capture ``step(*inputs)`` for each size, and return what runs it.
 
@@ -205,9 +209,20 @@ class CaptureSession:
             state: What the step changes in a way that must not happen twice, such as a counter.
                 Warm-ups and checks restore it, the inputs and the default generators.
             pool: As for `capture`. By default the runner's graphs share a new one.
+            lazy: Capture nothing now, and each size in the first call that needs it. Every call
+                is then collective. A size for which there is no memory runs eagerly.
+            on_error: With ``"skip"``, a size whose capture fails on any rank runs eagerly on all.
         """
         label = checked_name(label, "the label of a runner")
-        return Runner(self._scope, label, step, inputs, sizes, state, pool)
+        if not isinstance(lazy, bool):
+            raise UsageError(f"lazy of runner {label!r} is {lazy!r}. Pass True or False.")
+        if on_error not in ("raise", "skip"):
+            raise UsageError(
+                f"on_error of runner {label!r} is {on_error!r}. Use 'raise' or 'skip'."
+            )
+        policy = Policy(lazy, on_error == "skip")
+        as_current = self._as_current if lazy else contextlib.nullcontext
+        return Runner(self._scope, label, step, inputs, sizes, state, pool, policy, as_current)
 
     def capture(self, label: str, *, pool: object = None) -> AbstractContextManager[Graph]:
         """Capture the ``with`` block's work as a graph, instead of running it.
@@ -343,6 +358,17 @@ class CaptureSession:
         if self._entered is None:
             raise UsageError(f"CaptureSession {self._name!r} is not open. Use it in a with block.")
         return self._entered
+
+    @contextlib.contextmanager
+    def _as_current(self) -> Iterator[None]:
+        """Have `current_session` find it while a late capture has its scope open again."""
+        is_listed = self._scope in _open_sessions
+        _open_sessions[self._scope] = self
+        try:
+            yield
+        finally:
+            if not is_listed:
+                del _open_sessions[self._scope]
 
     def _new_scope(self, parent: Scope | None) -> Scope:
         name = self._name

@@ -12,7 +12,7 @@ import gc
 import itertools
 import operator
 from collections.abc import Callable, Iterator
-from gc import collect  # by name, since vLLM replaces the module's attribute while it captures
+from gc import collect, freeze, unfreeze  # by name, as an engine's capture replaces the module's
 from typing import Any
 
 import torch
@@ -69,10 +69,10 @@ def _while_unfrozen(*steps: Step) -> tuple[Step, ...]:
     untracked = itertools.filterfalse(gc.is_tracked, unfrozen)  # tracking one twice is fatal
     return (
         functools.partial(unfrozen.extend, _listing()),
-        gc.unfreeze,
+        unfreeze,
         *steps,
         functools.partial(_exhaust, map(_UNTRACK, map(ctypes.py_object, unfrozen))),
-        gc.freeze,
+        freeze,
         functools.partial(_exhaust, map(_TRACK, map(ctypes.py_object, untracked))),
         functools.partial(collect, 0),
         unfrozen.clear,

@@ -109,13 +109,13 @@ class AuditHook(Hook[Scope]):
     def verify(self, scope: Scope) -> list[Finding]:
         return [*examine(_within(scope)), *leaks.findings(scope)]
 
-    def before_commit(self, scope: Scope) -> None:
+    def before_commit(self, scope: Scope, graphs: list[GraphRecord]) -> None:
         """Examine the graphs. Only its own can refuse the commit; others refuse their replays."""
         fatal = None
         with _logging_errors(scope, f"the commit of {scope.name!r}"):
             if scope.parent is None:
                 _examine_others()
-            findings = examine(_within(scope))
+            findings = examine(references.of(graphs))
             if not any(outer.is_disposable for outer in scope.lineage()):
                 fatal = next((each for each in findings if each.is_stale), None)
         if fatal is not None:

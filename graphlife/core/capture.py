@@ -43,7 +43,7 @@ class CaptureBlock:
     @shielded_enter
     def __enter__(self) -> Graph:
         scope, label = self._scope, self._label
-        if label in scope.graphs:
+        if label in scope.graphs or (label in scope.reserved_labels and not scope.is_attempting):
             raise UsageError(f"{scope.name!r} already has a graph {label!r}. Use another label.")
         name = f"graph {label!r} of {scope.name!r}"
         backend = scope.device.new_graph(name, self._pool, scope.serial, scope.timeout)

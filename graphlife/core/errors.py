@@ -29,11 +29,15 @@ class CaptureAborted(GraphlifeError):
 
     Attributes:
         rank: The global rank that failed, or ``None`` where no single rank can be named.
+        error_type: The name of that rank's exception class, or ``None`` if no rank raised one.
     """
 
-    def __init__(self, message: str, rank: int | None = None) -> None:
+    def __init__(
+        self, message: str, rank: int | None = None, error_type: str | None = None
+    ) -> None:
         super().__init__(message)
         self.rank = rank
+        self.error_type = error_type
         self._reason = message  # what an enclosing CaptureSession passes on to its own peers
 
 

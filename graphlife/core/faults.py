@@ -12,6 +12,8 @@ STEPS = (
     "ballot.count",
     "ballot.tally",
     "ballot.read",
+    "size.begin",
+    "size.recover",
     "suspend",
     "resume",
     "resume.register",

@@ -21,7 +21,10 @@ class Hook(Generic[_Scope]):
     """One concern, such as the audit. A subclass overrides the points that it needs."""
 
     def while_open(self, scope: _Scope) -> AbstractContextManager[object]:
-        """Return a context that stays entered until ``scope`` commits or rolls back."""
+        """Return a context that stays entered until ``scope`` commits or rolls back.
+
+        It is entered again for each `Attempt` in the scope, also after the commit.
+        """
         return _NOTHING
 
     def around_capture(self, scope: _Scope, record: GraphRecord) -> AbstractContextManager[object]:
@@ -38,8 +41,8 @@ class Hook(Generic[_Scope]):
         """Return a context around the clean-up of a failed capture."""
         return _NOTHING
 
-    def before_commit(self, scope: _Scope) -> None:
-        """Run before this rank votes, with the device idle. Raising rolls all ranks back."""
+    def before_commit(self, scope: _Scope, graphs: list[GraphRecord]) -> None:
+        """Run before this rank votes on ``graphs``, with the device idle. Raising rolls back."""
 
     def verify(self, scope: _Scope) -> list[Finding]:
         """Return this hook's part of `CaptureSession.verify`."""

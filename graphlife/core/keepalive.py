@@ -8,14 +8,12 @@ from collections.abc import Callable, Hashable, Iterable
 import torch
 
 from graphlife.core.graph import GraphRecord
-from graphlife.core.ledger import Entry, Phase, ResourceInfo, Step
+from graphlife.core.ledger import NO_WORK, Entry, ResourceInfo
 from graphlife.core.scope import Scope
 from graphlife.core.storages import StorageRef
 
 RETAINED = "pinned"
 WORKSPACE = "workspace"
-
-_NO_WORK = Step(Phase.LOCAL, lambda deadline: None)
 
 _by_key: dict[Hashable, "KeepAlive"] = {}
 _by_storage: dict[int, list["RetainedStorage"]] = {}  # by the id of the storage's weak reference
@@ -29,7 +27,7 @@ class KeepAlive:
     def __init__(
         self, key: Hashable, info: ResourceInfo, scope: Scope | None, on_close: Callable[[], object]
     ) -> None:
-        self.entry = Entry(info, [_NO_WORK])
+        self.entry = Entry(info, [NO_WORK])
         self.entry.on_close += (functools.partial(_by_key.pop, key), on_close)
         self._users: set[object] = set()
         _by_key[key] = self

@@ -62,6 +62,10 @@ class Step(NamedTuple):
     run: Callable[[Deadline], object]
 
 
+NO_WORK = Step(Phase.LOCAL, lambda deadline: None)
+"""The step of an entry that only has to leave the ledger."""
+
+
 def _nothing() -> None:
     pass
 

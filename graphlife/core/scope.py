@@ -27,7 +27,6 @@ from graphlife.core.errors import (
     ChannelBroken,
     DeadlineExceeded,
     UsageError,
-    summarize,
 )
 from graphlife.core.generators import RandomState
 from graphlife.core.graph import GraphRecord
@@ -83,11 +82,13 @@ class Scope:
         graph_count: How many graphs it has captured, whether or not their makers still have them.
         graphs: Its own live graphs by label.
         is_abort_posted: Whether the store already has that abort, for the peers to read.
+        is_attempting: Whether an `Attempt` runs in it, which commits or rolls back on its own.
         is_watch: Whether `watch` made it, for graphs that are captured outside any session.
         manifest: What it has done, in order. The ranks compare it when they vote.
         name_counts: How many external graphs have been given each name.
         on_rollback: Restores the current stream and the random state.
         shared_entries: Those of ``entries`` that ranks release together, which are channels.
+        reserved_labels: Those of the graphs that it may capture later.
         reports_losses: Whether a buffer that loses its contents in a pause is a finding.
         settings: Values that must be equal at the commit, on all ranks that have them.
         wakeups: How often it has been resumed.
@@ -117,6 +118,7 @@ class Scope:
         self.audit = self.check = Mode.OFF
         self.wakeups = 0
         self.is_disposable = False
+        self.is_attempting = False
         self.is_watch = False
         self.reports_losses = True
         self.children: dict[Scope, None] = {}
@@ -125,6 +127,7 @@ class Scope:
         self.shared_entries: dict[Entry, None] = {}
         self.channel_bytes = 0
         self.graphs: dict[str, GraphRecord] = {}
+        self.reserved_labels: set[str] = set()
         self.graph_count = 0
         self.name_counts: collections.Counter[str] = collections.Counter()
         self.manifest = Manifest()
@@ -185,6 +188,14 @@ class Scope:
         with _entries_lock, collector.paused():
             newer = sorted(itertools.takewhile(serial.__lt__, reversed(self.entries)))
             return [self.entries[each] for each in newer]
+
+    def has_label(self, label: str) -> bool:
+        return label in self.graphs or label in self.reserved_labels
+
+    def graphs_since(self, serial: int) -> list[GraphRecord]:
+        """Return the live graphs that are newer than ``serial``, nested scopes included."""
+        subjects = (entry.subject for entry in self.entries_since(serial))
+        return [each for each in subjects if isinstance(each, GraphRecord)]
 
     def live_graphs(self) -> list[GraphRecord]:
         """Return its own graphs that are not released, without those of nested scopes."""
@@ -274,13 +285,13 @@ class Scope:
         if self.abort is None:
             rank = self.store_group.rank
             if isinstance(error, CaptureAborted):
-                self.abort = Abort(self.path, error.rank, error._reason)
+                self.abort = Abort(self.path, error.rank, error._reason, (), error.error_type)
             elif isinstance(error, ChannelBroken) and error.rank is not None:
                 reason = f"on rank {rank}, {str(error.args[0]).rstrip('.')}"
                 timed_out = (error.rank,) if error._timed_out else ()
                 self.abort = Abort(self.path, error.rank, reason, timed_out)
             else:
-                self.abort = Abort(self.path, rank, f"rank {rank} failed with {summarize(error)}")
+                self.abort = Abort.raised(self.path, rank, error)
         return self.abort
 
     def broadcast_abort(self, error: BaseException) -> Abort:
@@ -296,7 +307,9 @@ class Scope:
             raise self.aborted(self.abort)
 
     def aborted(self, abort: Abort) -> CaptureAborted:
-        error = CaptureAborted(f"{self.name!r} is rolled back: {abort.reason}", abort.rank)
+        what = f"a capture in {self.name!r}" if self.is_attempting else repr(self.name)
+        message = f"{what} is rolled back: {abort.reason}"
+        error = CaptureAborted(message, abort.rank, abort.error_type)
         error._reason = abort.reason
         return error
 

@@ -81,8 +81,9 @@ def _vote(scope: Scope) -> None:
         what = f"CaptureSession {inner.name!r}" if inner else "a capture"
         raise UsageError(f"{scope.name!r} ended while {what} was still open. End that first.")
     scope.wait_for_device()
+    graphs = [record for inner in scope.tree() for record in inner.live_graphs()]
     for hook in scope.hooks:
-        hook.before_commit(scope)
+        hook.before_commit(scope, graphs)
     faults.reach("vote")
     if not scope.is_disposable or (random_state := scope.random_state) is None:
         scope.agree("the commit")
@@ -104,13 +105,17 @@ def commit(scope: Scope) -> None:
         scope.parent.manifest.extend([Item(f"CaptureSession {scope.name!r}", scope.ranks)])
 
 
-def fail(scope: Scope, error: BaseException) -> BaseException:
-    """Log ``error``, tell the peers and roll back. Return the exception for this rank to raise."""
+def log_failure(scope: Scope, error: BaseException) -> None:
     if isinstance(error, CaptureAborted):
         events.info("session.aborted", session=scope.name, culprit=error.rank, error=error._reason)
     else:
         message = f"{scope.name!r} failed with {summarize(error)}"
         events.error("session.failed", message, session=scope.name, error=summarize(error))
+
+
+def fail(scope: Scope, error: BaseException) -> BaseException:
+    """Log ``error``, tell the peers and roll back. Return the exception for this rank to raise."""
+    log_failure(scope, error)
     own_abort = scope.mark_failed(error)
     first_abort = scope.broadcast_abort(error)
     for inner in scope.tree():
@@ -146,10 +151,7 @@ def _roll_back(scope: Scope) -> list[ReleaseFailure]:
 def roll_back_to(scope: Scope, checkpoint: Checkpoint) -> None:
     """Release what the scope took after ``checkpoint``, and leave it open."""
     since = checkpoint._serial
-    children = [*itertools.takewhile(lambda child: child.serial > since, reversed(scope.children))]
-    entries = [entry for entry in scope.entries_since(since) if entry.scope is scope]
-    entries = [entry for entry in entries if not entry.outlasts_checkpoints]
-    entries += [entry for child in children for entry in child.live_entries()]
+    entries, _ = _taken_since(scope, since)
     for entry in sorted(entries, key=lambda entry: entry.serial):
         if entry.ranks:  # vote first, so a rank that rolls back alone leaves the channel intact
             purpose = f"the rollback of {entry.info.kind} {entry.info.name!r}"
@@ -157,11 +159,7 @@ def roll_back_to(scope: Scope, checkpoint: Checkpoint) -> None:
 
     deadline = Deadline(scope.timeout)
     found = _faults(entries, deadline)
-    with _release_hooks([scope], entries, since) as after_graphs:
-        failures = release(entries, scope.devices, deadline, Deadline(scope.timeout), after_graphs)
-    failures += found
-    for child in reversed(children):
-        _set_final_state(child, State.ROLLED_BACK)
+    failures = release_since(scope, since, scope.timeout, deadline) + found
     scope.graph_count = checkpoint._graph_count
     scope.manifest.rewind(checkpoint._mark)
     checkpoint._random_state.restore(scope.name)
@@ -170,6 +168,26 @@ def roll_back_to(scope: Scope, checkpoint: Checkpoint) -> None:
         error = as_error(scope.name, failures)
         scope.mark_failed(error)
         raise error
+
+
+def release_since(
+    scope: Scope, since: int, peer_seconds: float, begun: Deadline | None = None
+) -> list[ReleaseFailure]:
+    """Release what the scope took after the serial ``since``. ``begun`` is as for `_release`."""
+    entries, children = _taken_since(scope, since)
+    deadline = begun or Deadline(scope.timeout)
+    with _release_hooks([scope], entries, since) as after_graphs:
+        failures = release(entries, scope.devices, deadline, Deadline(peer_seconds), after_graphs)
+    for child in reversed(children):
+        _set_final_state(child, State.ROLLED_BACK)
+    return failures
+
+
+def _taken_since(scope: Scope, since: int) -> tuple[list[Entry], list[Scope]]:
+    children = [*itertools.takewhile(lambda child: child.serial > since, reversed(scope.children))]
+    entries = [entry for entry in scope.entries_since(since) if entry.scope is scope]
+    entries = [entry for entry in entries if not entry.outlasts_checkpoints]
+    return entries + [entry for child in children for entry in child.live_entries()], children
 
 
 def close(*scopes: Scope, timeout: float | None = None) -> list[ReleaseFailure]:

@@ -9,8 +9,9 @@ from typing import Any
 from torch.distributed import ProcessGroup
 
 from graphlife import _torch_compat
+from graphlife.core.attempt import meet_before_collective
 from graphlife.core.patches import Method, Patches
-from graphlife.core.scope import Scope, State
+from graphlife.core.scope import Scope, State, current_scope
 from graphlife.nccl import calls
 from graphlife.nccl.calls import Call
 
@@ -114,6 +115,8 @@ def _send_or_recv(original: Method, group: ProcessGroup, *args: Any, **kwargs: A
 def _collective(
     operation: str, original: Method, group: ProcessGroup, /, *args: Any, **kwargs: Any
 ) -> Any:
+    if not _thread.is_in_method and (scope := current_scope()) and scope.is_attempting:
+        meet_before_collective(scope.store_group.ranks_of(group))
     was_in_method, _thread.is_in_method = _thread.is_in_method, True
     try:
         work = original(group, *args, **kwargs)
@@ -131,3 +134,4 @@ _collectives = Patches(
         for name, operation in _torch_compat.COLLECTIVE_METHODS.items()
     }
 )
+intercepting = _collectives.applied

@@ -26,8 +26,13 @@ class RegistrationHook(Hook[Scope]):
 class NcclGroupsHook(Hook[Scope]):
     """Records the groups and registrations that each graph uses, so that it is released first.
 
-    It also notes the graph's ``torch.distributed`` calls, for the ranks to compare.
+    It also notes the graph's ``torch.distributed`` calls, for the ranks to compare. In the warm-up
+    of an attempt, it has them vote before each such call.
     """
+
+    def while_open(self, scope: Scope) -> contextlib.AbstractContextManager[object]:
+        has_votes = scope.is_attempting and len(scope.ranks) > 1
+        return collectives.intercepting() if has_votes else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def around_capture(self, scope: Scope, record: GraphRecord) -> Iterator[None]:

@@ -82,6 +82,14 @@ class ModeRow(msgspec.Struct):
     driver_nbytes: int | None
 
 
+class MissingRow(msgspec.Struct):
+    """An owner's sizes that have no graph. ``reason`` is empty if no step has needed them."""
+
+    owner: str
+    graphs: list[str]
+    reason: str
+
+
 class ResourceRow(msgspec.Struct):
     kind: str
     recorded: int = 0
@@ -123,4 +131,5 @@ class Report(msgspec.Struct, kw_only=True):
     owners: list[OwnerRow]
     modes: list[ModeRow]
     graphs: list[GraphRow]
+    missing: list[MissingRow]
     resources: list[ResourceRow]

@@ -1,6 +1,7 @@
 """Folds the events of one process, as they are read, into spans, resources and incidents."""
 
 import collections
+import itertools
 import operator
 import re
 import sys
@@ -88,6 +89,7 @@ class Process:
         kept: The ``resource.kept`` events of resources that were never released, by serial.
         checked: The graphs that have equalled their eager step, as (session, label).
         check_state: What its engine's boot line says of the check against eager, if anything.
+        missing: Why each size has no graph, by (session, label). Empty if it has not been used.
         dropped: When the program dropped each session that it had not closed.
     """
 
@@ -111,6 +113,8 @@ class Process:
         self.checked: set[tuple[str, str]] = set()
         self.check_state = ""
         self.dropped: dict[str, float] = {}
+        self.missing: dict[tuple[str, str], str] = {}
+        self._incidents_before_size = 0
         self._attempts: dict[str, list[Span]] = {}
         self._rollback_outcome: dict[str, str] = {}
         self._capture: Span | None = None
@@ -207,6 +211,8 @@ class Process:
         self.states[event.session] = state
         outcome = self._rollback_outcome.get(event.session) if state == "rolled_back" else None
         self._end_session(event, outcome or state)
+        if state == "rolled_back":
+            self.missing = {k: why for k, why in self.missing.items() if k[0] != event.session}
 
     def _end_session(self, event: Event, outcome: str) -> None:
         """End the session's span, and any inside it whose own last event was lost."""
@@ -301,7 +307,26 @@ class Process:
             if incident.event.event == "audit.finding" and incident.event.kind != "leaked":
                 del self.incidents[key]
                 self.topics.pop(incident.topic, None)
+        self.missing.clear()
         self._add_incident(event, event.message)
+
+    def _sizes_deferred(self, event: Event) -> None:
+        self.missing.update(((event.session, label), "") for label in event.labels)
+
+    def _size_started(self, event: Event) -> None:
+        self._incidents_before_size = len(self.incidents)
+
+    def _size_captured(self, event: Event) -> None:
+        self.missing.pop((event.session, event.graph), None)
+
+    def _size_rolled_back(self, event: Event) -> None:
+        """Put this event in the place of the failed capture and votes that have led to it."""
+        newer = max(0, len(self.incidents) - self._incidents_before_size)
+        for key in [*itertools.islice(reversed(self.incidents), newer)]:
+            if key[0].startswith(("capture.", "vote.")) or self.incidents[key].event.is_stale:
+                self.topics.pop(self.incidents.pop(key).topic, None)
+        self.missing[event.session, event.graph] = event.reason
+        self._add_with_topic(event, event.message)
 
     def _graph_checked(self, event: Event) -> None:
         self.checked.add((sys.intern(event.session), sys.intern(event.graph)))
@@ -348,6 +373,11 @@ _HANDLERS: dict[str, Callable[[Process, Event], None]] = {
     "resource.recorded": Process._resource_recorded,
     "resource.released": Process._resource_released,
     "resource.kept": Process._resource_kept,
+    "sizes.deferred": Process._sizes_deferred,
+    "size.started": Process._size_started,
+    "size.captured": Process._size_captured,
+    "size.skipped": Process._size_rolled_back,
+    "size.refused": Process._size_rolled_back,
     "adapter.dropped": Process._graphs_dropped,
     "adapter.hooked": Process._adapter_hooked,
     "graph.checked": Process._graph_checked,

@@ -52,6 +52,7 @@ class Event(msgspec.Struct, gc=False):
     driver_nbytes: _Bytes | None = None
     holds: tuple[int, ...] = ()
     faults: _Count = 0
+    is_stale: bool = False
     off: dict[str, str] | None = None
     details: dict[str, str] | None = None
 

@@ -37,6 +37,7 @@ def summarize(runs: list[Run], logs: Sequence[LogFile], number: int | None) -> R
         owners=totals.owners(ranks),
         modes=totals.modes(ranks),
         graphs=totals.graphs(ranks),
+        missing=totals.missing(ranks),
         resources=totals.resources(ranks),
     )
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from graphlife.report import fmt, labels
 from graphlife.report.fmt import duration, size
-from graphlife.report.model import GraphRow, ModeRow, Repeat, Report, RunRow, Wait
+from graphlife.report.model import GraphRow, MissingRow, ModeRow, Repeat, Report, RunRow, Wait
 
 _MAX_LINES = 8
 _MAX_UNGROUPED = 20
@@ -41,6 +41,7 @@ def lines(report: Report) -> Iterator[Line]:
     yield from _capped("Also", [*_without_repeats(problems, report.repeats)][1:])
     warnings = [(f"on {fmt.ranks(w.ranks)}, {w.text}", w.topic) for w in report.warnings]
     yield from _capped("Warning", [*_without_repeats(warnings, report.repeats)])
+    yield from _capped("No graph", [*map(_missing, report.missing)])
     yield from _capped("Skipped", report.skipped)
     yield from _capped("Note", report.notes)
 
@@ -110,6 +111,13 @@ def _run(row: RunRow, is_shown: bool) -> tuple[str, ...]:
     verdict = "as above" if is_shown else row.verdict[:80] + "..." * (len(row.verdict) > 80)
     lasted = duration(row.seconds or 0)
     return str(row.number), f"{start:%Y-%m-%d %H:%M:%S}", lasted, fmt.numbers(row.ranks), verdict
+
+
+def _missing(row: MissingRow) -> str:
+    is_few = len(row.graphs) <= _MAX_UNGROUPED // 2
+    which = ", ".join(row.graphs if is_few else labels.describe(row.graphs))
+    why = row.reason.partition(":")[0] or "capture is lazy, and none of them has had its turn"
+    return f"{which} of {row.owner!r}, since {why}."
 
 
 def _wait(wait: Wait) -> str:

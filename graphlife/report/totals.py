@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import astuple
 
 from graphlife.report import labels
-from graphlife.report.model import GraphRow, ModeRow, OwnerRow, ResourceRow
+from graphlife.report.model import GraphRow, MissingRow, ModeRow, OwnerRow, ResourceRow
 from graphlife.report.process import Process, Span
 
 _Row = TypeVar("_Row", bound=msgspec.Struct)
@@ -52,6 +52,17 @@ def by_mode(graphs: Iterable[Span]) -> dict[tuple[str, str], list[Span]]:
     for span in graphs:
         groups[span.session, labels.parse(span.name).mode].append(span)
     return groups
+
+
+def missing(processes: list[Process]) -> list[MissingRow]:
+    """Return a row for each owner and kind of reason, failures first. Ranks share these."""
+    rows: dict[tuple[str, str], MissingRow] = {}
+    for (owner, label), reason in {
+        k: why for p in processes for k, why in p.missing.items()
+    }.items():
+        kind = reason.partition(":")[0]  # the rank and its exception's class
+        rows.setdefault((owner, kind), MissingRow(owner, [], reason)).graphs.append(label)
+    return sorted(rows.values(), key=lambda row: not row.reason)
 
 
 def resources(processes: list[Process]) -> list[ResourceRow]:

@@ -146,6 +146,9 @@ def _diagnose(run: Run, group: list[_Occurrence]) -> Diagnosis:
         event = matches[0].incident.event
         kind: DiagnosisKind = "mismatch" if event.culprit is None else "absent"
         return Diagnosis(kind, event.culprit, event.session, event.message)
+    if matches := by_event["size.refused"]:
+        event = matches[0].incident.event
+        return Diagnosis("error", event.culprit, event.session, event.message)
     if matches := by_event["channel.broken"]:
         time, event = matches[0].time, matches[0].incident.event
         if (peer := event.peer) is not None:

@@ -138,7 +138,7 @@ def _voting(scopes: Sequence[Scope], vote: _Vote) -> Iterator[list[Item]]:
             _vote_no(scope, vote, error)
             raise
         if (abort := _vote_yes(scope, vote, manifest)) is not None:
-            raise CaptureAborted(f"{prefix}: {abort.reason}", abort.rank)
+            raise CaptureAborted(f"{prefix}: {abort.reason}", abort.rank, abort.error_type)
     finally:
         wait_for_readers(scope, Deadline(peer_timeout(scope)))
 
@@ -169,7 +169,7 @@ def _vote_no(scope: Scope, vote: _Vote, error: BaseException) -> None:
     It posts to the next vote only once a peer is there, or the abort would fail a later call.
     """
     sequence, rank = scope.sequence, scope.store_group.rank
-    abort = Abort(scope.path, rank, f"rank {rank} failed with {summarize(error)}")
+    abort = Abort.raised(scope.path, rank, error)
     deadline = Deadline(scope.timeout if isinstance(error, Exception) else GRACE)
     while rank in (late := sequence.post_abort(abort).timed_out) and vote.is_first:
         if not sequence.await_any({*sequence.ranks} - {*late}, deadline):

@@ -5,6 +5,7 @@ import torch.distributed as dist
 
 import graphlife
 from graphlife import CaptureSession, OneShotAllReduce
+from graphlife.core import events
 from tests.support.helpers import register_a_pool
 
 
@@ -53,6 +54,24 @@ class Runner:
                 if self.me.rank == 1:
                     raise Planned
 
+    def lazy(self):
+        """The second size is captured on the first one's channel."""
+        step = self._step(self._communicator())
+        with self._session() as boot:
+            decode = boot.runner("decode", step, self.x, sizes=(8, 64), lazy=True)
+        self.arm()
+        self._serve(decode, 8, 64)
+        boot.close()
+
+    def skip(self):
+        """Rank 1 has no memory for the warm-up of one size."""
+        step = self._step(self._communicator(), too_large=64)
+        self.arm()
+        with self._session() as boot:
+            decode = boot.runner("decode", step, self.x, sizes=(8, 64), on_error="skip")
+        self._serve(decode, 8)
+        boot.close()
+
     def pair(self):
         self._subgroup([1, 2])
 
@@ -85,6 +104,23 @@ class Runner:
             nested.resume()
         boot.close()
 
+    def _step(self, reduce, too_large=None):
+        def step(x):
+            if graphlife.current_session() is None:  # a dead peer would leave a live step waiting
+                return x * self.me.world_size
+            if self.me.rank == 1 and len(x) == too_large:
+                raise Planned("out of memory")
+            dist.all_reduce(torch.zeros_like(x))
+            return reduce.all_reduce(x)
+
+        return step
+
+    def _serve(self, decode, *sizes):
+        for rows in sizes:
+            if rows not in decode.sizes:
+                assert decode(rows).eq(self.me.world_size).all()
+        events.info("campaign.sizes", sizes=decode.sizes)
+
     def _communicator(self, group=None):
         return OneShotAllReduce(group or self.me.group, device=self.me.device, timeout=self.timeout)
 
@@ -107,3 +143,4 @@ class Runner:
 
 
 SCENARIOS = ("connect", "commit", "checkpoint", "rollback", "pair", "pair_with_host", "shutdown")
+SCENARIOS += ("lazy", "skip")

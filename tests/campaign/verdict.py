@@ -12,7 +12,7 @@ from tests.campaign.trial import TIMEOUTS
 SLACK = 1.5
 """Less than any timeout here, so a wait that runs twice is noticed."""
 
-DECISIONS = ("session.committed", "session.suspended", "session.resumed")
+DECISIONS = ("session.committed", "session.suspended", "session.resumed", "size.captured")
 
 
 def violations(fault, device, logs):
@@ -74,10 +74,16 @@ def _splits(fault, logs):
         outcomes[event["ballot"]].add(event["agreed"])
     yield from (f"{ballot} is split" for ballot, seen in outcomes.items() if len(seen) > 1)
 
+    if len({tuple(e["sizes"]) for e in named(itertools.chain(*logs), "campaign.sizes")}) > 1:
+        yield "the ranks have kept different sizes"
+
     doubters = in_doubt(logs)
     if doubters and not fault.stops_store:
         yield f"ranks {doubters} missed a decision, although the store's host was not struck down"
-    taken = [{(e["event"], e["session"]) for e in log if e["event"] in DECISIONS} for log in logs]
+    taken = [
+        {((e["event"], e.get("graph")), e["session"]) for e in log if e["event"] in DECISIONS}
+        for log in logs
+    ]
     votes = named(itertools.chain(*logs), "vote.cast")
     for rank, log in enumerate(logs):
         its = {vote["session"] for vote in votes if rank in vote["ranks"]}
@@ -118,6 +124,10 @@ def _is_fair(fault, rank, error):
 def _swallowed(fault, logs):
     if fault.kind in ("exception", "sigterm"):
         texts = [error["text"] for error in named(logs[fault.rank], "campaign.raised")]
+        if (
+            fault.kind == "exception"
+        ):  # a skip is as loud, and may blame another rank that failed too
+            texts += [event["error"] for event in named(logs[fault.rank], "size.failed")]
         if fault.is_retried:
             texts += [event.get("error", "") for event in logs[fault.rank]]
         if not any(("SystemExit" if fault.is_fatal else str(fault)) in text for text in texts):

@@ -1,6 +1,5 @@
 """Several ranks check a graph together, retire it together, and never hang in a check."""
 
-import contextlib
 import os
 import time
 from types import SimpleNamespace
@@ -14,27 +13,11 @@ from tests.support.helpers import (
     SHORT,
     await_both_devices,
     backend_for,
-    communicator,
     python,
     session,
     wait_for,
 )
-from tests.support.runners import is_capturing, logged, rows, running
-
-
-@contextlib.contextmanager
-def summing(me, by):
-    """Yields a sum over the ranks: graphlife's, torch's, or none at all."""
-
-    def by_torch(x):
-        dist.all_reduce(x := x.clone())
-        return x
-
-    if by == "graphlife":
-        with contextlib.closing(communicator(me)) as reduce:
-            yield reduce.all_reduce
-    else:
-        yield by_torch if by == "torch" else lambda x: x * me.world_size
+from tests.support.runners import is_capturing, logged, rows, running, summing
 
 
 @pytest.mark.parametrize("by", ["graphlife", "torch", "none"])

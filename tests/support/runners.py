@@ -3,9 +3,10 @@
 import contextlib
 
 import torch
+import torch.distributed as dist
 
 import graphlife
-from tests.support.helpers import read_events, session
+from tests.support.helpers import communicator, read_events, session
 
 
 @contextlib.contextmanager
@@ -15,6 +16,21 @@ def running(me, step, *inputs, options=None, **arguments):
         runner = boot.runner("decode", step, *inputs, **arguments)
     with contextlib.closing(boot):
         yield runner
+
+
+@contextlib.contextmanager
+def summing(me, by):
+    """Yields a sum over the ranks: graphlife's, torch's, or none at all."""
+
+    def by_torch(x):
+        dist.all_reduce(x := x.clone())
+        return x
+
+    if by == "graphlife":
+        with contextlib.closing(communicator(me)) as reduce:
+            yield reduce.all_reduce
+    else:
+        yield by_torch if by == "torch" else lambda x: x * me.world_size
 
 
 def logged(me, folder):

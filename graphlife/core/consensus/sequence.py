@@ -25,7 +25,7 @@ from graphlife.core.errors import summarize
 
 Path = tuple[str, ...]
 """The names of a session and of those around it, outermost first."""
-_ABORT_KEYS = ("scope", "rank", "reason", "absent")  # `Abort`'s fields, as the store has them
+_ABORT_KEYS = ("scope", "rank", "reason", "absent", "error")  # `Abort`'s fields in the store
 
 
 @attrs.frozen
@@ -36,6 +36,12 @@ class Abort:
     rank: int | None  # the rank to blame, if one can be named
     reason: str
     timed_out: Ranks = attrs.field(default=(), converter=tuple[int, ...])
+    error_type: str | None = None
+
+    @classmethod
+    def raised(cls, path: Path, rank: int, error: BaseException) -> Self:
+        reason = f"rank {rank} failed with {summarize(error)}"
+        return cls(path, rank, reason, error_type=type(error).__name__)
 
     def covers(self, path: Path) -> bool:
         return path[: len(self.path)] == self.path

@@ -28,6 +28,7 @@ from graphlife.devices.cuda.nodes import GraphNodes
 from graphlife.devices.cuda.streams import current_stream
 
 _Graph = torch.cuda.CUDAGraph
+_MODE = "capture_error_mode"
 
 
 class _ExternalCudaGraph(CudaGraph):
@@ -164,6 +165,8 @@ def _capture_begin(
         )
     if not scope.is_watch and id(graph) not in _prepared:
         capture.prepare(scope, "a foreign graph")
+    if scope.is_attempting and not args and kwargs.get(_MODE, "global") == "global":
+        kwargs[_MODE] = "thread_local"  # a server's other threads wait for events meanwhile
     backend = _ExternalCudaGraph(index, graph, lambda p: original(graph, p, *args, **kwargs), pool)
     record = capture.begin(scope, capture.external_label(scope), backend)
     _captures[graph] = _Capture(scope, record, backend)

@@ -1,0 +1,192 @@
+"""`Attempt`: the capture of one size, as a small transaction inside a scope.
+
+The scope may be open or committed. It is open while the attempt runs, so the new graphs share its
+channels, workspaces and retained tensors, and later sleep and close with the rest. A failure rolls
+back only what the attempt took. The ranks then vote again, on whether all of them can go on.
+"""
+
+import contextlib
+import traceback
+from collections.abc import Callable, Collection
+from typing import Self
+
+from graphlife.core import capture, events, faults, generators, interrupts, transaction
+from graphlife.core.consensus.manifest import Manifest
+from graphlife.core.consensus.sequence import Abort, VoteSequence
+from graphlife.core.deadline import Deadline
+from graphlife.core.errors import CaptureAborted, DeviceLost, GraphlifeError, summarize
+from graphlife.core.generators import RandomState
+from graphlife.core.interrupts import shielded, shielded_enter
+from graphlife.core.ledger import next_serial
+from graphlife.core.scope import Scope, State, current_scope, innermost
+
+
+class Attempt:
+    """Its ``with`` block raises only if the ranks cannot go on. Otherwise `failure` tells.
+
+    Args:
+        key: The store key of its votes, which all ranks must share.
+        unblock: Runs first after a failure. It may end a hung device's work, and then raises.
+
+    Attributes:
+        undo: Unwound after a failure, so that the caller lets go of what it has captured.
+        failure: This rank's exception, and the abort that all ranks have read.
+    """
+
+    def __init__(
+        self, scope: Scope, label: str, key: str, unblock: Callable[[Scope], None]
+    ) -> None:
+        self.undo = contextlib.ExitStack()
+        self.failure: tuple[BaseException, Abort] | None = None
+        self._scope, self._label, self._key, self._unblock = scope, label, key, unblock
+        self._is_late = scope.state is State.COMMITTED
+        self._outer = None if self._is_late or len(scope.ranks) == 1 else scope.sequence
+        self._serial, self._graph_count = next_serial(), scope.graph_count
+        self._restore = contextlib.ExitStack()
+        self._restore_stream = scope.device.save_stream()
+        self._has_met = False
+
+    @shielded_enter
+    def __enter__(self) -> Self:
+        scope, restore = self._scope, self._restore
+        events.info("size.started", session=scope.name, graph=self._label, late=self._is_late)
+        for field in ("state", "sequence", "manifest", "is_attempting"):
+            restore.callback(setattr, scope, field, getattr(scope, field))
+        restore.callback(innermost.set, innermost.get())
+        scope.state, scope.manifest, scope.is_attempting = State.OPEN, Manifest(), True
+        self._start_votes("capture")
+        innermost.set(scope)
+        if self._is_late:
+            restore.callback(scope.while_open.close)
+        return self
+
+    def meet(self) -> None:
+        """Enter the hooks, and make sure that all ranks are at this size. Call it first."""
+        scope, restore = self._scope, self._restore
+        restore.enter_context(generators.counting_threads())
+        random_state = RandomState(scope.device.generators(), has_peers=False)
+        restore.callback(random_state.take_back_own_draws)
+        restore.enter_context(interrupts.wrapping_handlers())
+        for hook in scope.hooks:
+            restore.enter_context(hook.while_open(scope))
+        faults.reach("size.begin")
+        scope.wait_for_device()
+        scope.agree(f"the capture of {self._label!r}")
+        self._has_met = True
+
+    @shielded
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        try:
+            with self._restore:
+                if error := error or interrupts.take() or self._vote():
+                    self._fail(error)
+        except BaseException as fatal:
+            self._give_up(fatal)
+            raise
+        finally:
+            if self._is_late:
+                seconds = transaction.peer_timeout(self._scope)
+                transaction.wait_for_readers(self._scope, Deadline(seconds))
+        return True
+
+    def _start_votes(self, name: str) -> None:
+        """Vote apart from the scope's own sequence, in which an abort would end the whole scope."""
+        scope, key = self._scope, f"{self._key}/{name}"
+        scope.sequence = VoteSequence(scope.store_group, scope.ranks, key, self._outer)
+        scope.abort, scope.is_abort_posted = None, False
+
+    def _vote(self) -> BaseException | None:
+        scope = self._scope
+        try:
+            scope.wait_for_device()
+            graphs = scope.graphs_since(self._serial)
+            for hook in scope.hooks:
+                hook.before_commit(scope, graphs)
+            faults.reach("vote")
+            scope.agree(f"the commit of {self._label!r}")
+        except BaseException as error:  # noqa: BLE001 - `failure` has it after the rollback
+            return error
+        return None
+
+    def _fail(self, error: BaseException) -> None:
+        scope = self._scope
+        if not isinstance(error, CaptureAborted):
+            trace = "".join(traceback.format_exception(error))
+            fields = {"session": scope.name, "graph": self._label, "error": summarize(error)}
+            events.info("size.failed", trace=trace, **fields)
+        abort = scope.broadcast_abort(error)
+        try:
+            self._roll_back(error)
+            if not isinstance(error, Exception):
+                raise error
+            if not self._has_met and abort.error_type is None:  # a rank is absent, or elsewhere
+                raise scope.aborted(abort)
+        except BaseException as fatal:
+            self._start_votes("recovery")
+            scope.broadcast_abort(fatal)
+            raise
+        self._start_votes("recovery")
+        try:
+            faults.reach("size.recover")
+            scope.wait_for_device()  # which also checks the channels that stay
+            scope.agree(f"the rollback of {self._label!r}", compare=False)
+        except BaseException as fatal:
+            scope.broadcast_abort(fatal)
+            raise
+        self.failure = error, abort
+
+    def _roll_back(self, error: BaseException) -> None:
+        scope = self._scope
+        if scope.capture is not None:
+            capture.discard(scope, scope.capture, error)
+        self._restore_stream()
+        for entry in scope.entries_since(self._serial):
+            entry.stop_waiting()
+        self._unblock(scope)
+        self.undo.close()
+        _drop_locals(error)
+        failures = transaction.release_since(scope, self._serial, transaction.peer_timeout(scope))
+        scope.graph_count = self._graph_count
+        scope.name_counts.pop(self._label, None)
+        for failure in failures:
+            if isinstance(failure.error, DeviceLost) or not isinstance(failure.error, Exception):
+                raise failure.error from error
+        if failures:
+            raise GraphlifeError(
+                f"the failed capture of {self._label!r} in {scope.name!r} could not be undone "
+                f"({failures[0]}). Restart all ranks."
+            ) from error
+
+    def _give_up(self, fatal: BaseException) -> None:
+        """Keep the scope from committing or from serving, as its ranks may be out of step."""
+        scope = self._scope
+        scope.abort, scope.is_abort_posted = None, False
+        if self._is_late:
+            scope.state = State.BROKEN
+            transaction.log_failure(scope, fatal)
+            events.info("session.broken", session=scope.name)
+        else:
+            scope.mark_failed(fatal)
+
+
+def meet_before_collective(ranks: Collection[int]) -> None:
+    """In an attempt's warm-up, vote: a rank that enters a collective alone cannot be called back.
+
+    Call it once the collective's memory is allocated. A capture runs nothing, and needs no vote.
+    """
+    scope = current_scope()
+    if scope is None or not scope.is_attempting or scope.capture is not None:
+        return
+    if len(among := tuple(rank for rank in scope.ranks if rank in ranks)) > 1:
+        scope.agree("a collective of the warm-up", ranks=among, compare=False)
+
+
+def _drop_locals(error: BaseException) -> None:
+    """Free the tensors that the tracebacks of ``error`` and of its causes hold."""
+    seen: list[BaseException] = []
+    pending: list[BaseException | None] = [error]
+    while pending:
+        if (each := pending.pop()) is not None and not any(each is other for other in seen):
+            seen.append(each)
+            traceback.clear_frames(each.__traceback__)
+            pending += each.__cause__, each.__context__
