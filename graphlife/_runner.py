@@ -207,7 +207,7 @@ class Runner(Generic[Result]):
         )
 
     def _attempt(self, sizes: Sizes[int], rows: int) -> None:
-        captured = []
+        captured: list[_Size] = []
 
         def job(undo: contextlib.ExitStack) -> None:
             self._warm_up(rows)
@@ -215,8 +215,7 @@ class Runner(Generic[Result]):
             self._scope.agree("the end of the warm-up")
             captured.append(self._capture(rows))
 
-        if sizes.capture(rows, job):
-            self._use(captured)
+        sizes.capture(rows, job, functools.partial(self._use, captured))
 
     def _use(self, captured: list[_Size]) -> None:
         ranks = _collective_ranks(self._scope, [size.record for size in captured])

@@ -20,25 +20,33 @@ from graphlife.core.interrupts import shielded, shielded_enter
 from graphlife.core.ledger import next_serial
 from graphlife.core.scope import Scope, State, current_scope, innermost
 
+Failure = tuple[BaseException, Abort]
+"""This rank's exception, and the abort that all ranks have read."""
+
 
 class Attempt:
-    """Its ``with`` block raises only if the ranks cannot go on. Otherwise `failure` tells.
+    """Its ``with`` block raises only if the ranks cannot go on, or if ``settle`` does.
 
     Args:
         key: The store key of its votes, which all ranks must share.
         unblock: Runs first after a failure. It may end a hung device's work, and then raises.
+        settle: Gets the failure, or None after a commit. No interrupt comes between the two.
 
     Attributes:
         undo: Unwound after a failure, so that the caller lets go of what it has captured.
-        failure: This rank's exception, and the abort that all ranks have read.
     """
 
     def __init__(
-        self, scope: Scope, label: str, key: str, unblock: Callable[[Scope], None]
+        self,
+        scope: Scope,
+        label: str,
+        key: str,
+        unblock: Callable[[Scope], None],
+        settle: Callable[[Failure | None], None],
     ) -> None:
         self.undo = contextlib.ExitStack()
-        self.failure: tuple[BaseException, Abort] | None = None
-        self._scope, self._label, self._key, self._unblock = scope, label, key, unblock
+        self._scope, self._label, self._key = scope, label, key
+        self._unblock, self._settle = unblock, settle
         self._is_late = scope.state is State.COMMITTED
         self._outer = None if self._is_late or len(scope.ranks) == 1 else scope.sequence
         self._serial, self._graph_count = next_serial(), scope.graph_count
@@ -78,8 +86,8 @@ class Attempt:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
         try:
             with self._restore:
-                if error := error or interrupts.take() or self._vote():
-                    self._fail(error)
+                error = error or interrupts.take() or self._vote()
+                failure = None if error is None else (error, self._recover(error))
         except BaseException as fatal:
             self._give_up(fatal)
             raise
@@ -87,6 +95,7 @@ class Attempt:
             if self._is_late:
                 seconds = transaction.peer_timeout(self._scope)
                 transaction.wait_for_readers(self._scope, Deadline(seconds))
+        self._settle(failure)
         return True
 
     def _start_votes(self, name: str) -> None:
@@ -104,11 +113,12 @@ class Attempt:
                 hook.before_commit(scope, graphs)
             faults.reach("vote")
             scope.agree(f"the commit of {self._label!r}")
-        except BaseException as error:  # noqa: BLE001 - `failure` has it after the rollback
+        except BaseException as error:  # noqa: BLE001 - `settle` gets it after the rollback
             return error
         return None
 
-    def _fail(self, error: BaseException) -> None:
+    def _recover(self, error: BaseException) -> Abort:
+        """Roll back, and return the first abort once all ranks are known to have done so."""
         scope = self._scope
         if not isinstance(error, CaptureAborted):
             trace = "".join(traceback.format_exception(error))
@@ -133,7 +143,7 @@ class Attempt:
         except BaseException as fatal:
             scope.broadcast_abort(fatal)
             raise
-        self.failure = error, abort
+        return abort
 
     def _roll_back(self, error: BaseException) -> None:
         scope = self._scope

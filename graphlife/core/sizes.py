@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 import attrs
 
 from graphlife.core import events
-from graphlife.core.attempt import Attempt
+from graphlife.core.attempt import Attempt, Failure
 from graphlife.core.consensus.sequence import Abort
 from graphlife.core.errors import UsageError
 from graphlife.core.ledger import NO_WORK, Entry, ResourceInfo
@@ -96,47 +96,51 @@ class Sizes(Generic[_Key]):
             size.uses_left -= 1
         return size.uses_left == 0
 
-    def capture(self, key: _Key, job: Callable[[ExitStack], object]) -> bool:
-        """Run ``job`` as an `Attempt`, whose ``undo`` it gets. Return whether all ranks kept it.
+    def capture(
+        self,
+        key: _Key,
+        job: Callable[[ExitStack], object],
+        on_commit: Callable[[], object] = lambda: None,
+    ) -> None:
+        """Run ``job`` as an `Attempt`, whose ``undo`` it gets.
 
         Raises:
             BaseException: The job's own error, or `CaptureAborted`, unless the policy skips it.
         """
         scope, size, began = self._scope, self.missing[key], time.monotonic()
+
+        def settle(failure: Failure | None) -> None:
+            seconds = time.monotonic() - began
+            if failure is not None:
+                self._skip_or_raise(size, *failure, seconds)
+                return
+            del self.missing[key]
+            on_commit()
+            events.info("size.captured", session=scope.name, graph=size.label, seconds=seconds)
+
         scope.raise_if_failed()
         self._attempts += 1
         size.uses_left = None
-        attempt = Attempt(scope, size.label, f"{self._key}/{self._attempts}", self._unblock)
+        attempt = Attempt(scope, size.label, f"{self._key}/{self._attempts}", self._unblock, settle)
         with self._while_open(), attempt:
             attempt.meet()
             job(attempt.undo)
-        fields = {"session": scope.name, "graph": size.label, "seconds": time.monotonic() - began}
-        if attempt.failure is None:
-            del self.missing[key]
-            events.info("size.captured", **fields)
-            return True
-        (error, abort), attempt.failure = attempt.failure, None
+
+    def _skip_or_raise(
+        self, size: Missing, error: BaseException, abort: Abort, seconds: float
+    ) -> None:
+        """Decide by the abort, which is the same on all ranks."""
         is_short = self._policy.is_lazy and bool(_OUT_OF_MEMORY.search(abort.reason))
         if is_short and size.failures < len(RETRY_AFTER):
             size.uses_left = RETRY_AFTER[size.failures]
         size.failures += 1
-        if abort.error_type == UsageError.__name__ or not (is_short or self._policy.skips):
-            self._log(events.error, "size.refused", size, abort, fields)
-            raise error
-        self._log(events.warning, "size.skipped", size, abort, fields)
-        return False
-
-    def _log(
-        self,
-        log: Callable[..., None],
-        event: str,
-        size: Missing,
-        abort: Abort,
-        fields: dict[str, object],
-    ) -> None:
-        until = f"for their next {size.uses_left} uses" if size.uses_left else "from now on"
+        until = f"for their next {size.uses_left} steps" if size.uses_left else "from now on"
         message = (
             f"graph {size.label!r} of {self._scope.name!r} is rolled back on all ranks, and its "
             f"batches run eagerly {until}: {abort.reason}"
         )
-        log(event, message, reason=abort.reason, culprit=abort.rank, **fields)
+        where = {"session": self._scope.name, "graph": size.label, "seconds": seconds}
+        if abort.error_type == UsageError.__name__ or not (is_short or self._policy.skips):
+            events.error("size.refused", message, reason=abort.reason, culprit=abort.rank, **where)
+            raise error
+        events.warning("size.skipped", message, reason=abort.reason, culprit=abort.rank, **where)

@@ -10,7 +10,7 @@ import torch
 from torch.distributed import ProcessGroup
 
 from graphlife._session import CaptureSession
-from graphlife.core import transaction
+from graphlife.core import sizes, transaction
 from graphlife.core.consensus.manifest import Ranks
 from graphlife.core.interrupts import shielded
 from graphlife.core.release import as_error
@@ -95,6 +95,9 @@ class Boots:
         resources = (resource for boot in self.sessions for resource in boot.resources)
         return collections.Counter(each.owner for each in resources if each.kind == "graph")
 
+    def is_in_use(self) -> bool:
+        return any(_is_in_use(boot._scope) for boot in self.sessions)
+
     def by_ranks(self) -> dict[Ranks, list[Scope]]:
         """Group the live boots. A group changes in one vote, so no failure leaves ranks apart."""
         by_ranks: dict[Ranks, list[Scope]] = {}
@@ -123,7 +126,7 @@ class Boots:
         """
         if not (old := self.by_ranks().get(new.ranks)):
             return
-        in_use = [any(entry.info.kind == "graph" for entry in boot.live_entries()) for boot in old]
+        in_use = [*map(_is_in_use, old)]
         answers = new.agree(f"the review of earlier boots ({len(old)})", in_use).payloads.values()
         empty = [boot for boot, *uses in zip(old, *answers, strict=True) if not any(uses)]
         if empty and (problems := transaction.close(*empty)):
@@ -136,3 +139,8 @@ class Boots:
             scope.reports_losses = False  # an engine drops its caches on purpose
             scope.while_open.callback(self._aborter.abort_if_failed, scope)
             yield
+
+
+def _is_in_use(boot: Scope) -> bool:
+    """Return whether it has graphs, or may yet get some."""
+    return any(entry.info.kind in ("graph", sizes.KIND) for entry in boot.live_entries())

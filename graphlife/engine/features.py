@@ -24,9 +24,11 @@ ALL_REDUCE = "all-reduce"
 DCP = "DCP"
 OUTPUT_CHECK = "output check"
 CHECK = "check against eager"
+BY_SIZE = "capture by size"
 
 _NEEDED_BY = {
     CAPTURE: (RECAPTURE, UPDATES, PROFILING, CHECK, ALL_REDUCE, DCP),
+    UPDATES: (BY_SIZE,),
     OUTPUT_CHECK: (ALL_REDUCE, DCP),
 }
 
@@ -66,7 +68,7 @@ class FeatureSet:
                 f"GRAPHLIFE_STRICT to go on without these:{listed}"
             )
         # What others need goes last, so that those keep their own reasons.
-        for feature in sorted(reasons, key=_NEEDED_BY.__contains__):
+        for feature in sorted(reasons, key=lambda each: len(_NEEDED_BY.get(each, ()))):
             self.switch_off(feature, reasons[feature])
 
     def mark_unknown(self, what: str, consequence: str) -> None:

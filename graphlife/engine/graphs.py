@@ -14,9 +14,14 @@ from graphlife.core.ledger import ResourceInfo
 from graphlife.core.scope import current_scope, innermost
 
 
+def label_of(mode: str, size: int, *variants: object) -> str:
+    """Return a label like ``full/16`` or ``piecewise/64/lora2``, less empty variants."""
+    return "/".join([mode.lower(), str(size), *map(str, filter(None, variants))])
+
+
 def labeled(mode: str, size: int, *variants: object) -> contextlib.AbstractContextManager[None]:
-    """Label the graphs inside like ``full/16`` or ``piecewise/64/lora2``, less empty variants."""
-    return naming("/".join([mode.lower(), str(size), *map(str, filter(None, variants))]))
+    """Give the graphs inside that label."""
+    return naming(label_of(mode, size, *variants))
 
 
 @contextlib.contextmanager

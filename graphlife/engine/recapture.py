@@ -48,12 +48,14 @@ class Recapture:
     Attributes:
         is_pending: The engine serves eagerly, and `capture_if_idle` has yet to end that.
         is_running: The engine is capturing for `capture_if_idle`.
+        has_run: It has begun to do so at least once.
     """
 
     _boots: Boots
     _votes: Votes
     is_pending: bool = False
     is_running: bool = False
+    has_run: bool = False
 
     @property
     def transaction_name(self) -> str:
@@ -91,7 +93,7 @@ class Recapture:
         self._boots.close_owners()
 
     def _try_capture(self, engine: EngineGraphs) -> bool:
-        self.is_running = True
+        self.is_running = self.has_run = True
         try:
             engine.capture()
         except Exception as error:  # noqa: BLE001 - the next vote raises if a rank cannot go on
@@ -102,7 +104,8 @@ class Recapture:
         finally:
             self.is_running = False
         graphs = self._boots.count_graphs()
-        message = f"serving with {graphs.total()} new graphs."
+        is_lazy = not graphs and self._boots.is_in_use()
+        message = f"serving with {'lazy capture' if is_lazy else f'{graphs.total()} new graphs'}."
         events.warning("adapter.recaptured", message, graphs=graphs)
         return True
 

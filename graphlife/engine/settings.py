@@ -12,6 +12,7 @@ from graphlife.comm.communicator import LARGEST_CALL
 from graphlife.core.deadline import LONGEST_TIMEOUT
 from graphlife.core.errors import UsageError
 from graphlife.core.settings import Mode, default_check, default_mode
+from graphlife.core.sizes import Policy
 
 _T = TypeVar("_T")
 
@@ -30,6 +31,7 @@ class EngineSettings:
     all_reduce_max_bytes: int | None = None
     dcp: bool = False
     check: bool = True
+    policy: Policy = attrs.Factory(Policy)
     timeout: float = 1800.0  # as torch's for gloo, since one rank may compile for all
 
     @classmethod
@@ -46,6 +48,10 @@ class EngineSettings:
             all_reduce_max_bytes=_read("GRAPHLIFE_ALL_REDUCE_MAX", _size, sizes),
             dcp=_switch("GRAPHLIFE_DCP"),
             check=default_check() is not Mode.OFF,
+            policy=Policy(
+                is_lazy=_is_second("GRAPHLIFE_CAPTURE", "boot", "lazy"),
+                skips=_is_second("GRAPHLIFE_ON_ERROR", "raise", "skip"),
+            ),
             timeout=_read("GRAPHLIFE_TIMEOUT", _seconds, seconds) or cls().timeout,
         )
 
@@ -60,6 +66,10 @@ def _read(name: str, parse: Callable[[str], _T | None], accepts: str) -> _T | No
 
 def _switch(name: str) -> bool:
     return bool(_read(name, _SWITCHES.get, "1, true, on or yes, and 0, false, off or no"))
+
+
+def _is_second(name: str, default: str, other: str) -> bool:
+    return bool(_read(name, {default: False, other: True}.get, f"{default} or {other}"))
 
 
 def _size(text: str) -> int | None:

@@ -91,7 +91,7 @@ class WeightUpdates:
         if default_mode() is Mode.OFF:  # nothing says which tensors the graphs read
             reasons += (f"{name} has been replaced." for name in moved)
         faults = {_RESHAPED: reshaped[0]} if reshaped else {}
-        if reasons and self._boots.count_graphs():
+        if reasons and self._boots.is_in_use():
             faults[_STALE] = f"on rank {global_rank()}, {reasons[0]}"
         return faults
 

@@ -9,7 +9,7 @@ from typing import Any
 from graphlife import CaptureAborted, current_session
 from graphlife.engine.graphs import labeled, last_replay_check, outside_sessions
 from graphlife.engine.hook_points import Function
-from graphlife_sglang import coverage
+from graphlife_sglang import by_size, coverage
 from graphlife_sglang.rank import SchedulerState, for_scheduler, logger
 
 _SESSION_NAMES = {
@@ -55,15 +55,20 @@ def capture(state: SchedulerState, original: Function, runner: Any, *args: Any, 
     with state.boots.nested_session(name):
         if (session := current_session()) is not None:
             state.sessions[runner] = session
-            session.defer("outputs", functools.partial(_clean_up, weakref.ref(runner.backend)))
+            session.defer(
+                "outputs", functools.partial(_clean_up, state, weakref.ref(runner.backend))
+            )
             coverage.admit(state, runner)
+            if state.by_size.policy:
+                return by_size.capture(state, runner, lambda each: original(each, *args, **kw))
         return original(runner, *args, **kw)
 
 
-def _clean_up(reference: "weakref.ref[Any]") -> None:
+def _clean_up(state: SchedulerState, reference: "weakref.ref[Any]") -> None:
     """Free the backend's outputs. It is in a cycle with its runner, so dropping it frees none."""
     if (backend := reference()) is not None:
         backend.cleanup()
+        state.outputs.pop(backend, None)
 
 
 def _labeled(mode: str, shape_key: Any) -> contextlib.AbstractContextManager[None]:
@@ -87,7 +92,9 @@ def capture_one(
 
     def forward() -> Any:
         try:
-            return state.votes.synchronize_after(forward_fn)
+            output = state.votes.synchronize_after(forward_fn)
+            by_size.share_output(state, backend, output)
+            return output
         except BaseException as error:
             raised.append(error)
             raise

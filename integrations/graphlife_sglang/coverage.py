@@ -10,7 +10,7 @@ from graphlife_sglang.logits import tolerance_for
 from graphlife_sglang.rank import SchedulerState
 
 _RUNNERS = ("DecodeCudaGraphRunner", "PrefillCudaGraphRunner")
-_SPECULATION = (None, "EAGLE", "EAGLE3", "NEXTN", "STANDALONE")
+SPECULATION = (None, "EAGLE", "EAGLE3", "NEXTN", "STANDALONE")
 _PLAIN_POOLS = ("MHATokenToKVPool", "MLATokenToKVPool", "SWAKVPool")
 """A step only writes its own slots in these. Others also keep running state, such as Mamba's."""
 
@@ -41,10 +41,23 @@ _SIZES = {
 
 def review_options(features: FeatureSet, option: Callable[[str], Any], model_runner: Any) -> None:
     """Switch the check off, or say what it leaves out, once the model is loaded."""
-    if reason := _option_obstacle(option) or _model_obstacle(model_runner):
+    if reason := obstacle(option, model_runner):
         features.switch_off(CHECK, reason)
     elif option("speculative_algorithm"):
         _leave_out(features, "the draft's graphs")
+
+
+def obstacle(option: Callable[[str], Any], model_runner: Any) -> str | None:
+    """Return why the scheduler cannot run a step besides the live ones."""
+    return _option_obstacle(option) or _model_obstacle(model_runner)
+
+
+def cache_obstacle(model_runner: Any) -> str | None:
+    """Return the reason that only shows once the KV cache is made, if there is one."""
+    if getattr(model_runner.req_to_token_pool, "mamba_pool", None) is not None:
+        return "a second run would advance the recurrent state"
+    pool = type(model_runner.token_to_kv_pool).__name__
+    return None if pool in _PLAIN_POOLS else f"a second run may change the state in a {pool}"
 
 
 def admit(state: SchedulerState, runner: Any) -> None:
@@ -52,11 +65,8 @@ def admit(state: SchedulerState, runner: Any) -> None:
     model_runner = runner.model_runner
     if CHECK not in state.features.on or model_runner.is_draft_worker:
         return
-    pool = type(model_runner.token_to_kv_pool).__name__
-    if getattr(model_runner.req_to_token_pool, "mamba_pool", None) is not None:
-        state.features.switch_off(CHECK, "a second run would advance the recurrent state")
-    elif pool not in _PLAIN_POOLS:
-        state.features.switch_off(CHECK, f"a second run may change the state in a {pool}")
+    if reason := cache_obstacle(model_runner):
+        state.features.switch_off(CHECK, reason)
     elif type(runner).__name__ not in _RUNNERS:
         _leave_out(state.features, f"the graphs of {type(runner).__name__}")
     else:
@@ -91,7 +101,7 @@ def _option_obstacle(option: Callable[[str], Any]) -> str | None:
             for name in names.split():
                 if is_set(option(name)):
                     return f"with --{name.replace('_', '-')}, {reason}"
-    if (algorithm := option("speculative_algorithm")) not in _SPECULATION:
+    if (algorithm := option("speculative_algorithm")) not in SPECULATION:
         return f"graphlife does not know whether a step of {algorithm} can run twice"
     return None
 

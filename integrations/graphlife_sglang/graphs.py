@@ -3,10 +3,10 @@
 from typing import Any
 
 import attrs
-import torch
 
 from graphlife_sglang.rank import SchedulerState, srt
 from graphlife_sglang.recapture import reclaiming_the_pool, serve_with
+from graphlife_sglang.slots import forget_slots
 
 
 @attrs.frozen
@@ -37,7 +37,7 @@ class SchedulerGraphs:
         return next((reason for reason, is_true in obstacles.items() if is_true), None)
 
     def serve_eagerly(self) -> None:
-        self._state.is_eager = True
+        self._state.is_eager, self._state.late_pool = True, None
         for runner in list(self._state.sessions):
             runner.can_run_graph = _never  # each kind of draft worker keeps its own somewhere else
             self._state.stream = getattr(runner, "stream", self._state.stream)
@@ -53,7 +53,7 @@ class SchedulerGraphs:
         """SGLang runs compiled code only for its graphs."""
 
     def capture(self) -> None:
-        _forget_slots()
+        forget_slots()
         self._scheduler.init_all_cuda_graphs()
         self._state.is_eager = False
 
@@ -64,16 +64,3 @@ class SchedulerGraphs:
 
 def _never(*args: Any, **kwargs: Any) -> bool:
     return False
-
-
-@torch.inference_mode()
-def _forget_slots() -> None:
-    """Point the dummy batches at the padding slot. The last batch's may be in the radix cache.
-
-    New runners share the old ones' input buffers, which SGLang resets only for a decode runner.
-    """
-    buffers = srt("model_executor.input_buffers")
-    indices = getattr(buffers, "INDEX_SEMANTIC_BUFFERS", None) or buffers._INDEX_SEMANTIC_BUFFERS
-    for (name, *_), buffer in buffers._forward_input_buffer_pool.items():
-        if name in indices:
-            buffer.zero_()

@@ -10,7 +10,7 @@ from graphlife.engine.hook_points import Function
 from graphlife.engine.memory_saver import SAVER_REMEDY, saver_defect
 from graphlife.engine.settings import EngineSettings
 from graphlife.nccl import configure_graph_registration
-from graphlife_sglang import coverage, dispatch, rank, releases
+from graphlife_sglang import by_size, coverage, dispatch, rank, releases
 from graphlife_sglang.rank import logger
 
 ADAPTER = Adapter("SGLang", releases.installed, releases.TESTED, releases.HOOK_POINTS, logger)
@@ -65,5 +65,6 @@ def _start(settings: EngineSettings, original: Function, scheduler: Any) -> Any:
     rank.current = rank.SchedulerState(settings, features, model_runner, is_pausable, option)
     dispatch.enable(rank.current, option, model_runner.model_config)
     coverage.review_options(features, option, model_runner)
+    by_size.enable(rank.current, model_runner)
     features.log(logger)
     return result

@@ -43,6 +43,10 @@ class SchedulerState(RankState):
         self.tolerances: WeakKeyDictionary[Any, float] = WeakKeyDictionary()
         self.has_retired_a_graph = False
         self.stream: Any = None  # that of the graphs which a recapture last replaced
+        # For graphs that are captured by size: a pool, and each breakable backend's one output.
+        self.late_pool: Any = None
+        self.outputs: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+        self.by_size_rows = 0  # of such an output, while one of its sizes is being captured
 
 
 current: SchedulerState | None = None

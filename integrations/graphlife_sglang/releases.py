@@ -8,6 +8,7 @@ from graphlife.engine import wrappers
 from graphlife.engine.features import (
     ALL_REDUCE,
     AR_GUARD,
+    BY_SIZE,
     CAPTURE,
     CHECK,
     DCP,
@@ -33,6 +34,7 @@ _COMPONENTS = "sglang.srt.managers.scheduler_components"
 _STREAMER = f"{_COMPONENTS}.output_streamer:SchedulerOutputStreamer"
 _HANDOVER = "sglang.srt.disaggregation.utils:MetadataBuffers"  # from a prefill server
 _EXECUTOR = "sglang.srt.model_executor"
+_MODE = f"{_EXECUTOR}.runner_utils.capture_mode"
 _MODEL = f"{_EXECUTOR}.model_runner:ModelRunner"
 _ATTENTION = "sglang.srt.layers.attention.base_attn_backend:AttentionBackend"
 _GROUP = "sglang.srt.distributed.parallel_state:GroupCoordinator"
@@ -123,6 +125,12 @@ HOOK_POINTS = {
     "step": HookPoint(
         UPDATES, f"{_SCHEDULER}.run_batch", steps.run_batch, "self batch pp_proxy_tensors"
     ),
+    "capture_mode": HookPoint(BY_SIZE, f"{_MODE}:model_capture_mode", None, ""),
+    "is_capture_mode": HookPoint(BY_SIZE, f"{_MODE}:get_is_capture_mode", None, ""),
+    **{  # before the rows of our kernels, which then come first and vote for themselves
+        f"vote_{name}": HookPoint(BY_SIZE, f"{_GROUP}.{name}", wrappers.vote_first)
+        for name in ("all_reduce", "all_gather", "all_gather_into_tensor", "reduce_scatter_tensor")
+    },
     "tokens": HookPoint(OUTPUT_CHECK, f"{_STREAMER}._stream_output_generation", steps.check_output),
     "embeddings": HookPoint(
         OUTPUT_CHECK, f"{_STREAMER}._stream_output_embedding", steps.check_output

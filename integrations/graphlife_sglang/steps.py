@@ -24,6 +24,8 @@ def run_batch(original: Function) -> Function:
             is_due = state.updates.is_due() and UPDATES in state.features.on
             if is_due and not batch.forward_mode.is_prebuilt():
                 state.updates.before_step(SchedulerGraphs(state, scheduler))
+            if state.by_size.due:
+                state.by_size.before_step()
             if pp_proxy_tensors is not None and state.is_eager:
                 pp_proxy_tensors = _without_padding(pp_proxy_tensors, batch)
         return original(scheduler, batch, pp_proxy_tensors)

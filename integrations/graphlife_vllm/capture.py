@@ -5,9 +5,10 @@ import functools
 from contextlib import AbstractContextManager
 from typing import Any
 
-from graphlife.engine.graphs import labeled, retain_workspace
+from graphlife import current_session
+from graphlife.engine.graphs import label_of, labeled, retain_workspace
 from graphlife.engine.hook_points import Function
-from graphlife_vllm import checks
+from graphlife_vllm import by_size, checks
 from graphlife_vllm.rank import WorkerState, envs, for_active_worker, for_worker, parallel_state
 
 _SESSION_NAMES = {
@@ -29,8 +30,10 @@ _VARIANTS = {
 
 @for_worker
 def capture_model(state: WorkerState, original: Function, *args: Any, **kwargs: Any) -> Any:
-    with _transaction(state):
+    if state.late is not None:  # an attempt is open
         return original(*args, **kwargs)
+    with _transaction(state):
+        return by_size.boot(state, functools.partial(original, *args, **kwargs))
 
 
 @for_worker
@@ -53,19 +56,41 @@ def capture_manager(
 ) -> Any:
     """Label each batch's graphs when vLLM asks for its forward pass, which it captures next."""
 
-    def create(descriptor: Any, *args: Any, **kwargs: Any) -> Function:
-        mode = descriptor.cg_mode.name
-        mode = "breakable" if mode == "PIECEWISE" and manager.use_breakable_cg else mode
+    def mode_of(descriptor: Any) -> str:
+        mode: str = descriptor.cg_mode.name
+        return "breakable" if mode == "PIECEWISE" and manager.use_breakable_cg else mode
+
+    def label_for(descriptor: Any) -> str:
+        return label_of(mode_of(descriptor), descriptor.num_tokens, *_variants(descriptor))
+
+    def create(label: contextlib.ExitStack, descriptor: Any, *args: Any, **kwargs: Any) -> Function:
         label.close()
-        label.enter_context(_labeled(mode, descriptor))
+        label.enter_context(_labeled(mode_of(descriptor), descriptor))
         label.enter_context(checks.capturing(state, owner, manager, descriptor))
-        forward = create_forward_fn(descriptor, *args, **kwargs)
-        return functools.partial(state.votes.synchronize_after, forward)
+        return functools.partial(forward, create_forward_fn(descriptor, *args, **kwargs))
+
+    def forward(forward_fn: Function, *args: Any, **kwargs: Any) -> Any:
+        result = state.votes.synchronize_after(forward_fn, *args, **kwargs)
+        if state.by_size.policy:
+            by_size.widen_outputs(manager, rows)
+        return result
+
+    def run() -> Any:
+        with contextlib.ExitStack() as label:
+            return original(manager, functools.partial(create, label), *args, **kwargs)
 
     state.managers.add(manager)
     owner = _session_name(state, manager)
-    with state.boots.nested_session(owner), contextlib.ExitStack() as label:
-        return original(manager, create, *args, **kwargs)
+    rows = max((d.num_tokens for ds in manager._capture_descs.values() for d in ds), default=0)
+    if state.late is not None:
+        wanted, descriptor = state.late
+        return by_size.capture_only(manager, descriptor, run) if wanted is manager else None
+    policy = state.by_size.policy
+    with state.boots.nested_session(owner):
+        is_by_size = policy.skips or (policy.is_lazy and state.profile is None)
+        if is_by_size and current_session() is not None:
+            return by_size.capture(state, manager, label_for, run)
+        return run()
 
 
 @for_worker
@@ -93,6 +118,8 @@ def v1_dummy_run(state: WorkerState, original: Function, *args: Any, **kwargs: A
 
 @for_active_worker
 def capture_encoder(state: WorkerState, original: Function, *args: Any, **kwargs: Any) -> Any:
+    if state.late is not None:
+        return None
     with state.boots.nested_session("encoder"):
         return original(*args, **kwargs)
 
@@ -146,12 +173,15 @@ def _max_managers(state: WorkerState) -> int:
 
 
 def _labeled(mode: str, descriptor: Any) -> AbstractContextManager[None]:
-    variants = (
+    return labeled(mode, descriptor.num_tokens, *_variants(descriptor))
+
+
+def _variants(descriptor: Any) -> list[str]:
+    return [
         f"{word}{value}"
         for field, (word, plain) in _VARIANTS.items()
         if (value := getattr(descriptor, field, plain)) != plain
-    )
-    return labeled(mode, descriptor.num_tokens, *variants)
+    ]
 
 
 def _session_name(state: WorkerState, manager: Any) -> str:

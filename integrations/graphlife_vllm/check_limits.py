@@ -14,7 +14,7 @@ def enable(state: WorkerState) -> None:
     if CHECK not in state.features.on:
         return
     runner = state.worker().model_runner
-    if reason := _obstacle(state.config, runner):
+    if reason := obstacle(state.config, runner):
         state.features.switch_off(CHECK, reason)
         return
     drafts, left_out = _drafts(runner.speculator)
@@ -30,7 +30,8 @@ def enable(state: WorkerState) -> None:
         state.features.details[CHECK] = f"but not {' or '.join(left_out)}"
 
 
-def _obstacle(config: Any, runner: Any) -> str | None:
+def obstacle(config: Any, runner: Any) -> str | None:
+    """Return why the runner cannot run a step besides the live ones."""
     if hasattr(runner, "cudagraph_dispatcher"):
         return "it needs the V2 model runner. Set VLLM_USE_V2_MODEL_RUNNER=1"
     parallel, model_state = config.parallel_config, type(runner.model_state).__name__
@@ -64,6 +65,10 @@ def _obstacle(config: Any, runner: Any) -> str | None:
     return next((reason for reason, is_true in obstacles.items() if is_true), None)
 
 
+def is_known_draft(speculator: Any) -> bool:
+    return type(speculator).__name__ in _KNOWN_DRAFTS
+
+
 def _has_other_cache(layer: Any) -> bool:
     """Keys and values may be written twice. Mamba's state, or a compressor's, may not."""
     classes = {kind.__name__ for kind in type(layer).__mro__}
@@ -74,8 +79,8 @@ def _drafts(speculator: Any) -> tuple[list[str], list[str]]:
     """Return the owners that are checked, and words for what is not."""
     if speculator is None:
         return [], []
-    if (name := type(speculator).__name__) not in _KNOWN_DRAFTS:
-        return [], [f"the graphs of {name}"]
+    if not is_known_draft(speculator):
+        return [], [f"the graphs of {type(speculator).__name__}"]
     if getattr(speculator, "draft_watermarker", None) is not None:
         return [], ["the graphs of a draft that watermarks"]
     # From 0.28 to 0.31, a graph of all later steps advances metadata that we cannot restore.

@@ -6,7 +6,7 @@ from typing import Any
 from graphlife.engine.aborter import EXIT_TIMEOUT
 from graphlife.engine.features import UPDATES
 from graphlife.engine.hook_points import Function
-from graphlife_vllm import check_limits, dispatch, recapture
+from graphlife_vllm import by_size, check_limits, dispatch, recapture
 from graphlife_vllm.rank import WorkerState, envs, for_worker, logger, states
 
 
@@ -18,6 +18,7 @@ def load_model(state: WorkerState, original: Function, *args: Any, **kwargs: Any
     if _runs_in_a_ray_graph(state):
         reason = "Ray's compiled graph bypasses the worker. Set VLLM_USE_RAY_V2_EXECUTOR_BACKEND=1"
         state.features.switch_off(UPDATES, reason)
+    by_size.enable(state)
     state.features.log(logger)
     return result
 
@@ -25,6 +26,7 @@ def load_model(state: WorkerState, original: Function, *args: Any, **kwargs: Any
 @for_worker
 def warm_up(state: WorkerState, original: Function, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
+    by_size.end_reservation(state)
     state.batch.is_live = True  # the warm-up's requests were not
     state.log_boot(logger)
     if UPDATES in state.features.on:

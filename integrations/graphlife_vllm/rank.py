@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from graphlife.engine.by_size import Owner
 from graphlife.engine.communicators import EngineCommunicators
 from graphlife.engine.features import FeatureSet
 from graphlife.engine.hook_points import Function, Wrapper
@@ -31,6 +32,12 @@ class WorkerState(RankState):
         self.has_stopped_compiled_code = False
         self.checked_owners: set[str] = set()  # the sessions whose graphs are checked against eager
         self.batch = Batch(is_live=False)  # the one that is running, or being captured
+        self.owners: weakref.WeakKeyDictionary[Any, Owner] = (
+            weakref.WeakKeyDictionary()
+        )  # by manager
+        self.late: tuple[Any, Any] | None = None  # the manager and batch of a running late capture
+        self.target_lacks_graph = False  # in the running step
+        self.reservation: object = None  # keeps the room for late graphs from the KV cache
 
     def _drop_batch(self, dead_worker: object) -> None:
         """Its metadata leads to the KV cache. Up to 0.30, a deleted engine does not shut down."""

@@ -21,12 +21,16 @@ _WRAPPERS = (
 _COMPILED = "vllm.compilation.wrapper:TorchCompileWithNoGuardsWrapper"
 
 
+def graph_wrappers() -> list[Any]:
+    """Return the holders of piecewise and breakable graphs, of all engines in the process."""
+    return [each for path in _WRAPPERS for each in pkgutil.resolve_name(path)._all_instances]
+
+
 def remember(state: WorkerState) -> None:
     """After a capture, note the models, and the graph wrappers that are no other engine's."""
-    for path in _WRAPPERS:
-        for wrapper in pkgutil.resolve_name(path)._all_instances:
-            if not any(wrapper in other.wrappers for other in states):
-                state.wrappers.add(wrapper)
+    for wrapper in graph_wrappers():
+        if not any(wrapper in other.wrappers for other in states):
+            state.wrappers.add(wrapper)
     for function in state.compiled:
         _release_parameters(function.example_inputs)
     state.updates.remember(_models(state.worker().model_runner))
@@ -52,10 +56,13 @@ def _release_parameters(example_inputs: Any) -> None:
 def graph_capture(
     state: WorkerState, original: Function, group: Any, graph_capture_context: Any = None
 ) -> Any:
-    """Reuse the boot's streams, since torch keeps a workspace of cuBLAS's for each stream."""
+    """Reuse the boot's streams, since torch keeps a workspace of cuBLAS's for each stream.
+
+    It also keeps a pool's free blocks by stream, so sizes that are captured apart need one stream.
+    """
     if graph_capture_context is not None and (session := current_session()) is not None:
         name = session._scope.name.partition("/")[2]
-        if state.recapture.is_running:
+        if state.recapture.is_running or session._scope.is_attempting:
             graph_capture_context.stream = state.streams.get(name, graph_capture_context.stream)
         state.streams[name] = graph_capture_context.stream
     return original(group, graph_capture_context)

@@ -8,6 +8,7 @@ from graphlife.engine import wrappers
 from graphlife.engine.features import (
     ALL_REDUCE,
     AR_GUARD,
+    BY_SIZE,
     CAPTURE,
     CHECK,
     DCP,
@@ -18,7 +19,7 @@ from graphlife.engine.features import (
     UPDATES,
 )
 from graphlife.engine.hook_points import HookPoint, Wrapper
-from graphlife_vllm import capture, checks, dispatch, lifecycle, recapture, steps
+from graphlife_vllm import by_size, capture, checks, dispatch, lifecycle, recapture, steps
 from graphlife_vllm.rank import for_active_worker
 
 TESTED = (
@@ -149,6 +150,13 @@ HOOK_POINTS = {
     "piecewise": HookPoint(
         CHECK, f"{_MANAGER}.run_pw_graph", checks.check_pieces, "self model model_inputs"
     ),
+    "dispatch": HookPoint(BY_SIZE, f"{_MANAGER}.dispatch", by_size.dispatch),
+    "unlock": HookPoint(BY_SIZE, f"{_WORKSPACE}:unlock_workspace", None, ""),
+    "has_workspace": HookPoint(BY_SIZE, f"{_WORKSPACE}:is_workspace_manager_initialized", None, ""),
+    **{  # before the rows of our kernels, which then come first and vote for themselves
+        f"vote_{name}": HookPoint(BY_SIZE, f"{_CUDA}.{name}", wrappers.vote_first, "self input_")
+        for name in ("all_reduce", "all_gather", "reduce_scatter")
+    },
     "output": _output("AsyncOutput.get_output"),
     "pooled_output": _output("AsyncPoolingOutput.get_output"),
     "v1_output": _v1_output("AsyncGPUModelRunnerOutput.get_output"),

@@ -44,6 +44,8 @@ def execute_model(original: Function) -> Function:
             preempted = scheduler_output.preempted_req_ids or ()
             ended = {*scheduler_output.finished_req_ids, *preempted}
             state.updates.before_step(WorkerGraphs(state, ended))
+        if state and state.by_size.due and scheduler_output.total_num_scheduled_tokens:
+            state.by_size.before_step()
         return original(worker, scheduler_output, *args, **kwargs)
 
     return step

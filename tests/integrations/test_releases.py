@@ -9,6 +9,7 @@ import torch
 from packaging.version import Version
 
 from graphlife import GraphlifeError
+from graphlife.core.sizes import Policy
 from graphlife.engine import hook_points
 from graphlife.engine.adapter import Adapter
 from graphlife.engine.features import FeatureSet
@@ -18,9 +19,9 @@ from graphlife_sglang import releases as sglang
 from graphlife_vllm import releases as vllm
 from tests.support import snapshots
 
-EVERYTHING = EngineSettings(is_strict=True, all_reduce=True, dcp=True)
+EVERYTHING = EngineSettings(is_strict=True, all_reduce=True, dcp=True, policy=Policy(True, True))
 COMMON = {"capture", "custom all-reduce guard", "sleep", "shutdown", "all-reduce", "DCP"}
-COMMON |= {"weight updates", "output check", "check against eager"}
+COMMON |= {"weight updates", "output check", "check against eager", "capture by size"}
 RELEASES = [("vllm", r) for r in vllm.TESTED] + [("sglang", r) for r in sglang.TESTED]
 
 
@@ -59,8 +60,15 @@ def test_every_hook_point_has_a_wrapper_unless_the_adapter_only_calls_it():
     def unwrapped(table):
         return {name for name, point in table.items() if point.wrapper is None}
 
-    assert unwrapped(vllm.HOOK_POINTS) == {"abort_nccl", "make_workspace", "mask", "rpc"}
-    assert unwrapped(sglang.HOOK_POINTS) == {"attention", "free_memory"}
+    assert unwrapped(vllm.HOOK_POINTS) == {
+        *("abort_nccl", "make_workspace", "mask", "rpc", "unlock", "has_workspace")
+    }
+    assert unwrapped(sglang.HOOK_POINTS) == {
+        "attention",
+        "free_memory",
+        "capture_mode",
+        "is_capture_mode",
+    }
 
 
 @pytest.mark.parametrize("release", vllm.TESTED)

@@ -1,4 +1,4 @@
-"""What tests do to a rank of either engine: weight updates that rebind, and a step that is late."""
+"""What tests do to a rank of either engine: rebind its weights, delay it, take its memory."""
 
 import functools
 import time
@@ -60,3 +60,16 @@ def lose_patience():
 def be_late_if_asked():
     if is_asked("late"):
         time.sleep(KERNEL_TIMEOUT + 3)
+
+
+def run_short_if_asked(tokens):
+    """A file ``short-<rank>`` lists the sizes at whose capture this rank runs out of memory."""
+    import graphlife
+
+    file = Path(f"short-{dist.get_rank()}")
+    if (
+        graphlife.current_session()
+        and file.exists()
+        and str(len(tokens)) in file.read_text().split()
+    ):
+        tokens.new_empty(1 << 48)

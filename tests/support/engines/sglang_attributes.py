@@ -32,9 +32,12 @@ ATTRIBUTES = {
     f"{_SRT}.layers.logits_processor:LogitsProcessorOutput": "next_token_logits",
     f"{_EXECUTOR}.runner.shape_key:ShapeKey": "size",
     f"{_EXECUTOR}.runner.decode_cuda_graph_runner:DecodeCudaGraphRunner": "model_runner "
-    "backend attn_backend stream can_run_graph capture_bs",
+    "backend attn_backend stream can_run_graph capture_bs device_module captured_req_width",
     f"{_EXECUTOR}.runner.prefill_cuda_graph_runner:PrefillCudaGraphRunner": "model_runner "
-    "backend can_run_graph capture_num_tokens",
-    f"{_EXECUTOR}.runner_backend.full_cuda_graph_backend:FullCudaGraphBackend": "cleanup",
+    "backend can_run_graph capture_num_tokens stream device_module",
+    f"{_EXECUTOR}.runner_backend.full_cuda_graph_backend:FullCudaGraphBackend": "cleanup _graphs "
+    "_outputs _pool",
+    f"{_EXECUTOR}.runner_backend.breakable_cuda_graph_backend:BreakableCudaGraphBackend": "_graphs "
+    "_outputs _pool _shared_output_buffer _alloc_full_buffer",
     f"{_EXECUTOR}.runner_backend.cuda_graph_dedup_mixin:DedupedCudaGraph": "original_graph",
 }

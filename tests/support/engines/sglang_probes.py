@@ -112,8 +112,28 @@ def freeze_the_metadata(scheduler, mode, size=None):
         backend.init_forward_metadata_out_graph = with_frozen_lengths
 
 
+def guard_live_state(scheduler):
+    """Have each late capture fail the engine if it changes a request's cache or the generator."""
+    from graphlife.engine.by_size import BySize
+
+    runner, before_step = _model_runner(scheduler), BySize.before_step
+
+    def state():
+        pool, padding = runner.token_to_kv_pool, runner.page_size
+        caches = [cache[padding:].nan_to_num() for cache in (*pool.k_buffer, *pool.v_buffer)]
+        return [*caches, runner.req_to_token_pool.req_to_token.clone(), torch.get_rng_state()]
+
+    def guarded(by_size):
+        before = state()
+        before_step(by_size)
+        assert all(map(torch.equal, before, state()))
+        _replays["guarded"] += 1
+
+    BySize.before_step = guarded
+
+
 _FAULTS = spoil_the_next_forward, run_short_of_memory, move_a_weight
-_FAULTS += fail_the_next_capture, update_in_flight, freeze_the_metadata
+_FAULTS += fail_the_next_capture, update_in_flight, freeze_the_metadata, guard_live_state
 PROBES = {probe.__name__: probe for probe in (look, recapture, compare_dcp, *_FAULTS)}
 
 
@@ -131,7 +151,7 @@ def _counted(replay):
 def allow_disturbances():
     """A file ``rebind-<rank>`` makes its next update rebind; ``late-<rank>`` delays a decode."""
     from sglang.srt.model_executor.model_runner import ModelRunner
-    from sglang.srt.models.llama import LlamaForCausalLM
+    from sglang.srt.models.llama import LlamaForCausalLM, LlamaMLP
 
     load_weights, forward = LlamaForCausalLM.load_weights, ModelRunner.forward
 
@@ -147,6 +167,13 @@ def allow_disturbances():
         return forward(runner, forward_batch, *args, **kwargs)
 
     LlamaForCausalLM.load_weights, ModelRunner.forward = rebind_and_load, late_forward
+    mlp = LlamaMLP.forward  # which comes between two all-reduces
+
+    def short_mlp(layer, x, *args, **kwargs):
+        disturbances.run_short_if_asked(x)
+        return mlp(layer, x, *args, **kwargs)
+
+    LlamaMLP.forward = short_mlp
     if Path("impatient").exists():
         disturbances.lose_patience()
 

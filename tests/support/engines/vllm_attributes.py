@@ -12,6 +12,7 @@ ATTRIBUTES = {
     "world_size device_communicator is_last_rank",
     f"vllm.{_COMMUNICATORS}.cuda_communicator:CudaCommunicator": "pynccl_comm all2all_manager "
     "ca_comm",
+    f"vllm.{_COMMUNICATORS}.base_device_communicator:DeviceCommunicatorBase": "ranks",
     f"vllm.{_COMMUNICATORS}.pynccl:PyNcclCommunicator": "available",
     f"vllm.{_COMMUNICATORS}.custom_all_reduce:CustomAllreduce": "disabled",
     f"vllm.{_COMMUNICATORS}.flashinfer_all_reduce": "_fi_ar_workspace _fi_ar_quant_workspace",
@@ -57,16 +58,16 @@ ATTRIBUTES = {
     "vllm.platforms.interface:Platform": "_global_graph_pool",
     "vllm.compilation.caching:VllmSerializableFunction": "example_inputs",
     "vllm.compilation.wrapper": "TorchCompileWithNoGuardsWrapper",
-    "vllm.compilation.cuda_graph:CUDAGraphWrapper": _GRAPH_WRAPPER,
-    "vllm.compilation.breakable_cudagraph:BreakableCUDAGraphWrapper": _GRAPH_WRAPPER,
+    "vllm.compilation.cuda_graph:CUDAGraphWrapper": f"{_GRAPH_WRAPPER} concrete_cudagraph_entries",
+    "vllm.compilation.breakable_cudagraph:BreakableCUDAGraphWrapper": f"{_GRAPH_WRAPPER} entries",
     "vllm.v1.worker.gpu.cudagraph_utils:ModelCudaGraphManager": "hidden_states aux_hidden_states",
     "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager": "use_breakable_cg graphs pool "
-    "_graphs_captured",
+    "_graphs_captured _capture_descs",
     "vllm.v1.worker.gpu.cudagraph_utils:BatchExecutionDescriptor": "cg_mode num_tokens "
     "num_active_loras uniform_token_count",
     "vllm.v1.worker.gpu.spec_decode.eagle.speculator:EagleSpeculator": (
         "prefill_cudagraph_manager decode_cudagraph_manager input_buffers hidden_states "
-        "draft_tokens current_draft_step vocab_size"
+        "draft_tokens current_draft_step vocab_size draft_logits"
     ),
     "vllm.v1.worker.gpu.spec_decode.mtp.speculator": "MTPSpeculator",
     "vllm.model_executor.layers.attention.attention": "Attention AttentionLayerBase",
