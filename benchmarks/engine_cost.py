@@ -105,17 +105,17 @@ def capture(name, *, rounds=3, ways=WAYS, rehearse=True, profile=None, logs=None
         if profile:
             waiting.append(start("profile", WAYS["graphlife"] | {stopwatch.PROFILE: str(profile)}))
         if rehearse:
-            _boot(engine, start("rehearsal", WAYS["graphlife"], **engine.small), is_on=True)
+            time_boot(engine, start("rehearsal", WAYS["graphlife"], **engine.small), is_on=True)
         for server in waiting:
             server.wait_for("rank", (server.folder / stopwatch.WAITING).exists)
         fcntl.flock(turn, fcntl.LOCK_UN)
         fcntl.flock(turn, fcntl.LOCK_EX)
         for way, server in queue:
-            boots[way].append(_boot(engine, server, is_on=way != STOCK))
+            boots[way].append(time_boot(engine, server, is_on=way != STOCK))
         if rounds:
             yield from _figures(f"{name} {importlib.metadata.version(name)}", boots, ways)
         if profile:
-            _boot(engine, waiting[-1], is_on=True)
+            time_boot(engine, waiting[-1], is_on=True)
 
 
 def write_config(folder, config):
@@ -123,7 +123,7 @@ def write_config(folder, config):
     (folder / "target" / "config.json").write_text(json.dumps(config))
 
 
-def _boot(engine, server, is_on):
+def time_boot(engine, server, is_on):
     with server:
         (server.folder / stopwatch.GO).touch()
         cache = server.wait_for("KV cache", lambda: re.search(engine.cache_line, server.output))

@@ -12,6 +12,7 @@ from benchmarks import (
     engine_checks,
     engine_cost,
     engine_decode,
+    engine_lazy,
     growth,
     lifecycle,
     reporting,
@@ -38,6 +39,8 @@ BENCHMARKS = {
     "sglang-decode": lambda: engine_decode.overhead("sglang"),
     "vllm-check": lambda: engine_checks.delay("vllm"),
     "sglang-check": lambda: engine_checks.delay("sglang"),
+    "vllm-lazy": lambda: engine_lazy.lazy("vllm"),
+    "sglang-lazy": lambda: engine_lazy.lazy("sglang"),
 }
 MARKS = {True: "ok    ", False: "MISSED", None: "      "}
 

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from graphlife.core.sizes import Policy
 from graphlife.engine.settings import EngineSettings
 from tests.support.helpers import refused
 
@@ -39,6 +40,12 @@ def test_sizes(read, text):
     assert read(ALL_REDUCE_MAX=text).all_reduce_max_bytes == 65536
 
 
+def test_capture_by_size(read):
+    assert not read(CAPTURE="boot", ON_ERROR="raise").policy
+    assert read(CAPTURE=" Lazy\r").policy == Policy(is_lazy=True)
+    assert read(CAPTURE="", ON_ERROR="SKIP").policy == Policy(skips=True)
+
+
 @pytest.mark.parametrize("text", ["30", "30.0", "30s", "30 s"])
 def test_seconds(read, text):
     assert read(TIMEOUT=text).timeout == 30
@@ -51,6 +58,8 @@ def test_seconds(read, text):
         ("ALL_REDUCE_MAX", ["0", "-1", "0.5", "2GB", "64 bits", "64,000", "1e3", "KB"], "64 KiB"),
         ("TIMEOUT", ["0", "nan", "inf", "10m", "9" * 400], "seconds"),
         ("AUDIT", ["loud"], "'strict'"),
+        ("CAPTURE", ["late", "1"], "boot or lazy"),
+        ("ON_ERROR", ["ignore"], "raise or skip"),
     ],
 )
 def test_a_bad_value_names_the_variable_and_what_it_accepts(read, name, texts, accepts):

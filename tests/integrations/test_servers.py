@@ -51,18 +51,20 @@ def needs(engine):
 
 
 @contextlib.contextmanager
-def serving(engine, folder, ranks, options, env, **how):
+def serving(engine, folder, ranks, options, env, checks_tokens=True, **how):
     """Yields a server that has given the reference's tokens, in a batch and one by one."""
     from tests.support.engines import tiny  # late: a skipped test need not import transformers
 
     is_mla = options.get("attention_backend") == MLA["attention_backend"]
-    reference = tiny.write_deepseek(folder) if is_mla else tiny.write_models(folder)
+    draft = ("LlamaForCausalLMEagle", True) if "speculative_algorithm" in options else ()
+    reference = tiny.write_deepseek(folder) if is_mla else tiny.write_models(folder, *draft)
     env = env | {"GRAPHLIFE": str(int(not IS_STOCK)), "GRAPHLIFE_LOG_DIR": str(folder / "events")}
     options = engine.TINY | DEFAULTS[engine.NAME] | options
     with engine(folder, options, env, ranks=ranks, **how) as server:
         try:
             server.wait_until_healthy()
-            assert_gives_the_tokens_of(reference, server)
+            if checks_tokens:
+                assert_gives_the_tokens_of(reference, server)
             for rank in () if IS_STOCK else range(ranks):
                 findings = named(read_events(folder / "events", rank), "audit.finding")
                 assert [finding for finding in findings if finding["is_stale"]] == []

@@ -62,14 +62,23 @@ def be_late_if_asked():
         time.sleep(KERNEL_TIMEOUT + 3)
 
 
-def run_short_if_asked(tokens):
-    """A file ``short-<rank>`` lists the sizes at whose capture this rank runs out of memory."""
+def run_short_in(mlp):
+    """A file ``short-<rank>`` lists the sizes at whose capture this rank runs out of memory.
+
+    That happens in this class's forward pass, which comes between two all-reduces.
+    """
     import graphlife
 
-    file = Path(f"short-{dist.get_rank()}")
-    if (
-        graphlife.current_session()
-        and file.exists()
-        and str(len(tokens)) in file.read_text().split()
-    ):
-        tokens.new_empty(1 << 48)
+    forward = mlp.forward
+
+    def short_forward(layer, x, *args, **kwargs):
+        file = Path(f"short-{dist.get_rank()}")
+        if (
+            graphlife.current_session()
+            and file.exists()
+            and str(len(x)) in file.read_text().split()
+        ):
+            x.new_empty(1 << 48)
+        return forward(layer, x, *args, **kwargs)
+
+    mlp.forward = short_forward

@@ -167,13 +167,7 @@ def allow_disturbances():
         return forward(runner, forward_batch, *args, **kwargs)
 
     LlamaForCausalLM.load_weights, ModelRunner.forward = rebind_and_load, late_forward
-    mlp = LlamaMLP.forward  # which comes between two all-reduces
-
-    def short_mlp(layer, x, *args, **kwargs):
-        disturbances.run_short_if_asked(x)
-        return mlp(layer, x, *args, **kwargs)
-
-    LlamaMLP.forward = short_mlp
+    disturbances.run_short_in(LlamaMLP)
     if Path("impatient").exists():
         disturbances.lose_patience()
 

@@ -53,6 +53,10 @@ class Disturbed:
     def init_worker_extension(self):
         if Path("impatient").exists():
             disturbances.lose_patience()
+        if Path("short-1").exists():  # which needs a model that is not compiled
+            from vllm.model_executor.models.llama import LlamaMLP
+
+            disturbances.run_short_in(LlamaMLP)
         execute_model = self.model_runner.execute_model
 
         def late_execute_model(scheduler_output, *args, **kwargs):
