@@ -177,6 +177,9 @@ RESET_FREES_FAILED_CAPTURE = torch.__version__ >= "2.14.0.dev0"
 FAILED_END_LEAKS_POOL = torch.__version__ >= "2.12.0.dev0" and not RESET_FREES_FAILED_CAPTURE
 """In between, a ``capture_end`` that has failed may refuse a second try, and keep its pool."""
 
+RESET_FREES_SCRATCH = torch.__version__ >= "2.12.0.dev0"
+"""Whether a graph's reset frees cuBLAS's scratch for its stream, which other graphs may share."""
+
 HAS_GLOBAL_GENERATOR_MODE = torch.__version__ < "2.12.0.dev0"
 """In 2.11, a capture puts the whole generator in capture mode, until some capture ends."""
 

@@ -3,6 +3,9 @@
 import contextlib
 import gc
 import json
+import signal
+import threading
+import time
 
 import pytest
 import torch
@@ -321,6 +324,47 @@ def test_an_interrupt_is_not_skipped(run):
 
             boot.runner("decode", step, rows(me), sizes=SIZES, on_error="skip")
         assert boot.state == "rolled_back"
+
+
+@pytest.mark.cpu
+def test_an_interrupt_in_the_vote_before_a_collective_leaves_no_peer_in_that_collective(run):
+    """gloo would keep the peer until this rank's process ends, which waits for the peer."""
+
+    def interrupt():
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.3)
+
+    @run(2)
+    def _(me):
+        kind = KeyboardInterrupt if me.rank else CaptureAborted
+        with (
+            summing(me, "torch") as add,
+            running(me, add, rows(me), lazy=True) as decode,
+            inject("ballot.read", interrupt, rank=1, skip=1),
+            pytest.raises(kind),
+        ):
+            decode()
+        dist.barrier()
+
+
+def test_a_size_that_is_rolled_back_is_reset_before_its_maker_lets_go_of_it(run):
+    """Only a reset by graphlife keeps cuBLAS's scratch for the graphs that stay."""
+
+    @run()
+    def _(me):
+        x, seen = rows(me), []
+
+        def job(undo):
+            with boot.capture("late") as graph:
+                x.add_(1)
+            undo.callback(lambda: seen.append((dict(boot.graphs), graph.label)))
+            raise MemoryError
+
+        with session(me) as boot:
+            sizes = policy.Sizes(boot._scope, "late", {8: "late"}, policy.Policy(is_lazy=True))
+        sizes.capture(8, job)
+        assert seen == [({}, "late")] and names(boot.resources) == ["late"]
+        boot.close()
 
 
 def test_bad_options_and_a_step_without_a_tensor_are_refused(run):

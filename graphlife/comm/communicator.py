@@ -20,7 +20,7 @@ from graphlife.comm.layout import Layout
 from graphlife.comm.loader import load_kernels
 from graphlife.comm.schedules import DEFAULT_CUTOFF, Operation, Plan, Schedule, always, default_plan
 from graphlife.core import dropped, events, ledger
-from graphlife.core.attempt import meet_before_collective
+from graphlife.core.attempt import meet_before, warming_up
 from graphlife.core.capture import locate
 from graphlife.core.consensus.manifest import Item
 from graphlife.core.consensus.store_group import store_group_of
@@ -201,7 +201,8 @@ class Communicator(abc.ABC):
     def _on_channel(self, site: CallSite, operation: Operation, x: Tensor) -> Iterator[Call]:
         """Take this call's turn on its channel. The block launches its kernels."""
         channel, schedule = self._channels.for_call(site.scope), self._plans[operation].schedule
-        meet_before_collective(self._ranks)
+        if (scope := warming_up()) is not None:
+            meet_before(scope, self._ranks, channel.check)
         with channel.lock:
             channel.begin_call(site.capture)
             yield Call(channel, self._layout, schedule(x.nbytes), self._identify(site))

@@ -8,7 +8,7 @@ back only what the attempt took. The ranks then vote again, on whether all of th
 import contextlib
 import traceback
 from collections.abc import Callable, Collection
-from typing import Self
+from typing import Self, TypeVar
 
 from graphlife.core import capture, events, faults, generators, interrupts, transaction
 from graphlife.core.consensus.manifest import Manifest
@@ -17,8 +17,10 @@ from graphlife.core.deadline import Deadline
 from graphlife.core.errors import CaptureAborted, DeviceLost, GraphlifeError, summarize
 from graphlife.core.generators import RandomState
 from graphlife.core.interrupts import shielded, shielded_enter
-from graphlife.core.ledger import next_serial
+from graphlife.core.ledger import Entry, Phase, ResourceInfo, Step, next_serial
 from graphlife.core.scope import Scope, State, current_scope, innermost
+
+_T = TypeVar("_T")
 
 Failure = tuple[BaseException, Abort]
 """This rank's exception, and the abort that all ranks have read."""
@@ -153,8 +155,15 @@ class Attempt:
         for entry in scope.entries_since(self._serial):
             entry.stop_waiting()
         self._unblock(scope)
-        self.undo.close()
-        _drop_locals(error)
+
+        def let_go(deadline: Deadline) -> None:
+            self.undo.close()
+            _drop_locals(error)
+
+        # Only after the graphs' reset, which is guarded. If torch reset a dropped graph by itself,
+        # it would free cuBLAS's scratch under the graphs that stay.
+        info = ResourceInfo("deferred", f"the rest of {self._label}", 0, scope.name)
+        scope.add(Entry(info, [Step(Phase.LOCAL, let_go)]))
         failures = transaction.release_since(scope, self._serial, transaction.peer_timeout(scope))
         scope.graph_count = self._graph_count
         scope.name_counts.pop(self._label, None)
@@ -179,16 +188,21 @@ class Attempt:
             scope.mark_failed(fatal)
 
 
-def meet_before_collective(ranks: Collection[int]) -> None:
-    """In an attempt's warm-up, vote: a rank that enters a collective alone cannot be called back.
-
-    Call it once the collective's memory is allocated. A capture runs nothing, and needs no vote.
-    """
+def warming_up() -> Scope | None:
+    """Return the scope of the running attempt, unless a graph is being captured."""
     scope = current_scope()
-    if scope is None or not scope.is_attempting or scope.capture is not None:
-        return
+    return scope if scope is not None and scope.is_attempting and scope.capture is None else None
+
+
+@shielded
+def meet_before(scope: Scope, ranks: Collection[int], launch: Callable[[], _T]) -> _T:
+    """Vote, and then launch a collective. A rank that enters one alone cannot be called back.
+
+    Nothing may fail between the two, so allocate the collective's memory first.
+    """
     if len(among := tuple(rank for rank in scope.ranks if rank in ranks)) > 1:
         scope.agree("a collective of the warm-up", ranks=among, compare=False)
+    return launch()
 
 
 def _drop_locals(error: BaseException) -> None:

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import attrs
 import torch
 
+from graphlife import _torch_compat
 from graphlife._session import current_session
-from graphlife.core.attempt import meet_before_collective
 from graphlife.core.errors import GraphlifeError, UsageError
 from graphlife.core.patches import Method, Patches
 from graphlife.core.scope import Scope, current_scope
+from graphlife.core.settings import Mode, default_mode
 from graphlife.core.sizes import Policy, Sizes
 from graphlife.engine.aborter import NcclAborter
 from graphlife.engine.boots import Boots
@@ -24,8 +25,8 @@ __all__ = ["BySize", "Owner", "Policy", "Size", "activation_bytes", "without_col
 
 LATE = "late capture"
 
-_BYTES_PER_HIDDEN = 32
-"""A Llama's MLP holds about 29 bytes for each element of the hidden states, in 16 bits."""
+_BYTES_PER_HIDDEN = 48
+"""In 16 bits, a dense MLP holds 30 to 40 bytes for each element of the hidden states."""
 
 Job = Callable[[Any, ExitStack], object]
 """Captures the size with this key. It gives the stack what makes the engine forget that size."""
@@ -77,6 +78,8 @@ class BySize:
     def enable(self, obstacle: str | None, late_obstacle: str | None) -> None:
         """Switch off what is not safe, and tell the boot line. Call it once the model is loaded."""
         features, policy = self._features, self.policy
+        if _torch_compat.RESET_FREES_SCRATCH and default_mode() is Mode.OFF:
+            obstacle = "only the audit keeps cuBLAS's scratch when a size is rolled back"
         if obstacle:
             features.switch_off(BY_SIZE, f"{obstacle}, so all sizes are captured at boot, or none")
         if BY_SIZE in features.on and policy.is_lazy and late_obstacle:
@@ -129,6 +132,7 @@ class BySize:
     def _capture(self, owner: Owner, key: Hashable, job: Job) -> None:
         def run(undo: ExitStack) -> None:
             self._require_room(owner.rooms[key])
+            undo.callback(setattr, self._boots, "has_failed", True)
             with without_collections():
                 job(key, undo)
 
@@ -142,7 +146,6 @@ class BySize:
             scope.agree("the room for the capture")
 
     def _unblock(self, scope: Scope) -> None:
-        self._boots.has_failed = True
         self._aborter.abort_if_failed(scope)
         if self._aborter.has_aborted:
             raise GraphlifeError(
@@ -154,14 +157,6 @@ class BySize:
 def activation_bytes(tokens: int, hidden_size: int) -> int:
     """Estimate the memory of a forward pass."""
     return tokens * hidden_size * _BYTES_PER_HIDDEN
-
-
-def meet_before(group: Any, arguments: list[Any]) -> None:
-    """In an attempt's warm-up, have the group's ranks vote before a collective."""
-    if (scope := current_scope()) is not None and scope.is_attempting and scope.capture is None:
-        tensor = next(each for each in arguments if isinstance(each, torch.Tensor))
-        tensor.new_empty(len(group.ranks) * tensor.numel())  # so that its result will find memory
-        meet_before_collective(group.ranks)
 
 
 class _Thread(threading.local):

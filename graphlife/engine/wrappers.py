@@ -7,16 +7,18 @@ from typing import Any
 import torch
 
 from graphlife.core import events
-from graphlife.engine import by_size
+from graphlife.core.attempt import meet_before, warming_up
 from graphlife.engine.hook_points import Function
 from graphlife.engine.rank import RankState
 
 
 def vote_first(original: Function, group: Any, *args: Any, **kwargs: Any) -> Any:
     """Wrap a collective, so that no rank enters it alone in the warm-up of a size."""
-    if not torch.compiler.is_compiling():
-        by_size.meet_before(group, [*args, *kwargs.values()])
-    return original(group, *args, **kwargs)
+    if torch.compiler.is_compiling() or (scope := warming_up()) is None:
+        return original(group, *args, **kwargs)
+    tensor = next(each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor))
+    tensor.new_empty(len(group.ranks) * tensor.numel())  # so that its result will find memory
+    return meet_before(scope, group.ranks, lambda: original(group, *args, **kwargs))
 
 
 def all_reduce(
@@ -43,7 +45,8 @@ def custom_all_reduce_capture(state: RankState, original: Function, custom: Any)
     update: it never closes a handle, and would keep each set of graphs' memory mapped in its peers.
     """
     was_disabled, has_failed = custom.disabled, state.boots.has_failed
-    custom.disabled = is_left_out = was_disabled or has_failed or state.recapture.has_run
+    is_again = state.recapture.has_run if state.by_size.policy else state.recapture.is_running
+    custom.disabled = is_left_out = was_disabled or has_failed or is_again
     if is_left_out and not was_disabled and not state.has_left_out_custom:
         state.has_left_out_custom = bool(state.by_size.policy)  # or each size would warn
         why = "a capture failed" if has_failed else "it never frees what it registers"

@@ -9,9 +9,9 @@ from typing import Any
 from torch.distributed import ProcessGroup
 
 from graphlife import _torch_compat
-from graphlife.core.attempt import meet_before_collective
+from graphlife.core.attempt import meet_before, warming_up
 from graphlife.core.patches import Method, Patches
-from graphlife.core.scope import Scope, State, current_scope
+from graphlife.core.scope import Scope, State
 from graphlife.nccl import calls
 from graphlife.nccl.calls import Call
 
@@ -115,11 +115,11 @@ def _send_or_recv(original: Method, group: ProcessGroup, *args: Any, **kwargs: A
 def _collective(
     operation: str, original: Method, group: ProcessGroup, /, *args: Any, **kwargs: Any
 ) -> Any:
-    if not _thread.is_in_method and (scope := current_scope()) and scope.is_attempting:
-        meet_before_collective(scope.store_group.ranks_of(group))
+    launch = functools.partial(original, group, *args, **kwargs)
     was_in_method, _thread.is_in_method = _thread.is_in_method, True
     try:
-        work = original(group, *args, **kwargs)
+        scope = None if was_in_method else warming_up()
+        work = meet_before(scope, scope.store_group.ranks_of(group), launch) if scope else launch()
     finally:
         _thread.is_in_method = was_in_method
     for listener in () if was_in_method else list(_listeners.values()):

@@ -86,7 +86,7 @@ def capture(state: SchedulerState, runner: Any, run: Callable[[Any], Any]) -> No
         _capture_only(runner, [], run)  # which warms SGLang's kernels up, and tunes them
     state.stream = runner.stream
     hidden, width = model_runner.model_config.hidden_size, getattr(runner, "captured_req_width", 1)
-    headroom = activation_bytes(max(0, state.option("chunked_prefill_size") or 0), hidden)
+    headroom = _headroom(state.option, model_runner)
     sizes = {
         size: Size(f"{mode}/{size}", headroom + activation_bytes(size * width, hidden))
         for size in reversed(_sizes_of(runner))
@@ -105,6 +105,14 @@ def share_output(state: SchedulerState, backend: Any, output: Any) -> None:
         if backend not in state.outputs:
             state.outputs[backend] = backend._alloc_full_buffer(output, state.by_size_rows)
         backend._shared_output_buffer = state.outputs[backend]
+
+
+def _headroom(option: Callable[[str], Any], model_runner: Any) -> int:
+    """Estimate the memory of the largest eager prefill, and of sampling for every request."""
+    config, chunk = model_runner.model_config, option("chunked_prefill_size") or 0
+    tokens = chunk if chunk > 0 else option("max_prefill_tokens")
+    logits = min(tokens, model_runner.req_to_token_pool.size) * config.vocab_size * 4
+    return int(activation_bytes(tokens, config.hidden_size) + logits)
 
 
 def _why_not_late(model_runner: Any) -> str | None:

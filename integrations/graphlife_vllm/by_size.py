@@ -17,6 +17,8 @@ from graphlife_vllm.rank import WorkerState, parallel_state, states
 
 _DRIVER_BYTES_PER_LAYER = 64 << 10
 """What the driver takes for one size's graphs. A Llama of 8B's shape takes 48 KiB."""
+_PLAN_BYTES = 8 << 20
+"""What FlashInfer's attention keeps for each size of a full graph."""
 
 
 def enable(state: WorkerState) -> None:
@@ -62,6 +64,7 @@ def _late_obstacle(config: Any, runner: Any) -> str | None:
 
 def boot(state: WorkerState, capture_model: Callable[[], Any]) -> Any:
     """Run a boot's ``capture_model()``, which under a lazy policy only lists the sizes."""
+    _plan_for_graphs(state, True)
     if not state.by_size.policy.is_lazy or state.profile is not None:
         return capture_model()
     with without_collections():
@@ -142,6 +145,7 @@ def dispatch(original: Function) -> Function:
             lacks = owner.lacks(descriptor, is_live=state.batch.is_live)
         if owner.name.endswith("/target"):
             state.target_lacks_graph = lacks
+        _plan_for_graphs(state, not lacks)
         if not lacks:
             return descriptor
         was_captured, manager._graphs_captured = manager._graphs_captured, False
@@ -159,6 +163,7 @@ def _capture_late(
     """Go through ``capture_model()`` again, for all that it sets up around a manager's capture."""
     manager, runner = reference(), state.worker().model_runner
     _forget_on_failure(manager, descriptor, undo)
+    _plan_for_graphs(state, True)
     state.late = manager, descriptor
     try:
         with _sparing_live_blocks(runner):
@@ -166,6 +171,23 @@ def _capture_late(
     finally:
         state.late = None
         _unlock_workspace()
+
+
+def _plan_for_graphs(state: WorkerState, is_on: bool) -> None:
+    """FlashInfer's builder would otherwise keep a plan for each size of an unpadded eager batch."""
+    if is_on:
+        while state.eager_builders:
+            state.eager_builders.pop().enable_cuda_graph = True
+    elif not state.eager_builders:
+        for builder in _planning_builders(state.worker().model_runner):
+            builder.enable_cuda_graph = False
+            state.eager_builders.add(builder)
+
+
+def _planning_builders(runner: Any) -> list[Any]:
+    by_cache = [*runner.attn_groups, *getattr(runner.speculator, "attn_groups", ())]
+    builders = (each for groups in by_cache for group in groups for each in group.metadata_builders)
+    return [each for each in builders if getattr(each, "enable_cuda_graph", False)]
 
 
 def _forget_on_failure(manager: Any, descriptor: Any, undo: ExitStack) -> None:
@@ -209,7 +231,8 @@ def _extensible_cache(state: WorkerState) -> Any:
 def _headroom(state: WorkerState) -> int:
     """Return what vLLM has measured for the activations of its largest eager step."""
     if (cache := _extensible_cache(state)) is not None:
-        return int(getattr(cache, "reserved_headroom_bytes", 0))
+        peaks = "reserved_headroom_bytes", "torch_reserve_growth_bytes"
+        return max(int(getattr(cache, name, 0)) for name in peaks)
     worker = state.worker()
     for_graphs = getattr(worker, "cudagraph_memory_estimate", 0)  # which some releases include
     return max(0, int(getattr(worker, "peak_activation_memory", 0) - for_graphs))
@@ -223,6 +246,9 @@ def _estimate(state: WorkerState) -> int:
     """Allow the pool twice the largest size's activations, since sizes come in any order."""
     runner = state.worker().model_runner
     layers = len(state.config.compilation_config.static_forward_context)
-    sizes = [d.num_tokens for ds in runner.cudagraph_manager._capture_descs.values() for d in ds]
+    by_mode = runner.cudagraph_manager._capture_descs
+    sizes = [each.num_tokens for descriptors in by_mode.values() for each in descriptors]
     pool = 2 * _activations(state, max(sizes, default=0))
-    return pool + len(sizes) * layers * _DRIVER_BYTES_PER_LAYER
+    full = [ds for mode, ds in by_mode.items() if mode.name == "FULL"]
+    plans = sum(map(len, full)) * len(_planning_builders(runner)) * _PLAN_BYTES
+    return pool + len(sizes) * layers * _DRIVER_BYTES_PER_LAYER + plans

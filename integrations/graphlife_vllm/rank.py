@@ -37,6 +37,7 @@ class WorkerState(RankState):
         )  # by manager
         self.late: tuple[Any, Any] | None = None  # the manager and batch of a running late capture
         self.target_lacks_graph = False  # in the running step
+        self.eager_builders: weakref.WeakSet[Any] = weakref.WeakSet()  # told that no graph runs
         self.reservation: object = None  # keeps the room for late graphs from the KV cache
 
     def _drop_batch(self, dead_worker: object) -> None:

@@ -110,7 +110,6 @@ class Runner:
                 return x * self.me.world_size
             if self.me.rank == 1 and len(x) == too_large:
                 raise Planned("out of memory")
-            dist.all_reduce(torch.zeros_like(x))
             return reduce.all_reduce(x)
 
         return step

@@ -44,6 +44,19 @@ def test_five_times_as_much_is_five_times_the_work(pattern):
     assert lines_run(job, 150) <= 5.1 * lines_run(job, 30)
 
 
+@pytest.mark.parametrize("options", [{"lazy": True}, {"on_error": "skip"}])
+def test_a_size_costs_the_same_however_many_were_captured_before_it(options):
+    def job(count):
+        x, sizes = torch.ones(count), range(1, count + 1)
+        with CaptureSession("boot", device="cpu", check="off") as boot:
+            decode = boot.runner("decode", torch.neg, x, sizes=sizes, **options)
+        for size in sizes:
+            decode(size)
+        boot.close()
+
+    assert lines_run(job, 150) <= 5.1 * lines_run(job, 30)
+
+
 @pytest.mark.cpu
 def test_sessions_side_by_side_do_not_each_search_the_whole_heap(run):
     @run()

@@ -7,6 +7,7 @@ import pytest
 from tests.integrations.test_servers import (
     ON_TWO_RANKS,
     OUR_SUM,
+    UNCOMPILED,
     assert_gives_the_tokens_of,
     named,
     needs,
@@ -90,25 +91,23 @@ def test_sizes_are_captured_before_and_after_a_sleep(tmp_path, engine):
     assert late(log[:woken]) and late(log[woken:]) and named(log, "graph.diverged") == []
 
 
+@pytest.mark.parametrize("where", ["warming up", "capturing"])
 @pytest.mark.parametrize("env", [LAZY, SKIP], ids=["late", "at boot"])
 @pytest.mark.parametrize(("engine", "options"), ON_TWO_RANKS)
-def test_both_ranks_skip_the_size_for_which_one_has_no_memory(tmp_path, engine, options, env):
-    """Rank 1 is refused memory in the first layer, between two of the engine's own all-reduces."""
-    (tmp_path / "short-1").write_text("4")
-    uncompiled = {
-        "mode": 0,
-        "cudagraph_mode": "FULL_DECODE_ONLY",
-        "cudagraph_capture_sizes": [1, 4],
-    }
-    options = options | ({"compilation_config": uncompiled} if engine is Vllm else {})
+def test_both_ranks_skip_the_size_for_which_one_has_no_memory(
+    tmp_path, engine, options, env, where
+):
+    """Rank 1 is refused memory between two of the engine's own all-reduces, for one request.
+
+    The graph of four comes first, and must still replay after that rollback.
+    """
+    (tmp_path / "short-1").write_text(f"1 {where}")
+    options = options | (UNCOMPILED if engine is Vllm else {})
     with serving(engine, tmp_path, 2, options, env, is_disturbed=True) as server:
         assert_gives_the_tokens_of(server.reference, server)
     for log in logs(tmp_path, 2):
-        skipped = named(log, "size.skipped")
-        assert {(each["graph"].partition("/")[2], each["culprit"]) for each in skipped} == {
-            ("4", 1)
-        }
-        assert "full/1" in {each["graph"] for each in named(log, "size.captured")}
+        assert {(e["graph"], e["culprit"]) for e in named(log, "size.skipped")} == {("full/1", 1)}
+        assert "full/4" in {each["graph"] for each in named(log, "graph.checked")}
         measured = named(log, "rollback.measured")
         assert measured and not any(each["leaked"] or each["kept"] for each in measured)
     assert "No graph: " in report(tmp_path, status=0)

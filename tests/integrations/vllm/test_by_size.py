@@ -175,6 +175,25 @@ def test_a_size_stays_eager_if_its_graph_would_take_the_room_of_eager_steps():
         engine = SizedEngine()
         engine.worker.peak_activation_memory = 1 << 50
         assert ways(engine.boot(), 1, 3) == ["NONE"] * 3 and graphs() == []
+        assert not engine.state.boots.has_failed  # which would cost the custom all-reduce
+
+
+def test_attention_keeps_no_plan_for_a_batch_that_has_no_graph():
+    @forked(**LAZY | {"GRAPHLIFE_CHECK": "off"})
+    def _():
+        engine, plans = SizedEngine(), []
+        builder = engine.groups[0][0]
+        builder.metadata_builders, builder.enable_cuda_graph = [builder], True
+        engine.model.register_forward_hook(lambda *_: plans.append(builder.enable_cuda_graph))
+        assert ways(engine.boot(), 3, 2) == ["NONE", "FULL"]
+        assert plans == [False, True, True] and builder.enable_cuda_graph  # step, warm-up, capture
+
+
+def test_with_the_audit_off_nothing_is_rolled_back_under_other_graphs():
+    @forked(**LAZY | {"GRAPHLIFE_AUDIT": "off"})
+    def _():
+        assert "only the audit" in SizedEngine().boot().state.features.off[BY_SIZE]
+        assert len(graphs()) == 6
 
 
 def test_an_extensible_cache_is_sized_without_the_room_for_late_graphs():

@@ -65,7 +65,8 @@ def be_late_if_asked():
 def run_short_in(mlp):
     """A file ``short-<rank>`` lists the sizes at whose capture this rank runs out of memory.
 
-    That happens in this class's forward pass, which comes between two all-reduces.
+    That happens in this class's forward pass, which comes between two all-reduces: in the warm-up,
+    or in the graph itself if the file also has the word ``capturing``.
     """
     import graphlife
 
@@ -73,10 +74,9 @@ def run_short_in(mlp):
 
     def short_forward(layer, x, *args, **kwargs):
         file = Path(f"short-{dist.get_rank()}")
-        if (
-            graphlife.current_session()
-            and file.exists()
-            and str(len(x)) in file.read_text().split()
+        words = file.read_text().split() if graphlife.current_session() and file.exists() else ()
+        if str(len(x)) in words and (
+            "capturing" not in words or torch.cuda.is_current_stream_capturing()
         ):
             x.new_empty(1 << 48)
         return forward(layer, x, *args, **kwargs)

@@ -38,7 +38,9 @@ ATTRIBUTES = {
     "vllm.v1.worker.gpu_worker:Worker": "device model_runner vllm_config",
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner": "speculator model_state req_states "
     "block_tables get_model lora_config list_loras maybe_remove_all_loras model model_config "
-    "vllm_config cudagraph_manager supports_mm_inputs",
+    "vllm_config cudagraph_manager supports_mm_inputs attn_groups",
+    "vllm.v1.worker.utils:AttentionGroup": "metadata_builders",
+    "vllm.v1.attention.backends.flashinfer:FlashInferMetadataBuilder": "enable_cuda_graph",
     "vllm.v1.worker.gpu.attn_utils": "build_slot_mappings_by_layer",
     "vllm.v1.worker.gpu.input_batch:InputBatch": "num_reqs num_tokens num_tokens_after_padding "
     "input_ids positions is_padding num_computed_tokens_np seq_lens_cpu_upper_bound "
