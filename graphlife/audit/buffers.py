@@ -95,7 +95,7 @@ class Retained(NamedTuple):
         return self.kept.seen.nbytes
 
     def fault(self, now: CheckCache) -> FindingKind | None:
-        return self.displacement() or ("orphaned" if self._is_only_ours(now) else None)
+        return self.displacement() or ("orphaned" if self._is_only_ours() else None)
 
     def is_stale(self, now: CheckCache) -> bool:
         return self.displacement() is not None
@@ -111,12 +111,12 @@ class Retained(NamedTuple):
             return info.name
         return names.prefixed(now.once(names.Names).of(storage), info.name)
 
-    def _is_only_ours(self, now: CheckCache) -> bool:
+    def _is_only_ours(self) -> bool:
         kept = self.kept
         if kept.storage is None or not kept.seen.is_owner:
             return False
-        handle, tensors = id(kept.storage), _torch_compat.count_tensors(kept.storage)
-        if tensors and (kept.seen.is_cuda or tensors > now.once(count_aliases)[handle]):
+        tensors = _torch_compat.count_tensors(kept.storage)
+        if tensors and (kept.seen.is_cuda or tensors > count_aliases(kept.storage)):
             return False
         # The Python object is referred to by this call, by torch while a tensor uses it, by each
         # scope, and by whoever else wants it: a workspace, or code that keeps a bare storage.

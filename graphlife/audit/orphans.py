@@ -41,7 +41,7 @@ class OrphanWatch:
         self._storages, self._own_counts = [], []
         for use in uses:
             if (storage := use.kept.storage) is not None:
-                aliases = 0 if use.kept.seen.is_cuda else now.once(count_aliases)[id(storage)]
+                aliases = count_aliases(storage)
                 if _torch_compat.count_tensors(storage) > aliases:
                     self._storages.append(StorageWeakRef(storage))
                     self._own_counts.append(aliases + 1)  # one is the Python object

@@ -48,7 +48,7 @@ def test_five_times_as_much_is_five_times_the_work(pattern):
 def test_a_size_costs_the_same_however_many_were_captured_before_it(options):
     def job(count):
         x, sizes = torch.ones(count), range(1, count + 1)
-        with CaptureSession("boot", device="cpu", check="off") as boot:
+        with CaptureSession("boot", device="cpu") as boot:
             decode = boot.runner("decode", torch.neg, x, sizes=sizes, **options)
         for size in sizes:
             decode(size)

@@ -5,7 +5,6 @@ effects are undone and their results are made NaN, because a CUDA capture comput
 They draw from a generator of their own, so the default one is neither advanced nor rewound.
 """
 
-import collections
 import contextlib
 import datetime
 import functools
@@ -31,7 +30,9 @@ from graphlife.devices.cpu.addresses import Addresses, Use
 _FUNCTIONAL_COLLECTIVES = ("_c10d_functional", "_dtensor")
 
 _thread = threading.local()
-_aliases: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+_Aliases = weakref.WeakValueDictionary[int, torch.Tensor]
+_aliases = _Aliases()
+_aliases_of = weakref.WeakKeyDictionary[torch.UntypedStorage, _Aliases]()
 _pool_of: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKeyDictionary()
 
 
@@ -60,9 +61,9 @@ def is_alias(tensor: object) -> bool:
     return id(tensor) in _aliases
 
 
-def count_aliases() -> collections.Counter[int]:
-    """Return how many such tensors each storage has, by the storage's ``id``."""
-    return collections.Counter(id(alias.untyped_storage()) for alias in list(_aliases.values()))
+def count_aliases(storage: torch.UntypedStorage) -> int:
+    """Return how many such tensors a storage has."""
+    return len(_aliases_of.get(storage, ()))
 
 
 class CpuGraph:
@@ -350,7 +351,9 @@ def _aliased(tree: Any) -> Any:
 
     def alias(tensor: torch.Tensor) -> torch.Tensor:
         made = tensor.detach()
-        _aliases[id(made)] = made
+        if (others := _aliases_of.get(storage := made.untyped_storage())) is None:
+            others = _aliases_of[storage] = _Aliases()
+        _aliases[id(made)] = others[id(made)] = made
         return made
 
     return tree_map_only(torch.Tensor, alias, tree)
