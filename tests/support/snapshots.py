@@ -138,7 +138,8 @@ def differences(engine):
     """Where the installed release, as imported, is not what its snapshot says."""
     stored = load(engine, releases_of(engine).installed())
     imported = {path: parameters_of(path) for path in hook_point_paths(engine)}
-    expected = {path: text and text.split() for path, text in stored["seams"].items()}
+    seams = stored["seams"].items()
+    expected = {path: None if text is None else text.split() for path, text in seams}
     found = {path: names for path, names in imported.items() if names != expected[path]}
     files = importlib.metadata.distribution(engine).locate_file("")
     again = take(engine, stored["release"], functools.partial(_read_in, files))

@@ -17,11 +17,11 @@ from graphlife import CaptureSession, GraphlifeError, StaleGraph, current_sessio
 from graphlife.cli.doctor import engines
 from graphlife.core.capture import external_label
 from graphlife.engine.communicators import EngineCommunicators
-from graphlife.engine.features import CHECK, FeatureSet
+from graphlife.engine.features import BY_SIZE, CHECK, FeatureSet
 from graphlife.engine.hook_points import is_wrapped
 from graphlife.engine.rank import RankState
 from graphlife.engine.settings import EngineSettings
-from graphlife_sglang import capture, coverage, dispatch, rank, releases, steps
+from graphlife_sglang import by_size, capture, coverage, dispatch, rank, releases, steps
 from graphlife_sglang.graphs import SchedulerGraphs
 from graphlife_sglang.rank import srt
 from tests.support import snapshots
@@ -37,6 +37,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="a fork ca
 IS_OLD = releases.installed() == "0.5.17"
 HOOK_POINTS = {}
 EVERYTHING = {"GRAPHLIFE": "1", "GRAPHLIFE_ALL_REDUCE": "1", "GRAPHLIFE_DCP": "1"}
+EVERYTHING["GRAPHLIFE_CAPTURE"] = "lazy"
 NAME, COVERS = "NCCL_GRAPH_REGISTER", {"SGLANG_MEMORY_SAVER_CUDA_GRAPH": "1"}
 SAVER = {"enable_memory_saver": True, "disable_prefill_cuda_graph": True}
 DP_ATTENTION = {"enable_dp_attention": True, "dp_size": 2} if IS_OLD else {"attn_dp_size": 2}
@@ -151,6 +152,45 @@ def test_the_check_is_off_where_a_step_cannot_run_twice(tmp_path, options, words
         assert words in features.off[CHECK] if words else features.on == [CHECK]
 
 
+@pytest.mark.parametrize(
+    ("options", "off", "words"),
+    [
+        ({}, None, None),
+        ({"tp_size": 2}, None, None),
+        ({"tp_size": 2, **DP_ATTENTION}, "capture by size", "the same padding"),
+        ({"kv_canary": "log"}, "late capture", "with --kv-canary"),
+        ({"enable_torch_compile": True}, "late capture", "torch.compile"),
+    ],
+)
+def test_graphs_are_captured_at_boot_where_late_capture_is_not_safe(tmp_path, options, off, words):
+    @forked(GRAPHLIFE="1", GRAPHLIFE_CAPTURE="lazy")
+    def _():
+        option = functools.partial(releases.option, launch(tmp_path, **options))
+        config = srt("configs.model_config").ModelConfig(str(tmp_path))
+        features, settings = (
+            FeatureSet("SGLang", False, [BY_SIZE]),
+            EngineSettings.from_environment(),
+        )
+        state = RankState(settings, features, torch.device("cpu"), EngineCommunicators(list, print))
+        state.option = option
+        by_size.enable(state, SimpleNamespace(model_config=config, model=None))
+        assert state.by_size.policy.is_lazy == (off is None) == (BY_SIZE in features.on)
+        assert off is None or (words in features.off[off] and "at boot" in features.off[off])
+
+
+def test_breakable_graphs_that_are_captured_apart_share_one_output_of_the_largest_size():
+    @forked(GRAPHLIFE="1")
+    def _():
+        module = srt("model_executor.runner_backend.breakable_cuda_graph_backend")
+        backend, buffers = object.__new__(module.BreakableCudaGraphBackend), []
+        state = SimpleNamespace(by_size_rows=64, outputs={})
+        for size in (4, 16):
+            backend._shared_output_buffer = None  # as each call of capture() leaves it
+            by_size.share_output(state, backend, torch.ones(size, 8))
+            buffers.append(backend._shared_output_buffer)
+        assert buffers[0] is buffers[1] and buffers[0].shape == (64, 8)
+
+
 def test_every_hook_point_is_there_and_is_hooked():
     @forked(**EVERYTHING)
     def _():
@@ -159,7 +199,8 @@ def test_every_hook_point_is_there_and_is_hooked():
         assert hooked() == releases.ENTRIES.keys()
         found = hook()
         assert found.off == found.unknown == {}
-        assert HOOK_POINTS.keys() - hooked() == {"attention", "free_memory"}
+        only_called = {"attention", "free_memory", "capture_mode", "is_capture_mode"}
+        assert HOOK_POINTS.keys() - hooked() == only_called
         assert backend.cp_lse_ag_out_rs_mha is releases.HOOK_POINTS["merge_mha"].find()
         for name in ("eagle_draft", "eagle_draft_extend"):
             module = srt(f"speculative.{name}_cuda_graph_runner")

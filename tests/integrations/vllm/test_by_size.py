@@ -13,7 +13,7 @@ import torch.distributed as dist
 import graphlife
 from graphlife.engine.features import BY_SIZE
 from graphlife.testing import InjectedFault, inject
-from graphlife_vllm import by_size
+from graphlife_vllm import by_size, capture
 from tests.integrations.vllm.test_checks import with_a_copy
 from tests.integrations.vllm.test_hook_points import OFFLINE, ON_CPU, unbuilt
 from tests.integrations.vllm.test_updates import imported  # noqa: F401
@@ -203,6 +203,27 @@ def test_an_extensible_cache_is_sized_without_the_room_for_late_graphs():
         engine.runner.extensible_kv_cache = SimpleNamespace(reserved_headroom_bytes=0)
         engine.boot(warm_up=lambda: held.append(engine.state.reservation.nbytes))
         assert held[0] > 0 and engine.state.reservation is None
+
+
+@pytest.mark.parametrize("env", [LAZY, LAZY | SKIP], ids=["lazy", "both"])
+def test_a_memory_profile_still_captures_its_samples(env):
+    """Early releases have no profile, and so no limit on its full graphs."""
+
+    @forked(**env)
+    def _():
+        engine, sampled = SizedEngine(), []
+        has_limit = hasattr(engine.manager, "_max_full_descs_to_capture")
+        engine.manager._max_full_descs_to_capture = 2 if has_limit else None
+        by_size.enable(engine.state)
+
+        def profile(runner):
+            runner.capture_model()
+            sampled.extend(name for _, name in graphs())
+            return 0
+
+        capture.profile(profile, engine.runner)
+        pieces, full = [f"piecewise/{n}" for n in (4, 2, 1)], [f"full/{n}" for n in (4, 2, 1)]
+        assert sampled == pieces + full[: 2 if has_limit else 3] and graphs() == []
 
 
 def test_another_late_failure_ends_the_step_unless_it_is_skipped():

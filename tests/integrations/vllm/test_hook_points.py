@@ -33,6 +33,7 @@ DCP_OPS = "vllm.v1.attention.ops.dcp"
 ON_CPU = {"TRITON_INTERPRET": "1", "VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
 EVERYTHING = {"GRAPHLIFE": "1", "GRAPHLIFE_ALL_REDUCE": "1", "GRAPHLIFE_DCP": "1"}
+EVERYTHING["GRAPHLIFE_CAPTURE"] = "lazy"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -115,7 +116,8 @@ def test_every_hook_point_is_there_and_is_hooked():
         load()
         found = hook()
         assert found.off == found.unknown == {}
-        assert HOOK_POINTS.keys() - hooked() <= {"abort_nccl", "mask", "make_workspace"}
+        only_called = {"abort_nccl", "mask", "make_workspace", "unlock", "has_workspace"}
+        assert HOOK_POINTS.keys() - hooked() <= only_called
         assert backend.cp_lse_ag_out_rs is HOOK_POINTS["combine"].find()
 
 
