@@ -128,17 +128,14 @@ class Attempt:
             events.info("size.failed", trace=trace, **fields)
         abort = scope.broadcast_abort(error)
         try:
-            self._roll_back(error)
+            try:
+                self._roll_back(error)
+            finally:
+                self._start_votes("recovery")
             if not isinstance(error, Exception):
                 raise error
             if not self._has_met and abort.error_type is None:  # a rank is absent, or elsewhere
                 raise scope.aborted(abort)
-        except BaseException as fatal:
-            self._start_votes("recovery")
-            scope.broadcast_abort(fatal)
-            raise
-        self._start_votes("recovery")
-        try:
             faults.reach("size.recover")
             scope.wait_for_device()  # which also checks the channels that stay
             scope.agree(f"the rollback of {self._label!r}", compare=False)

@@ -29,10 +29,13 @@ def sizes(log, event):
 
 @pytest.fixture(scope="module")
 def lazy(tmp_path_factory):
-    """Rank 1 has no memory for prefills of 16 tokens. Batches of three come only after a sleep."""
+    """Rank 1 has no memory for prefills of 16 tokens. Single requests come only after a sleep.
+
+    By then a prefill graph has replayed, and has left live slots in the buffers of later warm-ups.
+    """
     (folder := tmp_path_factory.mktemp("lazy")).joinpath("short-1").write_text("16")
-    steps = {"boot": GUARD, "first": ONE_BY_ONE, "again": ONE_BY_ONE}
-    steps |= {"release": ("release", {}), "resume": ("resume", {}), "awake": GENERATE}
+    steps = {"boot": GUARD, "first": GENERATE, "again": GENERATE}
+    steps |= {"release": ("release", {}), "resume": ("resume", {}), "awake": ONE_BY_ONE}
     steps |= update("update", 0, 1) | {"updated": GENERATE}
     env = LAZY | OUR_SUM | ({"LD_LIBRARY_PATH": library_path_with_cuda()} if HAS_GPU else {})
     saver = {"enable_memory_saver": True, "enable_weights_cpu_backup": True}
@@ -45,7 +48,7 @@ def test_graphs_are_captured_under_running_requests_and_spare_their_cache(lazy):
     assert replayed(lazy.seen["first"]) == ["boot/decode", "guarded"]
     assert {"boot/decode", "boot/prefill"} <= {*replayed(lazy.seen["again"])}
     for log in lazy.logs:
-        assert {"boot/decode 1", "boot/prefill 64"} <= {*sizes(log, "size.captured")}
+        assert {"boot/decode 4", "boot/prefill 64"} <= {*sizes(log, "size.captured")}
         assert {each["session"] for each in named(log, "graph.checked")} >= {"boot/decode"}
         assert named(log, "graph.diverged") == []
 
@@ -66,7 +69,7 @@ def test_both_ranks_leave_out_the_size_for_which_one_has_no_memory(lazy):
 def test_sizes_are_captured_after_a_sleep_and_again_after_a_weight_update(lazy):
     for log in lazy.logs:
         resumed = named(log, "session.resumed")[0]["sequence"]
-        assert "boot/decode 4" in sizes(log[resumed:], "size.captured")
+        assert "boot/decode 1" in sizes(log[resumed:], "size.captured")
     assert "recapture/decode" in replayed(lazy.seen["updated"])
     assert all(owner.startswith("recapture/") for owner in owners(lazy.seen["updated"]))
 
