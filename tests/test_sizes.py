@@ -336,6 +336,7 @@ def test_an_interrupt_in_the_vote_before_a_collective_leaves_no_peer_in_that_col
 
     @run(2)
     def _(me):
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         kind = KeyboardInterrupt if me.rank else CaptureAborted
         with (
             summing(me, "torch") as add,

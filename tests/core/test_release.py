@@ -138,6 +138,8 @@ def test_ctrl_c_at_any_step_leaves_one_decision_and_a_true_ledger(run):
                         boot.defer("undo", lambda undone=undone: undone.append(1))
                         with boot.capture("decode"):
                             reduce.all_reduce(x)
+                        if step.startswith("size."):
+                            boot.runner("uncapturable", lambda: x * x.sum().item(), on_error="skip")
                     if step.startswith(("suspend", "resume")):
                         boot.suspend()
                         boot.resume()
