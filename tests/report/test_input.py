@@ -183,7 +183,8 @@ def test_several_runs_with_the_same_pids(logs, tmp_path, skew):
 
 def test_a_replica_that_failed_beside_the_last_run_is_the_one_shown(logs, tmp_path):
     failed, good = (min(log[0]["time"] for log in logs(name)) for name in ("failed", "good"))
-    by = failed + 0.1 - good  # a run starts with its earliest rank, by corrected clocks
+    middle = (failed + max(log[-1]["time"] for log in logs("failed"))) / 2
+    by = middle - good  # the good run starts with its earliest rank, while the failed one lasts
     launcher = {**logs("failed")[0][0], "event": "nccl.configured", "process": "launcher"}
     launcher |= {"time": launcher["time"] - 30, "level": "warning", "message": "too late"}
     found = report(
