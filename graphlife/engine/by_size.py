@@ -21,8 +21,6 @@ from graphlife.engine.aborter import NcclAborter
 from graphlife.engine.boots import Boots
 from graphlife.engine.features import BY_SIZE, FeatureSet
 
-__all__ = ["BySize", "Owner", "Policy", "Size", "activation_bytes", "without_collections"]
-
 LATE = "late capture"
 
 _BYTES_PER_HIDDEN = 48

@@ -119,3 +119,8 @@ class FeatureSet:
         """Return a set for one of several engines in a process."""
         on, off, unknown = self.on.copy(), self.off.copy(), self.unknown.copy()
         return type(self)(self.engine, self.is_strict, on, off, unknown=unknown)
+
+
+def first_reason(obstacles: Mapping[str, object]) -> str | None:
+    """Return the first reason whose condition holds."""
+    return next((reason for reason, is_true in obstacles.items() if is_true), None)

@@ -57,9 +57,8 @@ def by_mode(graphs: Iterable[Span]) -> dict[tuple[str, str], list[Span]]:
 def missing(processes: list[Process]) -> list[MissingRow]:
     """Return a row for each owner and kind of reason, failures first. Ranks share these."""
     rows: dict[tuple[str, str], MissingRow] = {}
-    for (owner, label), reason in {
-        k: why for p in processes for k, why in p.missing.items()
-    }.items():
+    reasons = {key: why for process in processes for key, why in process.missing.items()}
+    for (owner, label), reason in reasons.items():
         kind = reason.partition(":")[0]  # the rank and its exception's class
         rows.setdefault((owner, kind), MissingRow(owner, [], reason)).graphs.append(label)
     return sorted(rows.values(), key=lambda row: not row.reason)

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from graphlife.engine.by_size import Owner, Size, activation_bytes, without_collections
+from graphlife.engine.features import first_reason
 from graphlife_sglang import coverage
 from graphlife_sglang.rank import SchedulerState, srt
 from graphlife_sglang.slots import forget_slots
@@ -39,7 +40,7 @@ def _obstacle(option: Callable[[str], Any]) -> str | None:
             option("dllm_algorithm") or option("speculative_algorithm") not in coverage.SPECULATION
         ),
     }
-    return next((reason for reason, is_true in obstacles.items() if is_true), None)
+    return first_reason(obstacles)
 
 
 def _late_obstacle(option: Callable[[str], Any], model_runner: Any) -> str | None:
@@ -54,7 +55,7 @@ def _late_obstacle(option: Callable[[str], Any], model_runner: Any) -> str | Non
     }
     if reason := coverage.obstacle(option, model_runner):
         return f"no extra step is safe here ({reason})"
-    return next((reason for reason, is_true in obstacles.items() if is_true), None)
+    return first_reason(obstacles)
 
 
 def _is_set(variable: str) -> bool:
@@ -127,7 +128,8 @@ def _field(runner: Any) -> str:
 
 
 def _sizes_of(runner: Any) -> list[int]:
-    return list(getattr(runner, _field(runner)))
+    sizes: list[int] = getattr(runner, _field(runner))
+    return sizes
 
 
 def _capture_only(runner: Any, sizes: list[int], run: Callable[[Any], Any]) -> None:
@@ -177,6 +179,6 @@ def _forget(state: SchedulerState, backend: Any, size: int) -> None:
 def _has_graph(runner: Any, owner: Owner, forward_batch: Any) -> bool:
     if not type(runner).can_run_graph(runner, forward_batch):
         return False
-    sizes, is_prefill = getattr(runner, _field(runner)), type(runner).__name__ == _PREFILL
+    sizes, is_prefill = _sizes_of(runner), type(runner).__name__ == _PREFILL
     size = len(forward_batch.input_ids) if is_prefill else forward_batch.batch_size
     return not owner.lacks(sizes[bisect.bisect_left(sizes, size)])

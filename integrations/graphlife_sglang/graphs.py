@@ -4,6 +4,7 @@ from typing import Any
 
 import attrs
 
+from graphlife.engine.features import first_reason
 from graphlife_sglang.rank import SchedulerState, srt
 from graphlife_sglang.recapture import reclaiming_the_pool, serve_with
 from graphlife_sglang.slots import forget_slots
@@ -34,7 +35,7 @@ class SchedulerGraphs:
             "SGLang would restore the old graphs from disk": option("cuda_graph_persistence"),
             "piecewise graphs are part of the compiled model": self._is_piecewise(),
         }
-        return next((reason for reason, is_true in obstacles.items() if is_true), None)
+        return first_reason(obstacles)
 
     def serve_eagerly(self) -> None:
         self._state.is_eager, self._state.late_pool = True, None

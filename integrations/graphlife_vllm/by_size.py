@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from graphlife.engine.by_size import Size, activation_bytes, without_collections
+from graphlife.engine.features import first_reason
 from graphlife.engine.hook_points import Function, OnEveryStep
 from graphlife_vllm import check_limits, recapture
 from graphlife_vllm.rank import WorkerState, parallel_state, states
@@ -50,7 +51,7 @@ def _obstacle(state: WorkerState, runner: Any) -> str | None:
     }
     if runner.speculator is not None and not check_limits.is_known_draft(runner.speculator):
         return f"graphlife does not know how {type(runner.speculator).__name__} picks its graphs"
-    return next((reason for reason, is_true in obstacles.items() if is_true), None)
+    return first_reason(obstacles)
 
 
 def _late_obstacle(config: Any, runner: Any) -> str | None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from graphlife.engine.features import CHECK
+from graphlife.engine.features import CHECK, first_reason
 from graphlife_vllm.rank import WorkerState, envs
 
 _KNOWN_DRAFTS = ("EagleSpeculator", "MTPSpeculator")
@@ -62,7 +62,7 @@ def obstacle(config: Any, runner: Any) -> str | None:
         f"a second run might change the state in {', '.join(caches)}": caches,
         f"a second run might change the state in {model_state}": model_state != "DefaultModelState",
     }
-    return next((reason for reason, is_true in obstacles.items() if is_true), None)
+    return first_reason(obstacles)
 
 
 def is_known_draft(speculator: Any) -> bool:

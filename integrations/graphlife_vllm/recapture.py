@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from graphlife import current_session
+from graphlife.engine.features import first_reason
 from graphlife.engine.hook_points import Function
 from graphlife_vllm.rank import WorkerState, for_active_worker, parallel_state, states
 
@@ -109,7 +110,7 @@ class WorkerGraphs:
                 or (self._is_v1 and parallel.decode_context_parallel_size > 1)
             ),
         }
-        return next((reason for reason, is_true in obstacles.items() if is_true), None)
+        return first_reason(obstacles)
 
     def serve_eagerly(self) -> None:
         for manager in self._state.managers:
