@@ -63,14 +63,14 @@ def wrappers(engine, only_of_the_check):
     from graphlife.engine.hook_points import is_wrapped
 
     modules = [module for name, module in sys.modules.items() if name.startswith(f"{engine}.")]
-    found = []
+    found = set()  # several rows may wrap one function
     for point in pkgutil.resolve_name(f"graphlife_{engine}.releases:HOOK_POINTS").values():
         is_wanted = point.feature == CHECK or not only_of_the_check
         if is_wanted and (path := point.locate()) and is_wrapped(wrapper := point.find()):
             *_, name = re.split("[:.]", path)
             owner = path.rpartition(".")[0]
             owners = [pkgutil.resolve_name(owner)] if ":" in owner else modules
-            found += [(each, name) for each in owners if vars(each).get(name) is wrapper]
+            found |= {(each, name) for each in owners if vars(each).get(name) is wrapper}
     if not found:
         raise RuntimeError("graphlife is on, but its wrappers are not installed")
     return found
