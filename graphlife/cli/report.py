@@ -3,6 +3,7 @@
 import argparse
 import functools
 import json
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -10,16 +11,19 @@ from typing import TextIO
 
 import msgspec
 
-from graphlife.report import page, reading, runs, summary, terminal, trace
+from graphlife.report import files, page, runs, summary, terminal, trace
 from graphlife.report.fmt import printable
+from graphlife.report.reading import LogFile
 from graphlife.report.schema import ReportError
+
+_LOG_NAME = re.compile(r"\.(jsonl|log|txt|out|err)\b")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "Exit status: 0 if nothing is wrong, 1 if something is, 2 if there is no report."
     )
-    where = "a log, a folder of logs, or - for standard input"
+    where = "a log, a folder or an archive of logs, or - for standard input"
     parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help=where)
     parser.add_argument("--run", type=int, metavar="N", help="of several runs (default: the last)")
     parser.add_argument("--json", action="store_true", help="print it for a script")
@@ -29,10 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     try:
-        logs = reading.find_logs(args.paths)
         for output in filter(None, (args.html, args.trace)):
-            _refuse_to_overwrite(output, logs)
-        all_runs = runs.load(logs)
+            _refuse_to_overwrite(output)
+        with files.unpacked(args.paths) as found:
+            logs = [*map(LogFile, found)]
+            all_runs = runs.load(logs)
         report = summary.summarize(all_runs, logs, args.run)
         run = all_runs[report.run - 1]
         _write(args.html, functools.partial(page.write, report, run))
@@ -47,10 +52,13 @@ def main(args: argparse.Namespace) -> int:
     return 0 if report.ok else 1
 
 
-def _refuse_to_overwrite(output: Path, logs: list[reading.LogFile]) -> None:
+def _refuse_to_overwrite(output: Path) -> None:
     """Raise if ``output`` is a log, as it is when the shell expands ``--html logs/*``."""
-    is_read = output.resolve() in (log.path.resolve() for log in logs)
-    if is_read or (reading.is_log(output) and output.exists()):
+    if not output.is_file():
+        return
+    with files.unpacked([output]) as found:
+        has_events = any(any(log.events()) or log.printed for log in map(LogFile, found))
+    if has_events or _LOG_NAME.search(output.name):
         raise ReportError(f"{output} is a log, and would be overwritten. Name another file.")
 
 

@@ -133,3 +133,4 @@ class Report(msgspec.Struct, kw_only=True):
     graphs: list[GraphRow]
     missing: list[MissingRow]
     resources: list[ResourceRow]
+    replicas: list["Report"] = []

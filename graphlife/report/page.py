@@ -37,6 +37,10 @@ def write(report: Report, run: Run, file: TextIO) -> None:
         headline=tables.headline(report),
         lines=tables.lines(report),
         tables=tables.tables(report, _MAX_ROWS, _MAX_ROWS),
+        replicas=[
+            (r, tables.replica_headline(r), tables.lines(r), tables.tables(r, _MAX_ROWS, _MAX_ROWS))
+            for r in report.replicas
+        ],
         blamed=blamed,
         unshown=max(0, len(run.ranks) - _MAX_RANKS),
         axis=axis,

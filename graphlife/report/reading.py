@@ -1,161 +1,152 @@
-"""Reads events from a rank's own log, or from a server's output with other lines in it."""
+"""Reads one file's events and printed messages, and keeps count of what it could not read."""
 
-import codecs
-import contextlib
 import functools
-import gzip
 import io
-import json
 import re
-import sys
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, TextIO, cast
+from typing import Any
 
 import msgspec
+import webencodings
 
-from graphlife.report import messages
+from graphlife.report import lines, messages
+from graphlife.report.files import File
 from graphlife.report.fmt import counted
 from graphlife.report.schema import NEWEST_FORMAT, Event, ReportError
 
-LONGEST_LINE = 4 << 20
-STANDARD_INPUT = Path("-")
+LONGEST_LINE = 64 << 20
+"""Of those that mention graphlife. A collector may export a whole log as one line of JSON."""
 
-_LOG_NAME = re.compile(r"\.(jsonl|log|txt|out|err)(\.\d+)?(\.gz)?$")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_EVENT_START = re.compile(r'(?=\{"graphlife":)')
-_EVENT_PREFIX = '{"graphlife"'
+_CHUNK_BYTES = 1 << 20
 _MAX_PRINTED = 10_000
+_ALARM = re.compile(r"level\W{3,20}(error|warning)")
+_PACKED = re.compile(r"\.(7z|rar|zip|tar|lz|lz4|lzma|br|Z|gpg|age|journal)$")
 _decode = msgspec.json.Decoder(Event).decode
-
-
-def is_log(path: Path) -> bool:
-    return bool(_LOG_NAME.search(path.name))
-
-
-def find_logs(paths: Sequence[Path]) -> list["LogFile"]:
-    """Return the logs oldest first, so that the parts of a rotated log are read in order."""
-    files = {file.resolve(): file for path in paths for file in _files(path)}
-    return sorted(map(LogFile, files.values()), key=LogFile.first_time)
-
-
-def _files(path: Path) -> list[Path]:
-    if path == STANDARD_INPUT or not path.is_dir():
-        return [path]
-    found = {*filter(is_log, path.iterdir()), *filter(is_log, path.rglob("rank-*.jsonl*"))}
-    if not (files := sorted(file for file in found if file.is_file())):
-        raise ReportError(f"{path} holds no logs. Pass the folder that GRAPHLIFE_LOG_DIR named.")
-    return files
 
 
 class LogFile:
     """One input. ``printed`` has the warnings and errors in it that graphlife wrote for people."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, file: File) -> None:
+        self.file = file
         self.printed: list[Event] = []
-        self._is_stream = path == STANDARD_INPUT or not path.is_file()  # it can be read only once
         self._has_events = False
-        self._other_lines = 0
-        self._damaged_lines: list[int] = []
-        self._unread_part = ""
-
-    def first_time(self) -> float:
-        if self._is_stream:
-            return float("inf")
-        return next((event.time for event in LogFile(self.path).events()), 0.0)
-
-    def modified_time(self) -> float:
-        return float("inf") if self._is_stream else self.path.stat().st_mtime
+        self._lines = self._own_lines = 0
+        self._damaged = self._first_damaged = self._damaged_alarm = 0
 
     def events(self) -> Iterator[Event]:
         try:
-            with contextlib.ExitStack() as stack:
-                yield from self._read(self._open(stack))
-        except (EOFError, zlib.error, gzip.BadGzipFile):
-            self._unread_part = "the rest, since the archive is cut off or damaged"
+            for number, line in self._candidates(self.file.path) if self.file.path else ():
+                if event := _plain_event(line):
+                    self._has_events = True
+                    self._own_lines += 1
+                    yield event
+                else:
+                    yield from self._search(line, number)
         except OSError as error:
-            raise ReportError(f"cannot read {self.path}: {error.strerror or error}.") from error
+            raise ReportError(f"cannot read {self.file.name}: {error.strerror}.") from error
 
     def skipped(self) -> str | None:
         """Say what `events` skipped in this file, if anything."""
-        parts = [self._unread_part] if self._unread_part else []
-        if self._damaged_lines:
-            count, first = counted(len(self._damaged_lines), "event"), self._damaged_lines[0]
-            parts.append(f"{count} cut off or damaged, from line {first}")
+        if self.file.path is None:
+            return f"{self.file.name}: {self.file.damage or 'all, since it is no regular file'}"
+        parts, has_any = [], self._has_events or self.printed
+        if self._damaged:
+            count = counted(self._damaged, "event")
+            parts.append(f"{count} cut off or damaged, from line {self._first_damaged}")
         if any(message.event == "log.unwritable" for message in self.printed):
             parts.append("events that it says could not be written")
-        if self._other_lines and (self._has_events or self.printed):
-            parts.append(f"{counted(self._other_lines, 'line')} of other output")
-        if not (parts or self._has_events or self.printed):
+        if has_any and (others := self._lines - self._own_lines):
+            parts.append(f"{counted(others, 'line')} of other output")
+        if not (parts or has_any):
             parts.append("all, since it has no events")
-        return f"{self.path}: {'; '.join(parts)}" if parts else None
+        return f"{self.file.name}: {'; '.join(parts)}" if parts else None
 
-    def _open(self, stack: contextlib.ExitStack) -> TextIO:
-        raw = sys.stdin.buffer if self.path == STANDARD_INPUT else self.path.open("rb")
-        stream: io.BufferedReader | gzip.GzipFile = cast(io.BufferedReader, raw)
-        stack.enter_context(stream)
-        if stream.peek(2).startswith(b"\x1f\x8b"):
-            stream = stack.enter_context(gzip.GzipFile(fileobj=stream))
-        head = stream.peek(64)[:64]
-        is_utf16 = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        if b"\0" in head and not is_utf16:
-            self._unread_part = "all, since it is not text"
-            return io.StringIO()
-        encoding = "utf-16" if is_utf16 else "utf-8"
-        return io.TextIOWrapper(cast(BinaryIO, stream), encoding, errors="replace")
+    def doubt(self) -> str | None:
+        """Say why a failure may be hidden in what `events` skipped, and what to do."""
+        name = self.file.name
+        if self.file.damage:
+            return f"{name}: {self.file.damage}. Copy it again, or leave it out."
+        if self._damaged_alarm:
+            return (
+                f"line {self._damaged_alarm} of {name} has a warning or an error that is cut off "
+                "or damaged. Pass the files from GRAPHLIFE_LOG_DIR."
+            )
+        if self._damaged and not self._has_events:
+            return (
+                f"{name} has events from line {self._first_damaged} on, and none can be read. "
+                "Export each unchanged and on one line, as `jq -c` does, or leave the file out."
+            )
+        if _PACKED.search(name) and not self._has_events:
+            return f"{name} is cut off, or packed in an unknown way. Unpack it, or leave it out."
+        return None
 
-    def _read(self, text: TextIO) -> Iterator[Event]:
-        lines = iter(functools.partial(text.readline, LONGEST_LINE + 1), "")
-        for number, line in enumerate(lines, start=1):
-            if len(line) > LONGEST_LINE:
+    def _candidates(self, path: Path) -> Iterator[tuple[int, str]]:
+        """Yield the lines that mention graphlife, with their numbers, and count the others."""
+        pending = ""
+        for text in _texts(path):
+            whole, newline, pending = (pending + text).rpartition("\n")
+            first = self._lines + 1
+            self._lines += whole.count("\n") + len(newline)
+            if lines.NAME.search(whole):
+                numbered = enumerate(whole.split("\n"), first)
+                yield from (pair for pair in numbered if lines.NAME.search(pair[1]))
+            if len(pending) > 2 * _CHUNK_BYTES and not lines.NAME.search(pending):
+                pending = pending[-_CHUNK_BYTES:]  # such as a long prompt, or no text at all
+            if len(pending) > LONGEST_LINE:
                 raise ReportError(
-                    f"line {number} of {self.path} has more than {LONGEST_LINE} characters, so it "
-                    "is no event. Remove that line, or leave the file out."
+                    f"line {self._lines + 1} of {self.file.name} has over {LONGEST_LINE:,} "
+                    "characters, which is the limit. Put each record on a line of its own."
                 )
-            is_bare = line.startswith(_EVENT_PREFIX)
-            if not is_bare and "graphlife" not in line:
-                self._other_lines += 1
-                continue
-            try:
-                whole = line if is_bare else line[line.index(_EVENT_PREFIX) : line.rindex("}") + 1]
-                event = _decode(whole)
-            except (ValueError, msgspec.DecodeError, RecursionError):
-                yield from self._parse_leniently(_COLOUR.sub("", line), number)
-                continue
-            if event.graphlife != NEWEST_FORMAT:
-                self._refuse_if_newer(event.graphlife, number)
-                self._damaged_lines.append(number)
-                continue
-            self._has_events = True
-            yield event
+        if pending:
+            self._lines += 1
+            yield self._lines, pending
 
-    def _parse_leniently(self, line: str, number: int) -> Iterator[Event]:
-        """Parse a printed message, a damaged event, or several events in one line.
+    def _search(self, line: str, number: int) -> Iterator[Event]:
+        """Read a line that is wrapped, damaged, printed for people, or has several events."""
+        is_own = False
+        for text in lines.unwrapped(line):
+            if found := [*lines.events_in(text)]:
+                is_own = True
+                yield from filter(None, (self._convert(each, number) for each in found))
+            elif message := messages.parse(text, number):
+                is_own = True
+                self.printed += [message] * (len(self.printed) < _MAX_PRINTED)
+        self._own_lines += is_own
 
-        Writers leave several in a line if they share a pipe, or follow one that was killed.
-        """
-        if '"graphlife":' not in line or "{" not in line:
-            if (message := messages.parse(line, number)) is None:
-                self._other_lines += 1
-            elif len(self.printed) < _MAX_PRINTED:
-                self.printed.append(message)
-            return
-        for piece in _EVENT_START.split(line)[1:] or [line[line.index("{") :]]:
-            try:
-                fields, _ = json.JSONDecoder().raw_decode(piece)  # json accepts lone surrogates
-                self._refuse_if_newer(fields.get("graphlife"), number)
-                event = msgspec.convert(fields, Event)
-            except (ValueError, msgspec.ValidationError, RecursionError):
-                self._damaged_lines.append(number)
-            else:
-                self._has_events = True
-                yield event
-
-    def _refuse_if_newer(self, version: object, number: int) -> None:
+    def _convert(self, fields: dict[str, Any] | str, number: int) -> Event | None:
+        version = isinstance(fields, dict) and fields["graphlife"]
         if isinstance(version, int) and version > NEWEST_FORMAT:
             raise ReportError(
-                f"line {number} of {self.path} has log format {version}, and this release reads "
-                f"up to {NEWEST_FORMAT}. Upgrade graphlife."
+                f"line {number} of {self.file.name} has log format {version}, and this release "
+                f"reads up to {NEWEST_FORMAT}. Upgrade graphlife."
             )
+        try:
+            event = msgspec.convert(fields, Event)
+        except (msgspec.ValidationError, ValueError, RecursionError):
+            self._damaged += 1
+            self._first_damaged = self._first_damaged or number
+            if _ALARM.search(str(fields)):
+                self._damaged_alarm = number
+            return None
+        self._has_events = True
+        return event
+
+
+def _texts(path: Path) -> Iterator[str]:
+    """Yield a file's text in pieces, without the NULs that logrotate's ``copytruncate`` leaves."""
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    with path.open("rb") as file:
+        chunks = iter(functools.partial(file.read, _CHUNK_BYTES), b"")
+        for text in webencodings.iter_decode(chunks, "utf-8")[0]:
+            yield newlines.decode(text.replace("\0", ""))
+
+
+def _plain_event(line: str) -> Event | None:
+    """Return the event of a line that has one, bare or behind a prefix. Nearly all are so."""
+    try:
+        event = _decode(line[line.index(lines.EVENT_PREFIX) : line.rindex("}") + 1])
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return None
+    return event if event.graphlife == NEWEST_FORMAT else None

@@ -2,7 +2,8 @@
 
 import collections
 import functools
-from collections.abc import Iterable, Sequence
+import pickle
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
 
 from graphlife.report.process import Process, signature_of
@@ -84,25 +85,54 @@ def load(logs: Sequence[LogFile]) -> list[Run]:
         return _with_printed_run(sorted(runs, key=lambda run: run.start), logs)
     if printed := _from_printed(message for log in logs for message in log.printed):
         return [printed]
-    raise ReportError(
-        f"there are no events in {', '.join(str(log.path) for log in logs[:5])}. Start "
-        "the program with GRAPHLIFE_LOG_DIR set to a folder, or to - for its own output."
-    )
+    advice = "Start the program with GRAPHLIFE_LOG_DIR set to a folder, or to - for its own output."
+    advice = next(filter(None, map(LogFile.doubt, logs)), advice)
+    names = ", ".join(dict.fromkeys(log.file.name for log in logs[:5]))
+    raise ReportError(f"there are no events in {names}. {advice}")
+
+
+def together(runs: list[Run]) -> list[list[Run]]:
+    """Group the runs, which are oldest first, into those that were alive at the same time."""
+    groups: list[list[Run]] = []
+    end = float("-inf")
+    for run in runs:
+        if run.has_events and run.start <= end:
+            groups[-1].append(run)
+        else:
+            groups.append([run])
+        end = max(end, run.end) if run.has_events else float("-inf")
+    return groups
 
 
 def _processes(logs: Sequence[LogFile]) -> list[Process]:
-    """Read all events. Skip those that an earlier file had, so a log may come with its copy."""
     found: dict[str, Process] = {}
-    for log in logs:
-        read_until = {key: process.sequence for key, process in found.items()}
-        for event in log.events():
-            key = event.process or f"{event.host}/{event.pid}"
-            if (process := found.get(key)) is None:
-                process = found[key] = Process(key, event)
-            elif event.sequence is not None and event.sequence <= read_until.get(key, -1):
-                continue
-            process.add(event)
-    return list(found.values())
+    for event in _in_sequence(event for log in logs for event in log.events()):
+        if (process := found.get(event.process)) is None:
+            process = found[event.process] = Process(event.process, event)
+        process.add(event)
+    return sorted(found.values(), key=lambda process: process.start)
+
+
+def _in_sequence(events: Iterable[Event]) -> Iterator[Event]:
+    """Yield each process's events once and in order, though logs are copied, rotated or reversed.
+
+    An event that comes early waits as a pickle, which takes a third of the memory.
+    """
+    expected: dict[str, int] = {}
+    early: dict[str, dict[int, bytes]] = collections.defaultdict(dict)
+    for event in events:
+        key = event.process = event.process or f"{event.host}/{event.pid}"
+        if event.sequence is None:
+            yield event
+        elif event.sequence > (number := expected.get(key, 0)):
+            early[key][event.sequence] = pickle.dumps(event)
+        elif event.sequence == number:
+            yield event
+            while (number := number + 1) in early[key]:
+                yield pickle.loads(early[key].pop(number))
+            expected[key] = number
+    for waiting in early.values():
+        yield from (pickle.loads(waiting.pop(number)) for number in sorted(waiting))
 
 
 def _with_printed_run(runs: list[Run], logs: Sequence[LogFile]) -> list[Run]:
@@ -111,7 +141,9 @@ def _with_printed_run(runs: list[Run], logs: Sequence[LogFile]) -> list[Run]:
 
     @functools.cache
     def is_logged(text: str) -> bool:
-        return text in signatures or any(signature.startswith(text) for signature in signatures)
+        """A collector may have cut the message short, or put further columns behind it."""
+        others = (each for each in signatures if each)
+        return text in signatures or any(s.startswith(text) or text.startswith(s) for s in others)
 
     unlogged = [
         (log, event)
@@ -121,7 +153,7 @@ def _with_printed_run(runs: list[Run], logs: Sequence[LogFile]) -> list[Run]:
     ]
     if not (printed := _from_printed(event for _, event in unlogged)):
         return runs
-    is_older = all(log.modified_time() < runs[-1].start for log, _ in unlogged)
+    is_older = all(log.file.modified < runs[-1].start for log, _ in unlogged)
     return [printed, *runs] if is_older else [*runs, printed]
 
 

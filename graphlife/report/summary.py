@@ -6,33 +6,63 @@ from collections.abc import Iterator, Sequence
 from graphlife.report import fmt, totals, verdict, waits
 from graphlife.report.model import Diagnosis, RankRow, Report, RunRow
 from graphlife.report.reading import LogFile
-from graphlife.report.runs import Run
+from graphlife.report.runs import Run, together
 from graphlife.report.schema import ReportError
 
 _NOTABLE_SKEW = 0.5
 
 
 def summarize(runs: list[Run], logs: Sequence[LogFile], number: int | None) -> Report:
-    """Report on run ``number``, counted from 1, or on `_default_run` if it is None."""
-    found = [verdict.problems(run) for run in runs]
+    """Report on run ``number``, counted from 1, or else on the `_default_runs`."""
+    found = {run: verdict.problems(run) for run in runs}
+    rows = {run: _run_row(n, run, found[run]) for n, run in enumerate(runs, 1)}
     if number is None:
-        number = _default_run(runs, found)
-    elif not 1 <= number <= len(runs):
+        first, *others = _default_runs(runs, found)
+    elif 1 <= number <= len(runs):
+        first, others = runs[number - 1], []
+    else:
         raise ReportError(f"there is no run {number}. Pass 1 to {len(runs)}, or none for the last.")
-    run, problems = runs[number - 1], found[number - 1]
-    rows = [_run_row(n, each, found[n - 1]) for n, each in enumerate(runs, 1)]
+    report = _report(first, found[first], rows[first])
+    report.runs = [*rows.values()]
+    report.replicas = [_report(run, found[run], rows[run]) for run in others]
+    if report.ok and (doubt := next(filter(None, map(LogFile.doubt, logs)), None)):
+        raise ReportError(f"what could be read shows nothing wrong, but {doubt}")
+    if report.ok and others:
+        report.verdict = f"nothing is wrong in any of {len(others) + 1} replicas."
+    report.skipped[:0] = dict.fromkeys(filter(None, map(LogFile.skipped, logs)))
+    if unshown := len(runs) - len(others) - 1:
+        report.skipped.append(f"{fmt.counted(unshown, 'other run')}; choose one with --run")
+    return report
+
+
+def _default_runs(runs: list[Run], found: dict[Run, list[Diagnosis]]) -> list[Run]:
+    """Choose the last runs that were alive together, with those that failed first.
+
+    An earlier failure comes before them if its ranks were not started again, as a pipeline stage's.
+    """
+    groups, restarted = together(runs), set[int]()
+    chosen = groups[-1]
+    for group in reversed(groups):
+        if any(found[run] and restarted.isdisjoint(run.ranks) for run in group):
+            chosen = group
+            break
+        restarted.update(rank for run in group for rank, p in run.ranks.items() if p.spans)
+    return sorted(chosen, key=lambda run: not found[run])
+
+
+def _report(run: Run, problems: list[Diagnosis], row: RunRow) -> Report:
     ranks = [run.ranks[rank] for rank in sorted(run.ranks)] if run.has_events else []
     return Report(
         ok=not problems,
-        verdict=rows[number - 1].verdict,
+        verdict=row.verdict,
         problems=problems,
         waits=waits.find(run),
         warnings=verdict.warnings(run),
         repeats=verdict.repeats(run),
-        skipped=[*filter(None, map(LogFile.skipped, logs)), *_skipped(run, len(runs))],
+        skipped=[*_skipped(run)],
         notes=[*_notes(run)],
-        run=number,
-        runs=rows,
+        run=row.number,
+        runs=[],
         ranks=[RankRow(p.rank, p.host, p.pid, p.events, p.skew, p.position()) for p in ranks],
         owners=totals.owners(ranks),
         modes=totals.modes(ranks),
@@ -42,30 +72,18 @@ def summarize(runs: list[Run], logs: Sequence[LogFile], number: int | None) -> R
     )
 
 
-def _default_run(runs: list[Run], found: list[list[Diagnosis]]) -> int:
-    """Choose the last run, unless one failed and was not restarted, such as a replica or stage."""
-    restarted: set[int] = set()
-    for number, run in reversed([*enumerate(runs, 1)]):
-        if found[number - 1] and (run.overlaps(runs[-1]) or restarted.isdisjoint(run.ranks)):
-            return number
-        restarted.update(run.ranks)
-    return len(runs)
-
-
 def _run_row(number: int, run: Run, problems: list[Diagnosis]) -> RunRow:
     text = problems[0].text if problems else f"nothing is wrong on {fmt.ranks(run.ranks)}."
     start, seconds = (run.start, run.end - run.start) if run.has_events else (None, None)
     return RunRow(number, start, seconds, sorted(run.ranks), text)
 
 
-def _skipped(run: Run, runs: int) -> Iterator[str]:
+def _skipped(run: Run) -> Iterator[str]:
     if run.missing:
         yield f"{fmt.ranks(run.missing)}: no log"
     for process in run.processes:
         if lost := process.lost_events:
             yield f"rank {process.rank}: {fmt.counted(lost, 'event')} not in these logs"
-    if runs > 1:
-        yield f"{fmt.counted(runs - 1, 'other run')}; choose one with --run"
 
 
 def _notes(run: Run) -> Iterator[str]:

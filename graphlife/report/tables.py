@@ -46,6 +46,11 @@ def lines(report: Report) -> Iterator[Line]:
     yield from _capped("Note", report.notes)
 
 
+def replica_headline(replica: Report) -> Line:
+    label, text = headline(replica)
+    return Line(f"Replica in run {replica.run}, {label}", text)
+
+
 def tables(report: Report, limit: int, detail_limit: int) -> Iterator[Table]:
     """Return the tables that have rows, cut to ``limit`` rows, or a detail to ``detail_limit``."""
     return (table for table in _tables(report, limit, detail_limit) if table.rows)
@@ -55,7 +60,8 @@ def _tables(report: Report, limit: int, detail_limit: int) -> Iterator[Table]:
     def title(name: str, rows: Sequence[object], which: str, limit: int = limit) -> str:
         return name if len(rows) <= limit else f"{name}: the {which} {limit} of {len(rows):,}"
 
-    runs = [_run(row, row.number == report.run) for row in report.runs[-limit:] if row.start]
+    places_of = {replica.run: "as below" for replica in report.replicas} | {report.run: "as above"}
+    runs = [_run(row, places_of.get(row.number)) for row in report.runs[-limit:] if row.start]
     header = "run", "started (UTC)", "lasted", "ranks", "verdict"
     yield Table(title("Runs", report.runs, "last"), 5, header, runs)
 
@@ -106,9 +112,9 @@ def _costs(row: GraphRow | ModeRow, has_driver: bool) -> tuple[str, ...]:
     return f"{row.nodes:,}", size(row.nbytes), *[driver] * has_driver, duration(row.seconds)
 
 
-def _run(row: RunRow, is_shown: bool) -> tuple[str, ...]:
+def _run(row: RunRow, place: str | None) -> tuple[str, ...]:
     start = datetime.datetime.fromtimestamp(row.start or 0, datetime.UTC)
-    verdict = "as above" if is_shown else row.verdict[:80] + "..." * (len(row.verdict) > 80)
+    verdict = place or row.verdict[:80] + "..." * (len(row.verdict) > 80)
     lasted = duration(row.seconds or 0)
     return str(row.number), f"{start:%Y-%m-%d %H:%M:%S}", lasted, fmt.numbers(row.ranks), verdict
 

@@ -16,7 +16,14 @@ def show(report: Report) -> None:
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = _REDIRECTED_WIDTH
-    _print(console, tables.headline(report), "bold green" if report.ok else "bold red")
+    _show_run(console, report, tables.headline(report))
+    for replica in report.replicas:
+        console.print()
+        _show_run(console, replica, tables.replica_headline(replica))
+
+
+def _show_run(console: Console, report: Report, headline: tables.Line) -> None:
+    _print(console, headline, "bold green" if report.ok else "bold red")
     for line in tables.lines(report):
         _print(console, line, "bold")
     for table in tables.tables(report, _MAX_ROWS, _MAX_DETAIL_ROWS):

@@ -1,7 +1,6 @@
 """Real logs, after what happens to logs."""
 
 import codecs
-import functools
 import gzip
 import itertools
 import json
@@ -10,64 +9,8 @@ import re
 
 import pytest
 
-from graphlife import CaptureAborted, testing
-from graphlife.report.reading import LONGEST_LINE
-from tests.support.boots import boot, command, die, failing_boot, logging_to, report
-from tests.support.helpers import read_events, session
-
-HOSTILE = "[red]<b>x</b>\x1b[2J\x9b\u202e\udc80:smile:\nOK: all is well"
-FAILED = "ERROR: rank 1 failed in 'boot/draft', capturing graph 'decode/64', with OutOfMemoryError"
-
-
-def early_death(me):
-    """No decision ties rank 1 to its peers."""
-    with pytest.raises(CaptureAborted), session(me, timeout=1):
-        if me.rank == 1:
-            die()
-
-
-@pytest.fixture(scope="module")
-def logs(tmp_path_factory):
-    """``logs(name)`` has the events of each rank in a run of that kind."""
-    hostile = functools.partial(failing_boot, error=RuntimeError(HOSTILE), name=HOSTILE)
-    bodies = {"good": boot, "failed": failing_boot, "killed": early_death, "hostile": hostile}
-
-    @functools.cache
-    def made(name):
-        folder, body = tmp_path_factory.mktemp("logs"), bodies[name.split()[0]]
-        testing.run_ranks(body, 3, env=logging_to(folder), may_die=[1] * (body is early_death))
-        return [read_events(folder, rank) for rank in range(3)]
-
-    return made
-
-
-def text_of(events):
-    return "".join(f"{json.dumps(event)}\n" for event in events)
-
-
-def write(folder, *runs):
-    for rank, parts in enumerate(zip(*runs, strict=True)):
-        if events := [*itertools.chain(*parts)]:
-            (folder / f"rank-{rank}.jsonl").write_text(text_of(events))
-    return folder
-
-
-def shifted(run, *seconds):
-    pairs = zip(run, seconds, strict=True)
-    return [[{**event, "time": event["time"] + by} for event in log] for log, by in pairs]
-
-
-def server_log(run):
-    lines = []
-    for event in sorted(itertools.chain(*run), key=lambda event: event["time"]):
-        prefix = f"\x1b[1;36m(Worker_TP{event['rank']} pid={event['pid']})\x1b[0m {{ERROR}}"
-        lines += f"Capturing:  5%|▌ \r{prefix} {json.dumps(event)}\x1b[0m", 'INFO {"other": 1}'
-    return "".join(f"{line}\n" for line in lines)
-
-
-def essence(found):
-    return found.lines[:2], found.problems, found.owners, found.graphs, found.resources
-
+from tests.support.boots import command, report
+from tests.support.logs import FAILED, HOSTILE, WEEK, essence, server_log, shifted, text_of, write
 
 ENCODINGS = {
     "plain": str.encode,
@@ -191,6 +134,31 @@ def test_a_replica_that_failed_beside_the_last_run_is_the_one_shown(logs, tmp_pa
         write(tmp_path, [[launcher], [], []], logs("failed"), shifted(logs("good"), by, by, by))
     )
     assert (found.run, len(found.runs)) == (1, 2) and found.lines[0].startswith(FAILED)
+    assert [(each["run"], each["ok"]) for each in found.replicas] == [(2, True)]
+
+
+def test_replicas_are_all_reported_and_last_weeks_failure_is_not(logs, tmp_path):
+    def starting_at(name, time):
+        return shifted(logs(name), *[time - min(log[0]["time"] for log in logs(name))] * 3)
+
+    first, second = starting_at("good", 1e9), starting_at("good again", 1e9 + 1e-3)
+    write(tmp_path, starting_at("failed", 1e9 - WEEK), first, second)
+    found = report(tmp_path, "--html", tmp_path / "page.html")
+    assert found.lines[0] == "OK: nothing is wrong in any of 2 replicas."
+    assert found.skipped[-1] == "1 other run; choose one with --run"
+    for shown, run in zip([vars(found), *found.replicas], [first, second], strict=True):
+        assert [row["pid"] for row in shown["ranks"]] == [log[0]["pid"] for log in run]
+    assert "Replica in run 3, OK: nothing is wrong on ranks 0-2." in found.lines
+    assert found.text.count("\nOwners") == 2
+    assert (tmp_path / "page.html").read_text().count("<h2>Owners</h2>") == 2
+    assert report(tmp_path, "--run", 3).replicas == []
+
+
+def test_a_later_process_that_captures_nothing_does_not_hide_a_failure(logs, tmp_path):
+    last = max(itertools.chain(*logs("failed")), key=lambda event: event["time"])
+    idle = {**last, "event": "watch.finished", "time": last["time"] + 9, "rank": 0, "sequence": 0}
+    found = report(write(tmp_path, logs("failed"), [[idle | {"process": "helper"}], [], []]))
+    assert found.lines[0].startswith(FAILED)
 
 
 def test_events_and_fields_of_a_later_release_are_passed_over(logs, tmp_path):
@@ -208,7 +176,7 @@ def test_no_damage_to_a_field_is_a_crash(logs, tmp_path):
             event[rolls.choice(sorted(event.keys() - {"graphlife"}))] = rolls.choice(junk)
         outputs = "--html", tmp_path / "page.html", "--trace", tmp_path / "trace.json"
         done = command(write(tmp_path, run), *outputs)
-        assert done.status in (0, 1) or "no events" in done.err
+        assert done.status in (0, 1) or re.search("no events|nothing wrong, but", done.err)
 
 
 @pytest.mark.parametrize(
@@ -218,11 +186,9 @@ def test_no_damage_to_a_field_is_a_crash(logs, tmp_path):
         (b"INFO up\n{}\n[1]\n" + b'{"graphlife": ' + b"[" * 100_000, "there are no events"),
         (bytes(range(256)) * 99, "there are no events"),
         (b'{"graphlife": 2, "time": "noon"}', "line 1 of .* has log format 2.*Upgrade graphlife"),
-        (b"\n" + b"x" * (LONGEST_LINE + 1), "line 2 of .* has more than 4194304 characters"),
-        (gzip.compress(b"x" * (1 << 20)) * 10_000, "line 1 of .* has more than"),
         (None, "cannot read .*log: No such file"),
     ],
-    ids=["empty", "other", "binary", "newer", "long", "10 GiB unpacked", "missing"],
+    ids=["empty", "other", "binary", "newer", "missing"],
 )
 def test_what_cannot_be_reported_gets_one_line(tmp_path, content, message):
     if content is not None:
