@@ -14,6 +14,7 @@ import platformdirs
 
 from graphlife.comm.schedules import Operation, Plan, Schedule
 from graphlife.core import events
+from graphlife.core.device import TRANSPORTS
 from graphlife.core.errors import GraphlifeError, summarize
 from graphlife.core.files import replace_file
 
@@ -134,15 +135,22 @@ def _read(path: Path) -> dict[Topology, Calibration]:
             raise ValueError(f"it is larger than {_LARGEST_FILE} bytes")
         content = json.loads(path.read_bytes())
         if (version := content[_VERSION_KEY]) == FORMAT_VERSION:
-            return {
-                Topology(tuple(entry["devices"]), entry["transport"]): Calibration.from_json(entry)
-                for entry in content["topologies"]
-            }
-        if version < FORMAT_VERSION:
-            raise ValueError(f"there is no format {version}")
+            return {_topology(each): Calibration.from_json(each) for each in content["topologies"]}
+        if type(version) is not int or version < FORMAT_VERSION:
+            raise ValueError(f"there is no format {version!r}")
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise _Damaged(f"it is damaged ({summarize(error)})") from error
     raise _Newer(f"it has format {version}, and this release reads up to {FORMAT_VERSION}")
+
+
+def _topology(entry: dict[str, Any]) -> Topology:
+    """Refuse a name that no machine has, since its entry would never be found."""
+    devices, transport = entry["devices"], entry["transport"]
+    if transport not in TRANSPORTS:
+        raise ValueError(f"the transport is {transport!r}, not one of {TRANSPORTS}")
+    if type(devices) is not list or not all(map(str.isprintable, devices)):
+        raise ValueError(f"the devices {devices!r} are not a list of plain names")
+    return Topology(tuple(devices), transport)
 
 
 def _plan(operation: Operation, stored: dict[str, Any]) -> Plan:

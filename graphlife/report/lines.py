@@ -22,7 +22,7 @@ _decode_start = json.JSONDecoder(strict=False).raw_decode  # json accepts lone s
 
 def unwrapped(line: str, wrappers: int = _MOST_WRAPPERS) -> Iterator[str]:
     """Yield the program's own lines: those in a CSV field, a JSON string or a list of bytes."""
-    line = _COLOUR.sub("", line)
+    line = _COLOUR.sub("", line).replace("\xa0", " ")  # as text from a web page has
     inner = _wrapped_texts(line) if wrappers and '"graphlife":' not in line else []
     if not inner:
         yield line

@@ -117,13 +117,13 @@ class LogFile:
 
     def _convert(self, fields: dict[str, Any] | str, number: int) -> Event | None:
         version = isinstance(fields, dict) and fields["graphlife"]
-        if isinstance(version, int) and version > NEWEST_FORMAT:
+        if isinstance(version, int | float) and version > NEWEST_FORMAT:
             raise ReportError(
                 f"line {number} of {self.file.name} has log format {version}, and this release "
                 f"reads up to {NEWEST_FORMAT}. Upgrade graphlife."
             )
         try:
-            event = msgspec.convert(fields, Event)
+            event = msgspec.convert(fields, Event, strict=False)  # some exports write 1 as 1.0
         except (msgspec.ValidationError, ValueError, RecursionError):
             self._damaged += 1
             self._first_damaged = self._first_damaged or number

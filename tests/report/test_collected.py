@@ -88,6 +88,10 @@ FORMS = WRAPPED | {
     "a CSV of Docker's records": lambda lines: table(docker(lines)),
     "parsed": lambda lines: joined(map(compact, parsed(lines))),
     "parsed, in one line": lambda lines: compact(parsed(lines)).encode(),
+    "numbers with a point": lambda lines: joined(
+        compact(json.loads(compact(record), parse_int=float)) for record in parsed(lines)
+    ),
+    "pasted from a page": lambda lines: joined(line.replace(" ", "\xa0") for line in lines),
     "newest first": lambda lines: joined(lines[::-1]),
     "each line twice": lambda lines: joined(sorted(2 * lines)),
     "copytruncate": lambda lines: bytes(3 << 20) + joined(lines),
