@@ -1,5 +1,8 @@
 """``graphlife doctor``, on this machine and on ones that are set up badly."""
 
+import json
+import os
+
 import pytest
 import torch
 
@@ -34,6 +37,21 @@ def test_each_bad_setting_comes_with_its_remedy(tmp_path):
     assert "FAILED GRAPHLIFE_DCP is '\\x1b[2Jperhaps'. It accepts" in words
     assert "Not a directory Set GRAPHLIFE_LOG_DIR" in words
     assert "everything is given back" in words
+
+
+@pytest.mark.parametrize("switch", ["1", "perhaps"])
+def test_json_is_all_that_is_printed_and_agrees_with_the_status(tmp_path, switch):
+    noisy = "import sys; 'forkserver' in ' '.join(sys.orig_argv) and print('noise', flush=True)"
+    (tmp_path / "sitecustomize.py").write_text(noisy)
+    env = {"GRAPHLIFE": switch, "PYTHONPATH": f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"}
+    done = python("-m", "graphlife", "doctor", "--json", "--device", "cpu", env=env, status=None)
+    found, is_ok = json.loads(done.stdout), switch == "1"
+    assert (found["graphlife_doctor"], found["ok"], done.returncode) == (1, is_ok, 1 - is_ok)
+    assert "noise" in done.stderr
+    failures = [each["section"] for each in found["checks"] if each["status"] == "failed"]
+    assert failures == ([] if is_ok else ["Settings"])
+    last = {"section": "Self-test", "status": "ok", "text": "everything is given back"}
+    assert found["checks"][-1] == last | {"remedy": ""}
 
 
 def test_the_preview_of_nccls_policy_changes_nothing(monkeypatch):

@@ -39,7 +39,7 @@ def hook_points(package: str) -> Iterator[Check]:
     engine = f"{_ENGINES[package]} {release}{'' if is_known else ', which is untested'}"
     points = [point for point in releases.ALL_HOOK_POINTS if point.is_needed()]
     missing = [(point.feature, reason) for point in points if (reason := point.missing_reason())]
-    text = f"{engine}: {len(points) - len(missing)} of {len(points)} seams found"
+    text = f"{engine}: {len(points) - len(missing)} of {len(points)} hook points found"
     tested = f"{releases.TESTED[0]} or {releases.TESTED[-1]}"
     if not missing:
         remedy = f"If it fails, install {_ENGINES[package]} {tested}."

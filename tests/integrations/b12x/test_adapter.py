@@ -42,7 +42,7 @@ def assert_in_step(me):
 
 
 def test_the_doctor_finds_every_hook_point():
-    assert ("ok", f"b12x {RELEASE}: 11 of 11 seams found", "") in engines.installed()
+    assert ("ok", f"b12x {RELEASE}: 11 of 11 hook points found", "") in engines.installed()
 
 
 def test_owners_commit_roll_back_and_close_on_channels_of_their_own(run, device):
