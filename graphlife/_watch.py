@@ -27,7 +27,7 @@ FAULT_STATUS = 3
 _MOST_LINES = 40  # of the summary
 
 
-class _Summary:
+class Summary:
     """Collects the findings, and tells a fault from a stale graph that was then captured again.
 
     A resize by C++ code may pass some replays unseen. So a graph that ends with a dangling pointer
@@ -92,7 +92,7 @@ class Watch:
     def __init__(self, mode: Mode, *, reports: bool = True) -> None:
         self._mode = mode
         self._scopes: dict[Device, Scope] = {}
-        self._summary = _Summary()
+        self._summary = Summary()
         self._open = contextlib.ExitStack()
         references.observers.append(self._summary)
         self._open.callback(references.observers.remove, self._summary)

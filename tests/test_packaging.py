@@ -20,6 +20,7 @@ def wheel(source, folder):
     assert {
         "graphlife/py.typed",
         "graphlife/report/page.html",
+        "graphlife/cli/run/startup/sitecustomize.py",
         *(f"graphlife_{name}/py.typed" for name in ("b12x", "sglang", "vllm")),
         *(f"graphlife_{name}/plugin.py" for name in ("sglang", "vllm")),
         *(f"graphlife/comm/kernels/{name}" for name in ("dcp.cu", "exchange.cuh")),

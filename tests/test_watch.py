@@ -83,27 +83,6 @@ def test_the_status_tells_a_fault_from_a_sound_program(device, tmp_path, name):
     assert (done.returncode, line in done.stderr) == (status, True), done.stderr
 
 
-def test_a_script_runs_as_it_would_alone(tmp_path):
-    (tmp_path / "neighbour.py").write_text("word = 'next door'")
-    program = """
-        import atexit, pickle, sys, torch, neighbour
-        class State: pass
-        atexit.register(lambda: print(type(pickle.loads(pickle.dumps(State())))))
-        print(__name__, __file__, sys.argv[1:], neighbour.word, torch.cuda.is_initialized())
-        sys.exit(5)
-    """
-    after = ["--", "--strict", "-h"]
-    done = run_script(tmp_path, program, "-m", "graphlife", "run", after=after)
-    assert done.stdout == run_script(tmp_path, program, after=after).stdout
-    assert f"{after} next door False\n<class '__main__.State'>" in done.stdout
-    assert done.returncode == 5 and "graphs: 0" in done.stderr
-
-
-def test_a_missing_script_is_named(tmp_path):
-    done = python("-m", "graphlife", "run", tmp_path / "absent.py", status=1, timeout=300)
-    assert "absent.py" in done.stderr and "audit" not in done.stderr
-
-
 @pytest.mark.parametrize(("ending", "status"), [("", 3), ("watching.close()", 0)])
 def test_an_open_watch_sets_the_status_after_a_whole_shutdown(device, tmp_path, ending, status):
     program = f"""

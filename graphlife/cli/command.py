@@ -14,7 +14,7 @@ _COMMANDS = {
     "demo": "discard, fail and commit captures of a small tensor-parallel decoder, then decode",
     "doctor": "check this machine and its engines, and say how to mend what is wrong",
     "report": "read the logs of all ranks, and say who failed, on what, and what to do",
-    "run": "run a Python script, and audit every CUDA graph that it captures",
+    "run": "run a script, module or command, and audit every CUDA graph that its processes capture",
     "bench": "time the collectives on this machine, and store which schedule suits each size",
 }
 
@@ -34,8 +34,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
             command.add_arguments(subparser)
             subparser.set_defaults(main=command.main, argv=argv)
     args = parser.parse_args(argv)
-    if args.command == "run":  # the script handles its own output and interrupts
-        return int(args.main(args))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
