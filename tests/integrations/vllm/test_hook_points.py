@@ -97,7 +97,7 @@ def test_the_doctor_counts_the_hook_points_and_names_what_is_missing():
         (whole,) = engines.hook_points("vllm")
         assert (
             whole.status == "ok"
-            and f"{len(HOOK_POINTS) + 1} of {len(HOOK_POINTS) + 1} seams" in whole.text
+            and f"{len(HOOK_POINTS) + 1} of {len(HOOK_POINTS) + 1} hook points" in whole.text
         )
         rename_wake_up()
         count, sleep = engines.hook_points("vllm")
