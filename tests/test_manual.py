@@ -1,6 +1,10 @@
-"""The manual's Python examples, as they are printed. Those for b12x are in integrations/b12x."""
+"""The manual's examples, as they are printed, and its links. b12x's examples are with its tests."""
 
+import os
+import re
+import sysconfig
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,27 +12,58 @@ import torch.distributed as dist
 
 import graphlife
 from tests.support import ROOT
-from tests.support.helpers import capture_in, examples, only, part, python, session, total
+from tests.support.helpers import capture_in, command, examples, only, part, python, session, total
+
+PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
+
+
+def test_every_link_leads_somewhere():
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+        return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+    broken = [
+        (page.name, path, anchor)
+        for page in PAGES
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+        if not (target := page.parent / (path or page.name)).exists()
+        or (anchor and anchor not in anchors(target))
+    ]
+    assert broken == []
+
+
+def test_one_table_has_every_variable():
+    sources = [*Path(graphlife.__file__).parent.rglob("*.py"), *ROOT.glob("integrations/*/*.py")]
+    read = {name for file in sources for name in re.findall(r'"(GRAPHLIFE\w*)"', file.read_text())}
+    listed = re.findall(r"^\| `(GRAPHLIFE\w*)`", (ROOT / "docs/settings.md").read_text(), re.M)
+    assert sorted(listed) == sorted(read)
 
 
 def test_every_page_with_examples_is_tested():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    counts = {page.stem: len(found) for page in pages if (found := examples(page))}
+    counts = {page.stem: len(found) for page in PAGES if (found := examples(page))}
     assert counts == {
         "README": 1,
         "audit": 1,
         "b12x": 2,
         "communicators": 1,
-        "guide": 2,
         "sleep": 1,
+        "tutorial": 5,
     }
 
 
-@pytest.mark.parametrize("number", [0, 1])
-def test_the_guides_programs_print_what_they_say(number, tmp_path):
-    text = examples("docs/guide.md")[number]
+@pytest.mark.parametrize("number", range(5))
+def test_the_tutorials_programs_print_what_they_say(device, number, tmp_path):
+    text = examples("docs/tutorial.md")[number]
     (program := tmp_path / "program.py").write_text(text)
-    assert python(program).stdout.splitlines()[0] == text.rsplit("# ", 1)[1].strip()
+    assert python(program, env=only(device)).stdout == text.rsplit("# ", 1)[1]
+
+
+def test_the_tutorials_commands_name_the_frozen_number(tmp_path):
+    (tmp_path / "frozen.py").write_text(examples("docs/tutorial.md")[1])
+    (script,) = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)
+    env = only("cpu") | {"PATH": f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}"}
+    done = command("sh", "-ec", script, cwd=tmp_path, env=env, status=1)
+    assert re.search(r"^DIVERGED: .* Why: .* 2.* 3|^DIVERGED: .* Why: .* 3.* 2", done.stdout, re.M)
 
 
 def test_the_readmes_boot(run, device):
