@@ -61,7 +61,9 @@ def overhead(engine):
                 folder, env=env, shared=shared, engines=len(CASES), repeats=repeats
             )
             if status:
-                raise RuntimeError(f"the engine failed:\n{output[-4000:]}")
+                if not (first := Path(shared, turns.FAILED)).exists():
+                    first.write_text(output)
+                raise RuntimeError(f"an engine failed:\n{first.read_text()[-4000:]}")
             return json.loads((folder / "times.json").read_text())
 
         for case, times in zip(CASES, pool.map(time_steps, CASES), strict=True):

@@ -20,6 +20,7 @@ from graphlife.engine.hook_points import HookPoint, is_wrapped
 from graphlife.engine.settings import EngineSettings
 from graphlife_vllm import dispatch, plugin, rank, releases
 from tests.support import snapshots
+from tests.support.engines import turns
 from tests.support.forks import forked
 from tests.support.helpers import python
 
@@ -119,6 +120,18 @@ def test_every_hook_point_is_there_and_is_hooked():
         only_called = {"abort_nccl", "mask", "make_workspace", "unlock", "has_workspace"}
         assert HOOK_POINTS.keys() - hooked() <= only_called
         assert backend.cp_lse_ag_out_rs is HOOK_POINTS["combine"].find()
+
+
+def test_the_decode_benchmark_takes_each_wrapper_off_and_puts_it_back():
+    @forked(GRAPHLIFE="1", GRAPHLIFE_ALL_REDUCE="1")
+    def _():
+        load(), hook()
+        before, turns.checked_graphs = hooked(), lambda: [SimpleNamespace(_replay_start_hooks={})]
+        with turns.keeping("vllm", "no check"):
+            assert {"step", "all_reduce"} <= hooked() and "full" in before - hooked()
+        with turns.keeping("vllm", "none"):
+            assert hooked() == set()
+        assert hooked() == before
 
 
 def test_a_hook_point_that_has_changed_is_named_and_only_its_feature_stays_off():

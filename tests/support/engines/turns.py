@@ -24,6 +24,8 @@ from graphlife.core.deadline import Deadline
 PATIENCE = 300
 STEPS, BATCH = 24, 8
 PROMPTS = [[token] for token in range(BATCH)]
+FAILED = "failed"
+"""A file of this name in the shared folder has the other engines give up."""
 HOOKS = "all", "no check", "none"
 
 
@@ -31,8 +33,12 @@ def meet(plan, place):
     room = Path(plan["shared"], place)
     room.mkdir(exist_ok=True)
     (room / Path.cwd().name).touch()
-    if not Deadline(PATIENCE).poll(lambda: len([*room.iterdir()]) >= plan["engines"]):
-        raise TimeoutError(f"not every engine came to {place}")
+    has_failed = Path(plan["shared"], FAILED).exists
+    is_full = Deadline(PATIENCE).poll(
+        lambda: len([*room.iterdir()]) >= plan["engines"] or has_failed()
+    )
+    if has_failed() or not is_full:
+        raise RuntimeError(f"not every engine came to {place}")
 
 
 @contextlib.contextmanager
