@@ -3,7 +3,6 @@
 import argparse
 import functools
 import json
-import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -13,10 +12,8 @@ import msgspec
 
 from graphlife.report import files, page, runs, summary, terminal, trace
 from graphlife.report.fmt import printable
-from graphlife.report.reading import LogFile
+from graphlife.report.reading import LOG_NAME, LogFile
 from graphlife.report.schema import ReportError
-
-_LOG_NAME = re.compile(r"\.(jsonl|log|txt|out|err)\b")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,7 +55,7 @@ def _refuse_to_overwrite(output: Path) -> None:
         return
     with files.unpacked([output]) as found:
         has_events = any(any(log.events()) or log.printed for log in map(LogFile, found))
-    if has_events or _LOG_NAME.search(output.name):
+    if has_events or LOG_NAME.search(output.name):
         raise ReportError(f"{output} is a log, and would be overwritten. Name another file.")
 
 

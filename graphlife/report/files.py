@@ -10,7 +10,7 @@ import tempfile
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Self
 
 from xopen import xopen
 
@@ -105,8 +105,8 @@ class _Finder:
 
     def _add_members(self, name: str, path: Path, layers: int) -> bool:
         """Add an archive's members, or return False. Their names never become paths."""
-        if tarfile.is_tarfile(path):
-            with tarfile.open(path) as tar:
+        if _is_tar(path):
+            with tarfile.open(path, "r:", tarinfo=_StrictHeader, ignore_zeros=True) as tar:
                 for member in tar:
                     self._count(inner := f"{name}/{member.name.removeprefix('./')}")
                     if member.isfile():
@@ -114,7 +114,9 @@ class _Finder:
                         self._add_stream(inner, content, member.mtime, layers)
                     elif not member.isdir():
                         self.files.append(File(inner, None, 0))
-                return bool(tar.getmembers())  # a log that starts with NULs is an empty archive
+                    if tar.offset == path.stat().st_size:
+                        raise tarfile.ReadError("it has no end mark")
+            return True
         if is_zip := zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
                 for info in archive.infolist():
@@ -154,6 +156,27 @@ class _Finder:
     def _add_damage(self, name: str, error: Exception) -> None:
         damage = f"the archive is cut off or cannot be unpacked ({error})"
         self.files.append(File(name, None, 0, damage))
+
+
+class _StrictHeader(tarfile.TarInfo):
+    """Raises for a header that is damaged or cut off, which `tarfile` would take for the end."""
+
+    @classmethod
+    def fromtarfile(cls, tar: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(tar)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ in ("EOFHeaderError", "EmptyHeaderError"):
+                raise
+            raise tarfile.ReadError(error) from error
+
+
+def _is_tar(path: Path) -> bool:
+    try:
+        with tarfile.open(path, "r:") as tar:
+            return tar.next() is not None  # a log that starts with NULs is an empty archive
+    except tarfile.ReadError:
+        return False
 
 
 def _latest_time(info: zipfile.ZipInfo) -> float:

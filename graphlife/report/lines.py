@@ -12,7 +12,7 @@ NAME = re.compile(r"graphlife|103,114,97,112,104,108,105,102,101")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _BYTES = re.compile(r"(?<=\[)\d{1,3}(?:,\d{1,3})++(?=\])")
 _CSV_FIELD = re.compile(r'(?<![^,;\t])"((?:[^"]++|"")*+)"(?![^,;\t])')
-_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
+_STRING = re.compile(r'"((?:[^"\\]++|\\.)*+)"?')  # a line may be cut off in one
 _OURS = re.compile(r'graphlife(?:\\*+"++: ?\d| warning | error |\.core\.errors\.)')
 _VERSION = re.compile(r"""graphlife(?:[\\"']++|&quot;): ?\d""")
 _EVENT_START = re.compile(r'(?=\{"graphlife":)')
@@ -37,6 +37,8 @@ def events_in(line: str) -> Iterator[dict[str, Any] | str]:
     Writers leave several in a line if they share a pipe, or follow one that was killed.
     """
     if not _VERSION.search(line):
+        if {"graphlife", "event", "sequence"} <= {*re.split(r'[,;\t".]', line)}:
+            yield line  # the header of a table with a column for each field
         return
     before, *pieces = _EVENT_START.split(line)
     if _VERSION.search(before):  # a collector has parsed it, and put its keys in another order
@@ -61,9 +63,9 @@ def _wrapped_texts(line: str) -> list[str]:
 
 def _text_of(string: str) -> str:
     try:
-        return str(_decode_start(string)[0])
+        return str(_decode_start(f'"{string}"')[0])
     except ValueError:  # it is a CSV field, in which a backslash is no escape
-        return string[1:-1]
+        return string
 
 
 def _nested_events(value: object) -> Iterator[dict[str, Any]]:

@@ -84,6 +84,7 @@ class Process:
         open: The open sessions by name, outermost first.
         states: The latest state of each session.
         vote: The ``vote.cast`` event whose result it is waiting for.
+        signatures: Those of all its incidents, also of the ones that were dealt with.
         summed_buffers: For each topic, the most buffers that one summary has counted.
         topics: For each topic, the (graph, buffer) pairs of its incidents, oldest first.
         kept: The ``resource.kept`` events of resources that were never released, by serial.
@@ -107,6 +108,7 @@ class Process:
         self.vote_results: dict[str, VoteResult] = {}
         self.resources: dict[int, LoggedResource] = {}
         self.incidents: dict[tuple[str, str, str], Incident] = {}
+        self.signatures: set[str] = set()
         self.topics: dict[str, dict[tuple[str, str], None]] = collections.defaultdict(dict)
         self.summed_buffers: collections.Counter[str] = collections.Counter()
         self.kept: dict[int, Event] = {}
@@ -181,6 +183,7 @@ class Process:
 
     def _add_incident(self, event: Event, text: str) -> Incident:
         new = Incident(event, sys.intern(signature_of(text)), event.time)
+        self.signatures.add(new.signature)
         return self.incidents.setdefault((event.event, new.signature, new.failed_root), new)
 
     def _add_with_topic(self, event: Event, text: str) -> None:

@@ -18,6 +18,8 @@ from graphlife.report.schema import NEWEST_FORMAT, Event, ReportError
 LONGEST_LINE = 64 << 20
 """Of those that mention graphlife. A collector may export a whole log as one line of JSON."""
 
+LOG_NAME = re.compile(r"\.(jsonl|log|txt|out|err)\b")
+
 _CHUNK_BYTES = 1 << 20
 _MAX_PRINTED = 10_000
 _ALARM = re.compile(r"level\W{3,20}(error|warning)")
@@ -68,6 +70,8 @@ class LogFile:
         name = self.file.name
         if self.file.damage:
             return f"{name}: {self.file.damage}. Copy it again, or leave it out."
+        if self.file.path is None and LOG_NAME.search(name.rpartition("/")[2]):
+            return f"{name} is a broken link, or no regular file. Replace it, or leave it out."
         if self._damaged_alarm:
             return (
                 f"line {self._damaged_alarm} of {name} has a warning or an error that is cut off "

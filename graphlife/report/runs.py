@@ -11,6 +11,7 @@ from graphlife.report.reading import LogFile
 from graphlife.report.schema import Event, ReportError
 
 _NEIGHBOURS = 16  # more than the runs that start together, such as data-parallel replicas
+_QUIET_SECONDS = 3600
 
 
 class Run:
@@ -38,6 +39,10 @@ class Run:
     @property
     def missing(self) -> set[int]:
         return self._peers - self.ranks.keys()
+
+    def may_be_alive(self, time: float) -> bool:
+        """Return whether it may still serve then, since a process that serves logs little."""
+        return time - self.end < _QUIET_SECONDS and all(p.unclosed() for p in self.ranks.values())
 
     def overlaps(self, other: "Run") -> bool:
         return self.start <= other.end and other.start <= self.end
@@ -136,8 +141,8 @@ def _in_sequence(events: Iterable[Event]) -> Iterator[Event]:
 
 
 def _with_printed_run(runs: list[Run], logs: Sequence[LogFile]) -> list[Run]:
-    """Add a run for printed errors that match no event, since its events were not logged."""
-    signatures = {i.signature for run in runs for p in run.processes for i in p.incidents.values()}
+    """Add a run for printed problems that match no event, since its events were not logged."""
+    signatures = {each for run in runs for p in run.processes for each in p.signatures}
 
     @functools.cache
     def is_logged(text: str) -> bool:
@@ -149,7 +154,8 @@ def _with_printed_run(runs: list[Run], logs: Sequence[LogFile]) -> list[Run]:
         (log, event)
         for log in logs
         for event in log.printed
-        if event.level != "warning" and not is_logged(signature_of(event.error or event.message))
+        if event.level != "warning" or event.event == "graph.diverged" or event.kind == "leaked"
+        if not is_logged(signature_of(event.error or event.message))
     ]
     if not (printed := _from_printed(event for _, event in unlogged)):
         return runs

@@ -29,6 +29,11 @@ def summarize(runs: list[Run], logs: Sequence[LogFile], number: int | None) -> R
         raise ReportError(f"what could be read shows nothing wrong, but {doubt}")
     if report.ok and others:
         report.verdict = f"nothing is wrong in any of {len(others) + 1} replicas."
+    if number is None and (last := runs[-1]) not in (first, *others):
+        report.notes.append(
+            f"Run {rows[last].number} began later, but the logs do not show that it has replaced "
+            f"this one. If it has, pass --run {rows[last].number}."
+        )
     report.skipped[:0] = dict.fromkeys(filter(None, map(LogFile.skipped, logs)))
     if unshown := len(runs) - len(others) - 1:
         report.skipped.append(f"{fmt.counted(unshown, 'other run')}; choose one with --run")
@@ -40,13 +45,18 @@ def _default_runs(runs: list[Run], found: dict[Run, list[Diagnosis]]) -> list[Ru
 
     An earlier failure comes before them if its ranks were not started again, as a pipeline stage's.
     """
-    groups, restarted = together(runs), set[int]()
+    groups, restarts = together(runs), dict[int, float]()
     chosen = groups[-1]
+
+    def was_restarted(run: Run) -> bool:
+        starts = [restarts[rank] for rank in run.ranks if rank in restarts]
+        return bool(starts) and not run.may_be_alive(min(starts))
+
     for group in reversed(groups):
-        if any(found[run] and restarted.isdisjoint(run.ranks) for run in group):
+        if any(found[run] and not was_restarted(run) for run in group):
             chosen = group
             break
-        restarted.update(rank for run in group for rank, p in run.ranks.items() if p.spans)
+        restarts |= {rank: run.start for run in group for rank, p in run.ranks.items() if p.spans}
     return sorted(chosen, key=lambda run: not found[run])
 
 

@@ -9,6 +9,7 @@ from graphlife.report.process import Process
 from graphlife.report.runs import Run
 from graphlife.report.schema import Event
 
+_MAX_PIDS = 8
 _SAME_NAMES = "Make every rank open the same sessions, by the same names, in the same order."
 
 
@@ -78,7 +79,8 @@ def diagnose_stopped(run: Run, blamed: set[int | None]) -> Iterator[Diagnosis]:
             text = f"the logs of {ranks} end {position}, so they died, hang or are still at work."
         else:
             text = f"the log of rank {first.rank} ends {position}, so it died, hangs or is at work."
-        yield Diagnosis("unfinished", None if others else first.rank, session, text, _remedy(first))
+        remedy = _compare_stacks([first, *others]) if others else _remedy(first)
+        yield Diagnosis("unfinished", None if others else first.rank, session, text, remedy)
 
 
 def _pending_votes(run: Run) -> dict[int, Event]:
@@ -108,4 +110,12 @@ def _remedy(process: Process) -> str:
     return (
         f"If pid {process.pid} on {process.host} lives, `py-spy dump --pid {process.pid}` shows "
         "where. If not, see its exit status, and `dmesg` for the out-of-memory killer."
+    )
+
+
+def _compare_stacks(processes: list[Process]) -> str:
+    pids = "; ".join(f"rank {p.rank} is pid {p.pid} on {p.host}" for p in processes[:_MAX_PIDS])
+    return (
+        f"Compare their stacks, from `py-spy dump --pid PID`: {pids}. Those in a collective wait "
+        "for one that is elsewhere, or gone."
     )

@@ -123,7 +123,7 @@ def test_the_programs_own_start_is_kept(tmp_path):
     """
     (script := tmp_path / "script").write_text(textwrap.dedent(program))
     search = f"{tmp_path / 'site'}:{os.environ.get('PYTHONPATH', '')}"
-    done = python("-O", *RUN, script, env={"PYTHONPATH": search, "OMP_NUM_THREADS": "2"})
+    done = python("-O", "-um", *RUN[1:], script, env={"PYTHONPATH": search, "OMP_NUM_THREADS": "2"})
     assert done.stdout == "ours False False\n1\n" and "watched: 1," in done.stderr
 
 
@@ -149,3 +149,22 @@ def test_a_signal_reaches_the_program(tmp_path, number):
         command.send_signal(number)
         command.communicate(timeout=60)  # the pipe closes only once the program has ended too
     assert command.returncode == {"SIGTERM": 7, "SIGHUP": 129, "SIGKILL": -9}[number.name]
+
+
+def test_each_signal_arrives_once_whether_it_is_sent_to_the_group_or_not(tmp_path):
+    program = """
+        import signal
+        numbers = signal.SIGTERM, signal.SIGINT
+        signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+        print("ready", flush=True)
+        for _ in range(3):
+            first = signal.sigtimedwait(numbers, 60).si_signo
+            print(first, signal.sigtimedwait(numbers, 1), flush=True)
+    """
+    (script := tmp_path / "server.py").write_text(textwrap.dedent(program))
+    options = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen([sys.executable, *RUN, script], **options) as command:
+        assert command.stdout.readline() == "ready\n"
+        for send, number in ((os.killpg, 15), (os.kill, 2), (os.killpg, 2)):
+            send(command.pid, number)
+            assert command.stdout.readline() == f"{number} None\n"

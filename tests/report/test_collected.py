@@ -4,6 +4,7 @@ import bz2
 import csv
 import gzip
 import io
+import itertools
 import json
 import lzma
 import os
@@ -61,7 +62,7 @@ def tarred(members, age=0):
     with tarfile.open(fileobj=data, mode="w") as archive:
         for name, content in members.items():
             info = tarfile.TarInfo(name)
-            info.size, info.mtime = len(content), time.time() - age
+            info.size, info.mtime = len(content), int(time.time()) - age
             archive.addfile(info, io.BytesIO(content))
     return data.getvalue()
 
@@ -101,6 +102,9 @@ FORMS = WRAPPED | {
     "bzip2": lambda lines: bz2.compress(joined(lines)),
     "zstd": lambda lines: zstd(joined(lines)),
     "zip": lambda lines: zipped({"b": joined(lines[:50]), "a": joined(lines[50:]), "c/": b""}),
+    "two archives in one file": lambda lines: b"".join(
+        gzip.compress(tarred({"log": joined(part)})) for part in (lines[:9], lines[9:])
+    ),
     "a tar.gz in a zip, of a rotated log": lambda lines: zipped(
         {"in": gzip.compress(tarred({"../../log.1": gzip.compress(joined(lines))}))}
     ),
@@ -177,7 +181,24 @@ def locked(content):
     return bytes(data)
 
 
+def behind_another_member(lines):
+    """The log's header is the third block of 512 bytes."""
+    return tarred({"first": b"x", "log": joined(lines)})
+
+
+def in_columns(lines):
+    events = [record["payload"] for record in parsed(lines)]
+    writer = csv.DictWriter(text := io.StringIO(), sorted({*itertools.chain(*events)}))
+    writer.writeheader()
+    writer.writerows(events)
+    return text.getvalue().encode()
+
+
 UNREADABLE = {
+    "cut": (lambda lines: behind_another_member(lines)[:1100], "cut: the archive is cut off"),
+    "halved": (lambda lines: behind_another_member(lines)[:1024], "it has no end mark"),
+    "spoilt": (lambda lines: behind_another_member(lines).replace(b"log\0", b"\0ops"), "checksum"),
+    "columns": (in_columns, "columns has events from line 1 on, and none can be read"),
     "log.gz": (lambda lines: gzip.compress(joined(lines))[:40], "log.gz: the archive is cut off"),
     "log.xz": (lambda lines: lzma.compress(joined(lines))[:90], "log.xz: the archive is cut off"),
     "a.zip": (lambda lines: zipped({"log": joined(lines)})[:-90], "a.zip is cut off, or packed"),
@@ -194,6 +215,21 @@ def test_a_failure_that_cannot_be_read_is_never_ok(logs, beside_last_weeks, name
     form, cause = UNREADABLE[name]
     done = command(beside_last_weeks(form(lines_of(logs("failed"))), name))
     assert (done.status, done.out) == (2, "") and re.search(cause, done.err), done.err
+
+
+def test_a_broken_link_to_a_log_is_never_ok(beside_last_weeks):
+    ((folder := beside_last_weeks(b"")) / "today.jsonl").symlink_to("absent")
+    assert "today.jsonl is a broken link" in command(folder).err
+
+
+def test_a_long_record_that_is_cut_off_gives_what_it_has(logs, beside_last_weeks):
+    record = json.dumps({"log": joined(100 * lines_of(logs("failed"))).decode()})
+    assert report(beside_last_weeks(record[:-50].encode())).lines[0].startswith(FAILED)
+
+
+def test_a_wrong_graph_that_was_only_printed_is_a_problem(beside_last_weeks):
+    warning = b"graphlife warning graph.diverged: [rank 0] graph 'a' of 'boot' differs."
+    assert report(beside_last_weeks(warning)).blame == [("diverged", 0)]
 
 
 def packed_again(times):

@@ -154,6 +154,34 @@ def test_replicas_are_all_reported_and_last_weeks_failure_is_not(logs, tmp_path)
     assert report(tmp_path, "--run", 3).replicas == []
 
 
+def serving_and_then(run, *more):
+    """The logs up to the commit, and further events of each rank."""
+    cut = [[event for event in log if event["time"] <= committed_at(log)] for log in run]
+    return [
+        [*log, *(log[-1] | each | {"sequence": len(log) + n} for n, each in enumerate(more))]
+        for log in cut
+    ]
+
+
+def committed_at(log):
+    return max(event["time"] for event in log if event["event"] == "session.committed")
+
+
+@pytest.mark.parametrize(("pause", "is_ok"), [(600, False), (WEEK, True)])
+def test_a_later_boot_does_not_hide_a_failed_replica_that_may_serve(logs, tmp_path, pause, is_ok):
+    wrong = {"event": "graph.diverged", "level": "warning", "message": "graph 'a' differs."}
+    later = shifted(logs("good again"), *[pause] * 3)
+    found = report(write(tmp_path, serving_and_then(logs("good"), wrong), later))
+    assert found.ok == is_ok and any("pass --run 2" in note for note in found.notes) != is_ok
+
+
+def test_a_printed_finding_that_the_engine_has_dealt_with_is_no_problem(logs, tmp_path):
+    stale = {"event": "audit.finding", "level": "error", "message": "graph 'a' points at 'w'."}
+    dropped = {"event": "adapter.dropped", "level": "warning", "message": "dropping 3 graphs."}
+    (tmp_path / "output").write_text(f"graphlife error audit.finding: [rank 0] {stale['message']}")
+    assert report(write(tmp_path, serving_and_then(logs("good"), stale, dropped))).ok
+
+
 def test_a_later_process_that_captures_nothing_does_not_hide_a_failure(logs, tmp_path):
     last = max(itertools.chain(*logs("failed")), key=lambda event: event["time"])
     idle = {**last, "event": "watch.finished", "time": last["time"] + 9, "rank": 0, "sequence": 0}

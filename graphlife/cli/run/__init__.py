@@ -1,23 +1,18 @@
 """``graphlife run``: starts an unmodified program, and has the audit watch all its processes."""
 
 import argparse
-import ctypes
 import os
+import re
 import shutil
-import signal
-import subprocess
 import sys
 import sysconfig
 import tempfile
 from pathlib import Path
 
-from graphlife.cli.run import journal
+from graphlife.cli.run import journal, signals
 from graphlife.report.fmt import printable
 
 FAULT_STATUS = 3  # as for `watch`, whose module would import torch
-
-_FORWARDED = {signal.Signals[f"SIG{n}"] for n in ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2")}
-_PR_SET_PDEATHSIG = 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +32,7 @@ def main(args: argparse.Namespace) -> int:
         if args.strict:
             Path(folder, journal.STRICT).touch()
         try:
-            status = _run([*_command(program, args.is_module), *arguments], env)
+            status = signals.run([*_command(program, args.is_module), *arguments], env)
         except OSError as error:
             remedy = "Pass a Python script, an installed command, or -m and a module."
             _say(f"graphlife: cannot run {program!r}: {error.strerror}. {remedy}")
@@ -68,26 +63,8 @@ def _command(program: str, is_module: bool) -> list[str]:
 
 def _interpreter_options() -> list[str]:
     """Return this interpreter's, such as torchrun's ``-u``, but none that ignores PYTHONPATH."""
-    options = sys.orig_argv[1 : -len(sys.argv)]
-    return [each for each in options if each not in ("-m", "-E", "-I")]
-
-
-def _run(command: list[str], env: dict[str, str]) -> int:
-    """Pass signals on to the program until it ends, and return its status as a shell gives it."""
-    awaited = {*_FORWARDED, signal.SIGCHLD}
-    mask, prctl = signal.pthread_sigmask(signal.SIG_BLOCK, awaited), ctypes.CDLL(None).prctl
-
-    def prepare() -> None:
-        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-    process = subprocess.Popen(command, env=env, close_fds=False, preexec_fn=prepare)
-    while (status := process.poll()) is None:
-        received = signal.sigtimedwait(awaited, 1)
-        # A terminal's signal has no sender, and has reached the program too.
-        if received and received.si_signo in _FORWARDED and received.si_pid:
-            process.send_signal(received.si_signo)
-    return status if status >= 0 else 128 - status
+    options = (re.sub(r"^(-[a-z]*)m$", r"\1", each) for each in sys.orig_argv[1 : -len(sys.argv)])
+    return [each for each in options if each not in ("-", "-E", "-I")]
 
 
 def _say(line: str) -> None:

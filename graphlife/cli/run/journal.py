@@ -41,6 +41,8 @@ def read(folder: Path) -> dict[int, Notes]:
 
 
 def _append(text: str) -> None:
+    if not FOLDER.name:  # the program has filtered this process's environment
+        return
     # The folder is gone if this process has outlived the command, and nobody is left to read it.
     with contextlib.suppress(FileNotFoundError), (FOLDER / str(os.getpid())).open("ab") as file:
         file.write(text.encode(errors="backslashreplace"))
