@@ -1,6 +1,7 @@
 """``graphlife run``: starts an unmodified program, and has the audit watch all its processes."""
 
 import argparse
+import contextlib
 import os
 import re
 import shutil
@@ -68,4 +69,5 @@ def _interpreter_options() -> list[str]:
 
 
 def _say(line: str) -> None:
-    print(printable(line), file=sys.stderr)
+    with contextlib.suppress(OSError):  # the terminal has hung up, and the status still counts
+        print(printable(line), file=sys.stderr)
