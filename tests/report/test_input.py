@@ -137,12 +137,14 @@ def test_a_replica_that_failed_beside_the_last_run_is_the_one_shown(logs, tmp_pa
     assert [(each["run"], each["ok"]) for each in found.replicas] == [(2, True)]
 
 
-def test_replicas_are_all_reported_and_last_weeks_failure_is_not(logs, tmp_path):
-    def starting_at(name, time):
-        return shifted(logs(name), *[time - min(log[0]["time"] for log in logs(name))] * 3)
+def starting_at(run, time):
+    return shifted(run, *[time - min(log[0]["time"] for log in run)] * len(run))
 
-    first, second = starting_at("good", 1e9), starting_at("good again", 1e9 + 1e-3)
-    write(tmp_path, starting_at("failed", 1e9 - WEEK), first, second)
+
+def test_replicas_are_all_reported_and_last_weeks_failure_is_not(logs, tmp_path):
+    first = starting_at(logs("good"), 1e9)
+    second = starting_at(logs("good again"), (1e9 + max(log[-1]["time"] for log in first)) / 2)
+    write(tmp_path, starting_at(logs("failed"), 1e9 - WEEK), first, second)
     found = report(tmp_path, "--html", tmp_path / "page.html")
     assert found.lines[0] == "OK: nothing is wrong in any of 2 replicas."
     assert found.skipped[-1] == "1 other run; choose one with --run"
@@ -170,7 +172,7 @@ def committed_at(log):
 @pytest.mark.parametrize(("pause", "is_ok"), [(600, False), (WEEK, True)])
 def test_a_later_boot_does_not_hide_a_failed_replica_that_may_serve(logs, tmp_path, pause, is_ok):
     wrong = {"event": "graph.diverged", "level": "warning", "message": "graph 'a' differs."}
-    later = shifted(logs("good again"), *[pause] * 3)
+    later = starting_at(logs("good again"), logs("good")[0][-1]["time"] + pause)
     found = report(write(tmp_path, serving_and_then(logs("good"), wrong), later))
     assert found.ok == is_ok and any("pass --run 2" in note for note in found.notes) != is_ok
 
