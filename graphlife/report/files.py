@@ -97,11 +97,10 @@ class _Finder:
                 self._add_stream(name, lambda: stream, modified, layers + 1)
                 return
         try:
-            is_archive = self._add_members(name, path, layers + 1)
+            if not self._add_members(name, path, layers + 1):
+                self.files.append(File(name, path, modified))
         except (tarfile.TarError, zipfile.BadZipFile, UnicodeError, NotImplementedError) as error:
             self._add_damage(name, error)
-        else:
-            self.files += [] if is_archive else [File(name, path, modified)]
 
     def _add_members(self, name: str, path: Path, layers: int) -> bool:
         """Add an archive's members, or return False. Their names never become paths."""

@@ -94,8 +94,8 @@ class Process:
         dropped: When the program dropped each session that it had not closed.
     """
 
-    def __init__(self, key: str, first: Event) -> None:
-        self.key, self.host, self.pid, self.rank = key, first.host, first.pid, first.rank
+    def __init__(self, first: Event) -> None:
+        self.key, self.host, self.pid, self.rank = first.process, first.host, first.pid, first.rank
         self.start = self.end = first.time
         self.skew = self.timeout = 0.0
         self.events = self.faults = 0

@@ -116,7 +116,8 @@ class LogFile:
                 yield from filter(None, (self._convert(each, number) for each in found))
             elif message := messages.parse(text, number):
                 is_own = True
-                self.printed += [message] * (len(self.printed) < _MAX_PRINTED)
+                if len(self.printed) < _MAX_PRINTED:
+                    self.printed.append(message)
         self._own_lines += is_own
 
     def _convert(self, fields: dict[str, Any] | str, number: int) -> Event | None:

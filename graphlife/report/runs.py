@@ -113,7 +113,7 @@ def _processes(logs: Sequence[LogFile]) -> list[Process]:
     found: dict[str, Process] = {}
     for event in _in_sequence(event for log in logs for event in log.events()):
         if (process := found.get(event.process)) is None:
-            process = found[event.process] = Process(event.process, event)
+            process = found[event.process] = Process(event)
         process.add(event)
     return sorted(found.values(), key=lambda process: process.start)
 
@@ -167,7 +167,7 @@ def _from_printed(messages: Iterable[Event]) -> Run | None:
     found: dict[str, Process] = {}
     for position, message in enumerate(messages):
         message.time = message.serial = position
-        found.setdefault(message.process, Process(message.process, message)).add(message)
+        found.setdefault(message.process, Process(message)).add(message)
     runs = [Run(process, has_events=False) for process in found.values()]
     for other in runs[1:]:
         runs[0].merge(other)

@@ -125,14 +125,11 @@ def test_several_runs_with_the_same_pids(logs, tmp_path, skew):
 
 
 def test_a_replica_that_failed_beside_the_last_run_is_the_one_shown(logs, tmp_path):
-    failed, good = (min(log[0]["time"] for log in logs(name)) for name in ("failed", "good"))
-    middle = (failed + max(log[-1]["time"] for log in logs("failed"))) / 2
-    by = middle - good  # the good run starts with its earliest rank, while the failed one lasts
+    start = min(log[0]["time"] for log in logs("failed"))
+    good = starting_at(logs("good"), (start + max(log[-1]["time"] for log in logs("failed"))) / 2)
     launcher = {**logs("failed")[0][0], "event": "nccl.configured", "process": "launcher"}
     launcher |= {"time": launcher["time"] - 30, "level": "warning", "message": "too late"}
-    found = report(
-        write(tmp_path, [[launcher], [], []], logs("failed"), shifted(logs("good"), by, by, by))
-    )
+    found = report(write(tmp_path, [[launcher], [], []], logs("failed"), good))
     assert (found.run, len(found.runs)) == (1, 2) and found.lines[0].startswith(FAILED)
     assert [(each["run"], each["ok"]) for each in found.replicas] == [(2, True)]
 

@@ -1,7 +1,7 @@
 """Python imports this as each process of ``graphlife run`` starts, since it is on PYTHONPATH.
 
 The watch starts with the program's own import of torch, so that the variables which the program
-sets before that still count, and a process without torch starts as fast as ever.
+sets before that still count, and a process that needs no torch loads none.
 """
 
 import importlib
