@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     try:
         for output in filter(None, (args.html, args.trace)):
-            _refuse_to_overwrite(output)
+            _refuse_to_overwrite(output, args.paths)
         with files.unpacked(args.paths) as found:
             logs = [*map(LogFile, found)]
             all_runs = runs.load(logs)
@@ -49,13 +49,14 @@ def main(args: argparse.Namespace) -> int:
     return 0 if report.ok else 1
 
 
-def _refuse_to_overwrite(output: Path) -> None:
+def _refuse_to_overwrite(output: Path, inputs: list[Path]) -> None:
     """Raise if ``output`` is a log, as it is when the shell expands ``--html logs/*``."""
     if not output.is_file():
         return
     with files.unpacked([output]) as found:
         has_events = any(any(log.events()) or log.printed for log in map(LogFile, found))
-    if has_events or LOG_NAME.search(output.name):
+    is_input = output.resolve() in map(Path.resolve, inputs)
+    if has_events or is_input or LOG_NAME.search(output.name):
         raise ReportError(f"{output} is a log, and would be overwritten. Name another file.")
 
 

@@ -273,3 +273,9 @@ def test_an_earlier_page_in_the_folder_is_replaced_and_an_archive_is_not(logs, t
         assert report(tmp_path, *outputs).lines[0].startswith(FAILED)
     (archive := tmp_path / "old.zip").write_bytes(zipped({"a": joined(lines_of(logs("good")))}))
     assert "would be overwritten" in command(tmp_path, "--html", archive).err
+
+
+def test_a_file_that_is_passed_as_input_is_never_overwritten(logs, tmp_path):
+    (export := write(tmp_path, logs("failed")) / "export").write_text("in an unknown form")
+    assert "would be overwritten" in command(tmp_path, export, "--html", export).err
+    assert export.read_text() == "in an unknown form"
