@@ -89,10 +89,10 @@ class Summary:
 class Watch:
     """What `watch` returns. As a context manager, it closes at the end of the block."""
 
-    def __init__(self, mode: Mode, *, reports: bool = True) -> None:
+    def __init__(self, mode: Mode, summary: Summary | None = None, *, reports: bool = True) -> None:
         self._mode = mode
         self._scopes: dict[Device, Scope] = {}
-        self._summary = Summary()
+        self._summary = summary or Summary()
         self._open = contextlib.ExitStack()
         references.observers.append(self._summary)
         self._open.callback(references.observers.remove, self._summary)
@@ -149,4 +149,9 @@ def watch(*, strict: bool = False) -> Watch:
     """
     if not isinstance(strict, bool):
         raise UsageError(f"strict of watch() is {strict!r}. Pass True or False.")
-    return Watch(Mode.STRICT if strict or default_mode() is Mode.STRICT else Mode.ON)
+    return Watch(mode_of_watch(is_strict=strict))
+
+
+def mode_of_watch(*, is_strict: bool) -> Mode:
+    """A watch that was asked for audits even under ``GRAPHLIFE_AUDIT=off``."""
+    return Mode.STRICT if is_strict or default_mode() is Mode.STRICT else Mode.ON

@@ -5,12 +5,10 @@ import multiprocessing
 import multiprocessing.util
 import os
 
-from graphlife._watch import Summary, Watch
-from graphlife.audit import references
+from graphlife._watch import Summary, Watch, mode_of_watch
 from graphlife.audit.references import GraphReferences
 from graphlife.cli.run import journal
 from graphlife.core.findings import Finding
-from graphlife.core.settings import Mode, default_mode
 
 
 class _NotedSummary(Summary):
@@ -43,10 +41,9 @@ class _NotedSummary(Summary):
 
 
 def start() -> None:
-    is_strict = (journal.FOLDER / journal.STRICT).exists() or default_mode() is Mode.STRICT
+    mode = mode_of_watch(is_strict=(journal.FOLDER / journal.STRICT).exists())
     summary = _NotedSummary()
-    summary.watch = Watch(Mode.STRICT if is_strict else Mode.ON, reports=False)
-    references.observers.append(summary)
+    summary.watch = Watch(mode, summary, reports=False)
     summary.begin()
     atexit.register(summary.end)
     os.register_at_fork(after_in_child=summary.begin)
