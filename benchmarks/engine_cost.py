@@ -22,11 +22,13 @@ from typing import NamedTuple
 from tests.support.engines import servers, stopwatch
 
 CAPTURE_TARGET, CACHE_TARGET = 0.25, 0.005
+LAZY_TARGET = -0.9
 LOCK = Path(tempfile.gettempdir(), "graphlife-bench.lock")
-STOCK = "stock"
+STOCK, LAZY = "stock", "lazy"
 WAYS = {  # stock comes last, so that a cache which is still cold counts against graphlife
     "graphlife": {"GRAPHLIFE": "1"},
     "audit off": {"GRAPHLIFE": "1", "GRAPHLIFE_AUDIT": "off"},
+    LAZY: {"GRAPHLIFE": "1", "GRAPHLIFE_CAPTURE": "lazy"},
     STOCK: {"GRAPHLIFE": ""},
 }
 LLAMA_8B = {
@@ -140,13 +142,17 @@ def _figures(engine, boots, ways):
     for way in (way for way in ways if way != STOCK):
         what, ours = f"{engine}, {way}", boots[way]
         seconds = ([boot.seconds for boot in side] for side in (stock, ours))
-        graphs = f"{len(ours[0].graphs) + 1:,} graphs"
-        yield _verdict(f"{what}: capture of {graphs}", *seconds)
+        graphs = "no graph" if way == LAZY else f"{len(ours[0].graphs) + 1:,} graphs"
+        target = LAZY_TARGET if way == LAZY else CAPTURE_TARGET
+        yield _verdict(f"{what}: capture of {graphs}", *seconds, target)
         without, within = (median(boot.cache for boot in side) for side in (stock, ours))
         loss = 1 - within / without
         line = f"{what}: KV cache of {within:,.0f} tokens against {without:,.0f}; {loss:.2%} less"
-        yield f"{line} (target: at most {CACHE_TARGET:.1%})", loss <= CACHE_TARGET
-    for way in ways:
+        if way == LAZY:  # whose room for graphs is an estimate
+            yield line, None
+        else:
+            yield f"{line} (target: at most {CACHE_TARGET:.1%})", loss <= CACHE_TARGET
+    for way in (way for way in ways if way != LAZY):
         yield from _ends(f"{engine}, {way}", boots[way])
 
 
@@ -166,11 +172,11 @@ def _ends(what, boots):
             )
 
 
-def _verdict(what, stock, ours):
+def _verdict(what, stock, ours, target):
     growth = median(ours) / median(stock) - 1
     without, within = (f"{min(side):.2f} to {max(side):.2f} s" for side in (stock, ours))
     line = f"{what}: {within} against {without}; adds {growth:.2%}"
-    return f"{line} (target: at most {CAPTURE_TARGET:.1%})", growth <= CAPTURE_TARGET
+    return f"{line} (target: at most {target:.1%})", growth <= target
 
 
 def main():

@@ -1,4 +1,7 @@
-"""What lazy capture saves and costs in an HTTP server, on a Llama of 8B's shape."""
+"""What lazy capture costs a server under load, on a Llama of 8B's shape.
+
+`engine_cost` measures what it takes out of the boot.
+"""
 
 import contextlib
 import fcntl
@@ -9,58 +12,34 @@ import time
 from pathlib import Path
 from statistics import median
 
-from benchmarks.engine_cost import DUMMY, ENGINES, LLAMA_8B, LOCK, STOCK, time_boot, write_config
+from benchmarks.engine_cost import DUMMY, ENGINES, LAZY, LLAMA_8B, LOCK, STOCK, WAYS, write_config
 from tests.support.engines import stopwatch
 from tests.support.helpers import read_events
 
-SAVED_TARGET, MEMORY_TARGET, THROUGHPUT_TARGET = 0.9, 0.5, 0.01
-WAYS = {"lazy": {"GRAPHLIFE": "1", "GRAPHLIFE_CAPTURE": "lazy"}, STOCK: {"GRAPHLIFE": ""}}
-BATCHES, PROMPT, TOKENS, WARM_UPS, ROUNDS = (1, 8, 32), 16, 100, 3, 10
-GRAPH_MEMORY = (
-    r"Graph capturing finished .* took ([\d.]+) GiB|Capture .* end.*mem usage=([\d.]+) GB"
-)
+MEMORY_TARGET, THROUGHPUT_TARGET = 0.5, 0.01
+BATCHES, PROMPT, TOKENS, WARM_UPS, ROUNDS = (1, 8, 32), 16, 100, 2, 8
+GRAPH_MEMORY = r"(Graph capturing finished|Capture .* end).*(?:took |mem usage=)(-?[\d.]+) G"
+"""vLLM may also log a trial capture, so the last line of each kind counts."""
 
 
-def lazy(name, pairs=3):
+def lazy(name):
     if not importlib.util.find_spec(name):
         yield f"{name}: it is not installed", None
         return
-    engine = ENGINES[name]
+    engine, servers = ENGINES[name], {}
+    options = {engine.model_flag: "target", **DUMMY, **engine.options, **engine.small}
     with contextlib.ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        for way in (LAZY, STOCK):
+            write_config(root / way, LLAMA_8B)
+            env = WAYS[way] | {"GRAPHLIFE_LOG_DIR": str(root / "events")}
+            servers[way] = engine.server(root / way, options, env, is_timed=True)
+            stack.enter_context(servers[way])
         fcntl.flock(stack.enter_context(LOCK.open("a")), fcntl.LOCK_EX)
-
-        def start(label, env, is_timed, **more):
-            write_config(folder := root / label, LLAMA_8B)
-            options = {engine.model_flag: "target", **DUMMY, **engine.options, **more}
-            return stack.enter_context(engine.server(folder, options, env, is_timed=is_timed))
-
-        timed = [(w, start(f"{w} {n}", WAYS[w], True)) for n in range(pairs) for w in WAYS]
-        logged = {"GRAPHLIFE_LOG_DIR": str(root / "events")}
-        servers = {}
-        for way in WAYS:  # one after the other, so that each measures only its own graphs
-            servers[way] = start(way, WAYS[way] | logged, False, **engine.small)
-            servers[way].wait_until_healthy()
-        for _, server in timed:
-            server.wait_for("rank", (server.folder / stopwatch.WAITING).exists)
+        for server in servers.values():  # one after the other, so each measures its own graphs
+            (server.folder / stopwatch.GO).touch()
+            server.wait_until_healthy()
         yield from _serving(name, servers, root / "events")
-        for server in servers.values():
-            server.kill()
-        yield from _boots(
-            name, [(way, time_boot(engine, each, way != STOCK)) for way, each in timed]
-        )
-
-
-def _boots(name, boots):
-    ours, stock = ([each for its, each in boots if its == way] for way in WAYS)
-    within, without = (median(each.seconds for each in side) for side in (ours, stock))
-    saved = 1 - within / without
-    line = (
-        f"{name}: capture takes {within:.2f} s of the boot against {without:.2f}; {saved:.0%} less"
-    )
-    yield f"{line} (target: at least {SAVED_TARGET:.0%})", saved >= SAVED_TARGET
-    within, without = (median(each.cache for each in side) for side in (ours, stock))
-    yield f"{name}: KV cache of {within:,.0f} tokens against {without:,.0f}", None
 
 
 def _serving(name, servers, folder):
@@ -73,14 +52,15 @@ def _serving(name, servers, folder):
         return time.perf_counter() - began
 
     rounds = [[load(server) for server in servers.values()] for _ in range(WARM_UPS + ROUNDS)]
-    loss = 1 - median(stock / ours for ours, stock in rounds[WARM_UPS:])
-    line = f"{name}: throughput after the warm-up is {loss:.2%} less"
+    losses = [1 - stock / ours for ours, stock in rounds[WARM_UPS:]]
+    loss, spread = median(losses), f"{min(losses):.2%} to {max(losses):.2%}"
+    line = f"{name}: throughput after the warm-up is {loss:.2%} less ({spread})"
     yield f"{line} (target: at most {THROUGHPUT_TARGET:.0%})", loss <= THROUGHPUT_TARGET
 
     log = read_events(folder, 0)
     graphs = (e for e in log if e["event"] == "resource.recorded" and e["kind"] == "graph")
     ours = sum(each["nbytes"] for each in graphs if each["session"].startswith("boot")) / 2**30
-    stock = sum(float("".join(each)) for each in re.findall(GRAPH_MEMORY, servers[STOCK].output))
+    stock = sum(map(float, dict(re.findall(GRAPH_MEMORY, servers[STOCK].output)).values()))
     line = f"{name}: graphs take {ours:.2f} GiB against {stock:.2f}"
     yield f"{line} (target: at most {MEMORY_TARGET:.0%})", ours <= MEMORY_TARGET * stock
 

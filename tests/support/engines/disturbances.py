@@ -1,5 +1,6 @@
 """What tests do to a rank of either engine: rebind its weights, delay it, take its memory."""
 
+import contextlib
 import functools
 import time
 import weakref
@@ -78,7 +79,26 @@ def run_short_in(mlp):
         if str(len(x)) in words and (
             "capturing" not in words or torch.cuda.is_current_stream_capturing()
         ):
-            x.new_empty(1 << 48)
+            with _without_memory(x.device):
+                return forward(layer, x, *args, **kwargs)
         return forward(layer, x, *args, **kwargs)
 
     mlp.forward = short_forward
+
+
+@contextlib.contextmanager
+def _without_memory(device):
+    """Fills all that torch has reserved, and forbids it more. Other ranks may share the GPU."""
+    if device.type == "cpu":
+        torch.empty(1 << 48)
+    total = torch.cuda.get_device_properties(device).total_memory
+    torch.cuda.set_per_process_memory_fraction(torch.cuda.memory_reserved(device) / total, device)
+    ballast = []
+    try:
+        for power in range(30, 8, -1):
+            with contextlib.suppress(torch.OutOfMemoryError):
+                while True:
+                    ballast.append(torch.empty(1 << power, dtype=torch.uint8, device=device))
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0, device)
