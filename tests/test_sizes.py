@@ -260,6 +260,29 @@ def test_another_late_failure_raises_on_all_ranks_once_and_serving_goes_on(run, 
     assert problem["rank"] == 1 and "graph 'decode/4' of 'boot' is rolled back" in problem["text"]
 
 
+def test_a_skipped_size_leaves_nothing_in_the_closures_of_its_traceback(run, tmp_path):
+    @run()
+    def _(me):
+        x, events = rows(me, 8), logged(me, tmp_path)
+
+        def step(x):
+            batch = []
+
+            def forward():
+                batch.append(x * 2)
+                if is_capturing():
+                    run_out_of_memory(me)
+                return batch[0]
+
+            return forward()
+
+        with session(me) as boot:
+            decode = boot.runner("decode", step, x, lazy=True)
+        assert torch.equal(decode(), x * 2) and len(events("size.skipped")) == 1
+        assert [(each["leaked"], each["kept"]) for each in events("rollback.measured")] == [(0, 0)]
+        boot.close()
+
+
 def test_a_runner_whose_sizes_all_fail_runs_eagerly(run):
     @run()
     def _(me):

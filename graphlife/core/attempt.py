@@ -32,6 +32,7 @@ class Attempt:
     Args:
         key: The store key of its votes, which all ranks must share.
         unblock: Runs first after a failure. It may end a hung device's work, and then raises.
+        is_skipped: Whether the program will never see the error of this abort.
         settle: Gets the failure, or None after a commit. No interrupt comes between the two.
 
     Attributes:
@@ -44,11 +45,12 @@ class Attempt:
         label: str,
         key: str,
         unblock: Callable[[Scope], None],
+        is_skipped: Callable[[Abort], bool],
         settle: Callable[[Failure | None], None],
     ) -> None:
         self.undo = contextlib.ExitStack()
         self._scope, self._label, self._key = scope, label, key
-        self._unblock, self._settle = unblock, settle
+        self._unblock, self._is_skipped, self._settle = unblock, is_skipped, settle
         self._is_late = scope.state is State.COMMITTED
         self._outer = None if self._is_late or len(scope.ranks) == 1 else scope.sequence
         self._serial, self._graph_count = next_serial(), scope.graph_count
@@ -129,7 +131,7 @@ class Attempt:
         abort = scope.broadcast_abort(error)
         try:
             try:
-                self._roll_back(error)
+                self._roll_back(error, isinstance(error, Exception) and self._is_skipped(abort))
             finally:
                 self._start_votes("recovery")
             if not isinstance(error, Exception):
@@ -144,7 +146,7 @@ class Attempt:
             raise
         return abort
 
-    def _roll_back(self, error: BaseException) -> None:
+    def _roll_back(self, error: BaseException, is_skipped: bool) -> None:
         scope = self._scope
         if scope.capture is not None:
             capture.discard(scope, scope.capture, error)
@@ -155,7 +157,7 @@ class Attempt:
 
         def let_go(deadline: Deadline) -> None:
             self.undo.close()
-            _drop_locals(error)
+            _drop_locals(error, and_frames=is_skipped)
 
         # Only after the graphs' reset, which is guarded. If torch reset a dropped graph by itself,
         # it would free cuBLAS's scratch under the graphs that stay.
@@ -202,12 +204,17 @@ def meet_before(scope: Scope, ranks: Collection[int], launch: Callable[[], _T]) 
     return launch()
 
 
-def _drop_locals(error: BaseException) -> None:
-    """Free the tensors that the tracebacks of ``error`` and of its causes hold."""
+def _drop_locals(error: BaseException, *, and_frames: bool) -> None:
+    """Free the tensors that the tracebacks of ``error`` and of its causes hold.
+
+    A cleared frame still has its function, and so its closure. SGLang's has the whole batch.
+    """
     seen: list[BaseException] = []
     pending: list[BaseException | None] = [error]
     while pending:
         if (each := pending.pop()) is not None and not any(each is other for other in seen):
             seen.append(each)
             traceback.clear_frames(each.__traceback__)
+            if and_frames and (first := each.__traceback__):
+                first.tb_next = each.__traceback__ = None  # the `with` statement has the first
             pending += each.__cause__, each.__context__

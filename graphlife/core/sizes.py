@@ -121,17 +121,24 @@ class Sizes(Generic[_Key]):
         scope.raise_if_failed()
         self._attempts += 1
         size.uses_left = None
-        attempt = Attempt(scope, size.label, f"{self._key}/{self._attempts}", self._unblock, settle)
+        votes = f"{self._key}/{self._attempts}"
+        attempt = Attempt(scope, size.label, votes, self._unblock, self._is_skipped, settle)
         with self._while_open(), attempt:
             attempt.meet()
             job(attempt.undo)
 
+    def _is_short(self, abort: Abort) -> bool:
+        return self._policy.is_lazy and bool(_OUT_OF_MEMORY.search(abort.reason))
+
+    def _is_skipped(self, abort: Abort) -> bool:
+        """Decide by the abort, which is the same on all ranks."""
+        is_misuse = abort.error_type == UsageError.__name__
+        return (self._policy.skips or self._is_short(abort)) and not is_misuse
+
     def _skip_or_raise(
         self, size: Missing, error: BaseException, abort: Abort, seconds: float
     ) -> None:
-        """Decide by the abort, which is the same on all ranks."""
-        is_short = self._policy.is_lazy and bool(_OUT_OF_MEMORY.search(abort.reason))
-        if is_short and size.failures < len(RETRY_AFTER):
+        if self._is_short(abort) and size.failures < len(RETRY_AFTER):
             size.uses_left = RETRY_AFTER[size.failures]
         size.failures += 1
         until = f"for their next {size.uses_left} steps" if size.uses_left else "from now on"
@@ -140,7 +147,7 @@ class Sizes(Generic[_Key]):
             f"batches run eagerly {until}: {abort.reason}"
         )
         where = {"session": self._scope.name, "graph": size.label, "seconds": seconds}
-        if abort.error_type == UsageError.__name__ or not (is_short or self._policy.skips):
+        if not self._is_skipped(abort):
             events.error("size.refused", message, reason=abort.reason, culprit=abort.rank, **where)
             raise error
         events.warning("size.skipped", message, reason=abort.reason, culprit=abort.rank, **where)
