@@ -23,7 +23,8 @@ pytestmark = pytest.mark.cuda
 
 LAZY, SKIP = {"GRAPHLIFE_CAPTURE": "lazy"}, {"GRAPHLIFE_ON_ERROR": "skip"}
 EAGLE = {"speculative_config": {"method": "eagle", "model": "draft", "num_speculative_tokens": 2}}
-EXTENSIBLE = {"kv_cache_memory_bytes": None}
+EXTENSIBLE = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.25}
+"""What other tests allocate during vLLM's memory profile counts against that share."""
 
 
 def logs(folder, ranks):

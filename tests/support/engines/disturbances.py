@@ -76,7 +76,7 @@ def run_short_in(mlp):
     def short_forward(layer, x, *args, **kwargs):
         file = Path(f"short-{dist.get_rank()}")
         words = file.read_text().split() if graphlife.current_session() and file.exists() else ()
-        if str(len(x)) in words and (
+        if str(x.shape[-2]) in words and (
             "capturing" not in words or torch.cuda.is_current_stream_capturing()
         ):
             with _without_memory(x.device):

@@ -54,9 +54,9 @@ class Disturbed:
         if Path("impatient").exists():
             disturbances.lose_patience()
         if Path("short-1").exists():  # which needs a model that is not compiled
-            from vllm.model_executor.models.llama import LlamaMLP
+            from vllm.model_executor.layers.linear import MergedColumnParallelLinear
 
-            disturbances.run_short_in(LlamaMLP)
+            disturbances.run_short_in(MergedColumnParallelLinear)  # the first half of an MLP
         execute_model = self.model_runner.execute_model
 
         def late_execute_model(scheduler_output, *args, **kwargs):
