@@ -130,6 +130,7 @@ def finish(scope: Scope, record: GraphRecord) -> Entry:
     )
     record.collectives.clear()
     record.torch_calls.clear()
+    collector.collect_if_nearly_due()
     return entry
 
 
