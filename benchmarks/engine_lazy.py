@@ -17,7 +17,7 @@ from tests.support.engines import stopwatch
 from tests.support.helpers import read_events
 
 MEMORY_TARGET, THROUGHPUT_TARGET = 0.5, 0.01
-BATCHES, PROMPT, TOKENS, WARM_UPS, ROUNDS = (1, 8, 32), 16, 100, 2, 8
+BATCHES, PROMPT, TOKENS, ROUNDS, MOST_ROUNDS = (1, 8, 32), 16, 100, 8, 40
 GRAPH_MEMORY = r"(Graph capturing finished|Capture .* end).*(?:took |mem usage=)(-?[\d.]+) G"
 """vLLM may also log a trial capture, so the last line of each kind counts."""
 
@@ -43,7 +43,11 @@ def lazy(name):
 
 
 def _serving(name, servers, folder):
-    """Both servers are up, and take turns with the same load."""
+    """Both servers are up, and take turns with the same load.
+
+    Requests arrive unevenly, so a prefill of a new size may come in any round. A round counts as
+    after the warm-up if it has captured nothing.
+    """
 
     def load(server):
         began = time.perf_counter()
@@ -51,10 +55,20 @@ def _serving(name, servers, folder):
             server.generate([[n + 1] * PROMPT for n in range(batch)], TOKENS)
         return time.perf_counter() - began
 
-    rounds = [[load(server) for server in servers.values()] for _ in range(WARM_UPS + ROUNDS)]
-    losses = [1 - stock / ours for ours, stock in rounds[WARM_UPS:]]
+    def captures():
+        return [e for e in read_events(folder, 0) if e["event"] == "size.captured"]
+
+    losses, rounds = [], 0
+    while len(losses) < ROUNDS and (rounds := rounds + 1) <= MOST_ROUNDS:
+        before = len(captures())
+        ours, stock = map(load, servers.values())
+        if rounds > 1 and len(captures()) == before:
+            losses.append(1 - stock / ours)
+    if len(losses) < ROUNDS:
+        yield f"{name}: only {len(losses)} of {MOST_ROUNDS} rounds have captured nothing", False
+        return
     loss, spread = median(losses), f"{min(losses):.2%} to {max(losses):.2%}"
-    line = f"{name}: throughput after the warm-up is {loss:.2%} less ({spread})"
+    line = f"{name}: throughput is {loss:.2%} less ({spread}) in {ROUNDS} warm rounds of {rounds}"
     yield f"{line} (target: at most {THROUGHPUT_TARGET:.0%})", loss <= THROUGHPUT_TARGET
 
     log = read_events(folder, 0)
@@ -64,7 +78,7 @@ def _serving(name, servers, folder):
     line = f"{name}: graphs take {ours:.2f} GiB against {stock:.2f}"
     yield f"{line} (target: at most {MEMORY_TARGET:.0%})", ours <= MEMORY_TARGET * stock
 
-    delays = [1e3 * event["seconds"] for event in log if event["event"] == "size.captured"]
+    delays = [1e3 * event["seconds"] for event in captures()]
     line = f"{len(delays)} late captures delay their step by {median(delays):.0f} ms"
     yield f"{name}: {line}, at most {max(delays):.0f}", None
     yield from ((f"{name}: {e['message']}", False) for e in log if e["level"] != "info")
