@@ -21,6 +21,8 @@ from graphlife.core.generators import RandomState
 from graphlife.core.graph import GraphRecord
 from graphlife.core.scope import Scope, State
 from graphlife.core.sizes import Policy, Sizes
+from graphlife.monitor.hook import steps_of
+from graphlife.monitor.steps import Reason
 from graphlife.parity.checked import CheckedGraph
 from graphlife.parity.rows import BatchedLeaves
 from graphlife.parity.step import Padding, Result, Snapshot, Step
@@ -90,6 +92,7 @@ class Runner(Generic[Result]):
         self._graphs: dict[int, _Size] = {}
         self._batched = BatchedLeaves(len(labels))
         self._spare_bytes = 0
+        self._mode, self._steps = label, steps_of(scope)
         self._sizes = Sizes(scope, label, labels, policy, as_current) if policy else None
         if self._sizes is None:
             for rows in reversed(labels):  # all first, so a step that is refused leaves no graph
@@ -133,6 +136,8 @@ class Runner(Generic[Result]):
         size = self._graphs.get(rows)
         if size is None or size.checked.is_retired or not (n == rows or self._batched.is_known):
             return self._run_without_graph(n, rows)
+        if self._steps:
+            self._steps.count_replay(self._mode, n, rows)
         checked = size.checked
         if checked.is_checked:
             if size.orphans.has_new_orphan():
@@ -163,13 +168,21 @@ class Runner(Generic[Result]):
         """
         if self._graphs:
             self._first_graph().checked.count_step()
-        sizes = self._sizes
+        sizes, reason = self._sizes, self._why_eager(n, rows)
         if sizes and rows in sizes.missing and sizes.can_capture and sizes.count_use(rows):
             self._attempt(sizes, rows)
-        result = self._run_step(n)
+        with self._steps.eager(reason) if self._steps else contextlib.nullcontext():
+            result = self._run_step(n)
         if self._is_cut and rows and not self._batched.is_known:
             self._batched.observe(n, tree_leaves(result))
         return result
+
+    def _why_eager(self, n: int, rows: int) -> Reason:
+        if self._sizes and (missing := self._sizes.missing.get(rows)):
+            return Reason.SKIPPED if missing.failures else Reason.NOT_CAPTURED
+        if rows and self._graphs[rows].checked.is_retired:
+            return Reason.RETIRED
+        return Reason.TOO_LARGE if n and not rows else Reason.NO_GRAPH
 
     def _first_graph(self) -> _Size:
         return next(iter(self._graphs.values()))

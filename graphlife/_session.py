@@ -41,6 +41,7 @@ from graphlife.core.sizes import Policy
 from graphlife.core.transaction import Checkpoint
 from graphlife.devices.hooks import ExternalGraphsHook, NvtxHook
 from graphlife.devices.selection import DeviceLike, resolve
+from graphlife.monitor.hook import MonitorHook
 from graphlife.nccl.hooks import NcclGroupsHook, RegistrationHook
 from graphlife.parity.step import Result
 from graphlife.sleep import suspension
@@ -55,6 +56,7 @@ HOOKS: tuple[Hook[Scope], ...] = (
     NcclGroupsHook(),
     AuditHook(),
     SleepHook(),
+    MonitorHook(),
 )
 """All that takes part in a session besides the core, in the order in which the core calls it."""
 

@@ -11,6 +11,7 @@ from typing import TextIO
 import msgspec
 
 from graphlife.report import files, page, runs, summary, terminal, trace
+from graphlife.report.flights import Flights
 from graphlife.report.fmt import printable
 from graphlife.report.reading import LOG_NAME, LogFile
 from graphlife.report.schema import ReportError
@@ -33,9 +34,10 @@ def main(args: argparse.Namespace) -> int:
         for output in filter(None, (args.html, args.trace)):
             _refuse_to_overwrite(output, args.paths)
         with files.unpacked(args.paths) as found:
-            logs = [*map(LogFile, found)]
-            all_runs = runs.load(logs)
-        report = summary.summarize(all_runs, logs, args.run)
+            flights = Flights(found)
+            logs = [*map(LogFile, flights.logs)]
+            all_runs = runs.load(logs, flights)
+        report = summary.summarize(all_runs, logs, flights, args.run)
         run = all_runs[report.run - 1]
         _write(args.html, functools.partial(page.write, report, run))
         _write(args.trace, functools.partial(trace.write, run))
@@ -55,6 +57,7 @@ def _refuse_to_overwrite(output: Path, inputs: list[Path]) -> None:
         return
     with files.unpacked([output]) as found:
         has_events = any(any(log.events()) or log.printed for log in map(LogFile, found))
+        has_events = has_events or not Flights(found).logs
     is_input = output.resolve() in map(Path.resolve, inputs)
     if has_events or is_input or LOG_NAME.search(output.name):
         raise ReportError(f"{output} is a log, and would be overwritten. Name another file.")

@@ -22,7 +22,15 @@ from graphlife.core.interrupts import shielded, shielded_enter
 from graphlife.core.ledger import Entry, Phase, ResourceInfo, Step, run_once
 from graphlife.core.scope import Scope, current_scope
 
-_external_name = contextvars.ContextVar[str | None]("graphlife_external_name", default=None)
+
+class _Naming:
+    """One ``with`` block of `naming`."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
+_naming = contextvars.ContextVar[_Naming | None]("graphlife_naming", default=None)
 
 
 class _Running(NamedTuple):
@@ -173,9 +181,10 @@ def locate(device: Device, what: str, resource: str) -> tuple[Scope | None, Grap
 
 def external_label(scope: Scope) -> str:
     """Return a label that ranks agree on, however many earlier external graphs each has dropped."""
-    if (name := _external_name.get()) is None:
+    if (block := _naming.get()) is None:
         labels = (f"foreign/{number}" for number in itertools.count(scope.graph_count))
     else:
+        name = block.name
         numbers = itertools.count(scope.name_counts[name] + 1)
         labels = (f"{name}#{number}" if number > 1 else name for number in numbers)
         scope.name_counts[name] += 1
@@ -184,9 +193,18 @@ def external_label(scope: Scope) -> str:
 
 @contextlib.contextmanager
 def naming(name: str) -> Iterator[None]:
-    """Label the external graphs captured in this block ``name``, ``name#2``, and so on."""
-    token = _external_name.set(name)
+    """Label the external graphs captured in this block ``name``, ``name#2``, and so on.
+
+    They are the pieces of one step.
+    """
+    token = _naming.set(_Naming(name))
     try:
         yield
     finally:
-        _external_name.reset(token)
+        _naming.reset(token)
+
+
+def naming_of(label: str) -> object:
+    """Return what is the same for all pieces of a step, or None if no `naming` gave ``label``."""
+    block = _naming.get()
+    return block if block is not None and block.name == label.partition("#")[0] else None

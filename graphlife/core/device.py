@@ -25,6 +25,8 @@ class Launch(NamedTuple):
 class GraphBackend(Protocol):
     """One graph on a device, from the start of its capture to its release."""
 
+    is_external: bool
+    """Whether other code has the graph too, so that its launches pass through hooks on it."""
     nbytes: int
     """The bytes by which its pool grew during its capture."""
     driver_nbytes: int
@@ -93,6 +95,19 @@ class StatusFlags(Protocol):
     def close(self) -> None: ...
 
 
+class StreamWriter(Protocol):
+    """Has a device write words of host memory. No call waits for it."""
+
+    def is_capturing(self) -> bool:
+        """As `Device.is_capturing`, but cheap enough for every replay."""
+
+    def stream(self) -> int:
+        """Return the current stream's handle."""
+
+    def write(self, stream: int, position: int, word: int) -> bool:
+        """Write it once the stream's work so far is done. Return False on an error."""
+
+
 class Device(Protocol):
     name: torch.device
     transports: Mapping[str, Transport]
@@ -146,6 +161,11 @@ class Device(Protocol):
         """Return a function that makes the current stream current again."""
 
     def flags(self) -> StatusFlags: ...
+
+    def stream_writer(self, words: "ctypes.Array[ctypes.c_uint32]") -> StreamWriter: ...
+
+    def fault(self) -> str | None:
+        """Return the error that has ended its context, if any. A hung driver may block this."""
 
 
 def synchronize_on_thread(device: Device, deadline: Deadline) -> None:

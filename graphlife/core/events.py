@@ -11,7 +11,7 @@ import socket
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import structlog
@@ -22,7 +22,11 @@ from graphlife.core.identity import global_rank, process_id
 FORMAT_VERSION = 1
 STANDARD_ERROR = "-"
 
+observers: list[Callable[[str, dict[str, object]], None]] = []
+"""Each gets every event's name and fields, also where there is no log folder."""
+
 _console = logging.getLogger("graphlife")
+_unwritable: set[str] = set()
 
 
 class _Sink:
@@ -30,7 +34,6 @@ class _Sink:
 
     def __init__(self) -> None:
         self.chosen: str | None = None
-        self._unwritable: set[str] = set()
 
     @property
     def directory(self) -> str:
@@ -48,10 +51,19 @@ class _Sink:
                 finally:
                     os.close(descriptor)
         except (OSError, ValueError) as error:  # a closed stream raises ValueError
-            if directory not in self._unwritable:
-                self._unwritable.add(directory)
-                message = f"events are being lost ({error}). Choose a writable log folder."
-                _log_to_console(logging.WARNING, "log.unwritable", message)
+            warn_unwritable(directory, error)
+
+
+def warn_unwritable(directory: str, error: Exception) -> None:
+    if directory not in _unwritable:
+        _unwritable.add(directory)
+        message = f"records and events are being lost ({error}). Choose a writable log folder."
+        _log_to_console(logging.WARNING, "log.unwritable", message)
+
+
+def folder() -> str:
+    """Return the log folder, or an empty string if there is none."""
+    return "" if _sink.directory == STANDARD_ERROR else _sink.directory
 
 
 def _open(directory: str, name: str) -> int:
@@ -103,6 +115,8 @@ def _log_to_console(level: int, event: str, message: str) -> None:
 
 
 def _write(level: str, event: str, fields: dict[str, object]) -> None:
+    for observer in observers:
+        observer(event, fields)
     if _sink.directory:
         _pipeline.msg(
             event,

@@ -1,8 +1,9 @@
 """One graph: the record that graphlife keeps of it, and the handle that its user replays."""
 
 import ctypes
+import functools
 from collections.abc import Callable, Collection
-from typing import NoReturn
+from typing import NoReturn, Protocol, TypeVar
 
 from graphlife.core import ledger
 from graphlife.core.attachments import Attachments
@@ -10,6 +11,7 @@ from graphlife.core.consensus.manifest import Item, Ranks
 from graphlife.core.device import GraphBackend
 from graphlife.core.errors import StaleGraph, UsageError
 
+_T = TypeVar("_T")
 _Check = Callable[[], None]
 _ALWAYS = ctypes.c_uint32(1)
 
@@ -47,6 +49,15 @@ class ReplayChecks:
 
     def _set(self, flags: dict[_Check, ctypes.c_uint32]) -> None:
         self._flags, self._pairs = flags, tuple(flags.items())
+
+
+class LaunchObserver(Protocol):
+    """Told of each launch whose checks have passed. Both methods can be hooks of torch's."""
+
+    def before(self, *_: object) -> None: ...
+
+    def after(self, *_: object) -> None:
+        """Run once the launch is queued, or has failed."""
 
 
 class Graph:
@@ -113,6 +124,7 @@ class GraphRecord:
         self.torch_calls: list[tuple[int, Item]] = []
         self.groups: Collection[Ranks] = ()
         self.can_replay = False
+        self.observer: LaunchObserver | None = None
         self.attached = Attachments()
 
     def __str__(self) -> str:
@@ -133,11 +145,27 @@ class GraphRecord:
     def allow_replays(self, launch: Callable[[], None]) -> None:
         self.graph._launch, self.can_replay = launch, True
 
+    def observe_launches(self, observer: LaunchObserver) -> None:
+        """Call it before the graph is live. The hooks on an external graph then call it."""
+        self.observer = observer
+        if not self.backend.is_external:
+            self.graph._launch = functools.partial(launch_observed, observer, self.graph._launch)
+
     def refuse_replays(self, why: str) -> None:
         """Make every replay from now on raise `StaleGraph`."""
         refuse = self.graph._launch = _refusal(self.label, self.owner, why)
         self.checks.replace_all(refuse)
         self.can_replay = False
+
+
+def launch_observed(observer: LaunchObserver | None, launch: Callable[[], _T]) -> _T:
+    if observer is None:
+        return launch()
+    observer.before()
+    try:
+        return launch()
+    finally:
+        observer.after()
 
 
 def live_graphs() -> list[GraphRecord]:

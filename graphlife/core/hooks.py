@@ -4,9 +4,9 @@
 context managers in reverse.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from graphlife.core.findings import Finding
 from graphlife.core.graph import GraphRecord
@@ -44,6 +44,13 @@ class Hook(Generic[_Scope]):
     def before_commit(self, scope: _Scope, graphs: list[GraphRecord]) -> None:
         """Run before this rank votes on ``graphs``, with the device idle. Raising rolls back."""
 
+    def offer(self, scope: _Scope) -> object:
+        """Return JSON for the other ranks, as an outermost scope votes on its commit, or None."""
+        return None
+
+    def take_offers(self, scope: _Scope, offers: Mapping[int, Any]) -> None:
+        """Run once that vote has passed, with each rank's `offer`. It must not raise."""
+
     def verify(self, scope: _Scope) -> list[Finding]:
         """Return this hook's part of `CaptureSession.verify`."""
         return []
@@ -56,3 +63,6 @@ class Hook(Generic[_Scope]):
         A rollback undoes the scopes' work after the serial ``undone_since``; a close passes None.
         """
         return _NOTHING
+
+    def ended(self, scope: _Scope) -> None:
+        """Run once an outermost scope is closed or rolled back, or has failed to be."""

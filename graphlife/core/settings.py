@@ -1,9 +1,14 @@
-"""The modes of the audit and of the check, from an argument or from the environment."""
+"""The settings of the audit, the check and the monitor, from arguments or the environment."""
 
 import enum
 import os
+import re
 
+from graphlife.core.deadline import LONGEST_TIMEOUT
 from graphlife.core.errors import UsageError
+
+_SECONDS = re.compile(r"(\d+(?:\.\d+)?)\s*s?", re.ASCII)
+_DEFAULT_STALL, _SHORTEST_STALL = "60", 1
 
 
 class Mode(enum.StrEnum):
@@ -24,3 +29,20 @@ def default_mode() -> Mode:
 
 def default_check() -> Mode:
     return checked_mode(os.environ.get("GRAPHLIFE_CHECK") or "on", "GRAPHLIFE_CHECK")
+
+
+def default_stall() -> float | None:
+    """Return None if the flight recorder and the monitor are off."""
+    text = os.environ.get("GRAPHLIFE_STALL", "").strip() or _DEFAULT_STALL
+    if text.lower() == "off":
+        return None
+    if (found := seconds(text.lower())) is None or found < _SHORTEST_STALL:
+        raise UsageError(
+            f"GRAPHLIFE_STALL is {text!r}. It accepts seconds, from 1 up to a week, or off."
+        )
+    return found
+
+
+def seconds(text: str) -> float | None:
+    found = _SECONDS.fullmatch(text)
+    return float(found[1]) if found and 0 < float(found[1]) <= LONGEST_TIMEOUT else None

@@ -108,15 +108,16 @@ class Sizes(Generic[_Key]):
             BaseException: The job's own error, or `CaptureAborted`, unless the policy skips it.
         """
         scope, size, began = self._scope, self.missing[key], time.monotonic()
+        where = {"session": scope.name, "graph": size.label, "late": scope.state is not State.OPEN}
 
         def settle(failure: Failure | None) -> None:
-            seconds = time.monotonic() - began
+            fields = where | {"seconds": time.monotonic() - began}
             if failure is not None:
-                self._skip_or_raise(size, *failure, seconds)
+                self._skip_or_raise(size, *failure, fields)
                 return
             del self.missing[key]
             on_commit()
-            events.info("size.captured", session=scope.name, graph=size.label, seconds=seconds)
+            events.info("size.captured", **fields)
 
         scope.raise_if_failed()
         self._attempts += 1
@@ -136,7 +137,7 @@ class Sizes(Generic[_Key]):
         return (self._policy.skips or self._is_short(abort)) and not is_misuse
 
     def _skip_or_raise(
-        self, size: Missing, error: BaseException, abort: Abort, seconds: float
+        self, size: Missing, error: BaseException, abort: Abort, where: Mapping[str, object]
     ) -> None:
         if self._is_short(abort) and size.failures < len(RETRY_AFTER):
             size.uses_left = RETRY_AFTER[size.failures]
@@ -146,7 +147,6 @@ class Sizes(Generic[_Key]):
             f"graph {size.label!r} of {self._scope.name!r} is rolled back on all ranks, and its "
             f"batches run eagerly {until}: {abort.reason}"
         )
-        where = {"session": self._scope.name, "graph": size.label, "seconds": seconds}
         if not self._is_skipped(abort):
             events.error("size.refused", message, reason=abort.reason, culprit=abort.rank, **where)
             raise error

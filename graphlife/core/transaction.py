@@ -86,10 +86,19 @@ def _vote(scope: Scope) -> None:
         hook.before_commit(scope, graphs)
     faults.reach("vote")
     if not scope.is_disposable or (random_state := scope.random_state) is None:
-        scope.agree("the commit")
+        _agree_to_commit(scope)
     # All ranks rewind their generators or none does, so that ranks that drew alike still do.
     elif any(scope.agree("the discard", not random_state.can_rewind() or None).payloads.values()):
         random_state.keep()
+
+
+def _agree_to_commit(scope: Scope) -> None:
+    hooks = {type(hook).__name__: hook for hook in scope.hooks if scope.parent is None}
+    own = {name: offer for name, hook in hooks.items() if (offer := hook.offer(scope))}
+    payloads = scope.agree("the commit", own or None).payloads
+    for name in own:
+        offers = {rank: each[name] for rank, each in payloads.items() if name in (each or ())}
+        hooks[name].take_offers(scope, offers)
 
 
 def commit(scope: Scope) -> None:
@@ -268,6 +277,8 @@ def _set_final_state(scope: Scope, final_state: State) -> None:
     events.info(f"session.{scope.state}", session=scope.name)
     if scope.state is final_state and scope.parent is not None:
         scope.parent.children.pop(scope, None)
+    for hook in scope.hooks if scope.parent is None else ():
+        hook.ended(scope)
 
 
 def peer_timeout(scope: Scope) -> float:

@@ -21,11 +21,16 @@ class Label(NamedTuple):
 @functools.cache  # every rank has the same labels
 def parse(label: str) -> Label:
     """Split ``mode/size[/variant][#n]``. Without a size, ``*`` stands for each number."""
-    name = _COPY.sub("", label)
+    name = whole(label)
     if not (found := _SIZE.search(name)):
         return Label(_NUMBER.sub("*", name), None)
     mode = name[: found.start()]
     return Label(mode, None if mode == _EXTERNAL else int(found[1]))
+
+
+def whole(label: str) -> str:
+    """Return the label of the step of which this graph is a piece."""
+    return _COPY.sub("", label)
 
 
 def sizes_of(labels: Iterable[str]) -> list[int]:

@@ -7,8 +7,19 @@ import msgspec
 FORMAT_VERSION = 1
 
 DiagnosisKind = Literal[
-    "error", "absent", "unfinished", "mismatch", "store", "dangling", "diverged", "leak"
+    "error",
+    "absent",
+    "unfinished",
+    "mismatch",
+    "store",
+    "dangling",
+    "diverged",
+    "leak",
+    "stall",
+    "died",
+    "crash",
 ]
+Ending = Literal["closed", "running", "exited", "closing", "cut", "faulted"]
 
 
 class Diagnosis(msgspec.Struct):
@@ -115,6 +126,52 @@ class RankRow(msgspec.Struct):
     position: str
 
 
+class LaunchRow(msgspec.Struct):
+    """The ``count``-th replay of a graph, or with no ``graph`` an eager step."""
+
+    owner: str
+    graph: str
+    count: int
+    time: float
+    progress: str
+
+
+class ServingRow(msgspec.Struct):
+    """What one rank's flight record says. ``time`` is when it was last written."""
+
+    rank: int
+    ending: Ending
+    time: float
+    replays: int
+    eager_steps: int
+    last_launches: list[LaunchRow]
+
+
+class UseRow(msgspec.Struct):
+    """How an owner's graphs of one mode were used.
+
+    Attributes:
+        batches: How many steps had each number of real rows. ``rows`` is their sum.
+        better_sizes: As many sizes as were used, which would have needed ``better_padding``.
+    """
+
+    owner: str
+    mode: str
+    replays: dict[str, int]
+    unused: list[str]
+    batches: dict[int, int]
+    rows: int
+    padding: int
+    better_sizes: list[int] = []
+    better_padding: int | None = None
+
+
+class EagerRow(msgspec.Struct):
+    owner: str
+    reason: str
+    steps: int
+
+
 class Report(msgspec.Struct, kw_only=True):
     graphlife_report: int = FORMAT_VERSION
     ok: bool
@@ -133,4 +190,7 @@ class Report(msgspec.Struct, kw_only=True):
     graphs: list[GraphRow]
     missing: list[MissingRow]
     resources: list[ResourceRow]
+    serving: list[ServingRow] = []
+    uses: list[UseRow] = []
+    eager: list[EagerRow] = []
     replicas: list["Report"] = []

@@ -10,6 +10,7 @@ from typing import Literal
 
 import msgspec
 
+from graphlife.report.flights import Flight
 from graphlife.report.schema import Event
 
 RETAINED = "pinned"  # the kind of a storage that graphlife keeps alive for a graph
@@ -91,6 +92,7 @@ class Process:
         checked: The graphs that have equalled their eager step, as (session, label).
         check_state: What its engine's boot line says of the check against eager, if anything.
         missing: Why each size has no graph, by (session, label). Empty if it has not been used.
+        flight: Its flight record, if the files have it.
         dropped: When the program dropped each session that it had not closed.
     """
 
@@ -116,6 +118,8 @@ class Process:
         self.check_state = ""
         self.dropped: dict[str, float] = {}
         self.missing: dict[tuple[str, str], str] = {}
+        self.flight: Flight | None = None
+        self._alarm: Incident | None = None
         self._incidents_before_size = 0
         self._attempts: dict[str, list[Span]] = {}
         self._rollback_outcome: dict[str, str] = {}
@@ -126,6 +130,16 @@ class Process:
     @property
     def is_unfinished(self) -> bool:
         return bool(self.open or self.vote or self._capture)
+
+    @property
+    def has_alarm(self) -> bool:
+        """Whether its monitor has logged a device fault, or a stall that has not ended."""
+        return self._alarm is not None
+
+    @property
+    def last_seen(self) -> float:
+        """The time of its last event, or of its flight record if that is later."""
+        return max(self.end, self.flight.status.time) if self.flight else self.end
 
     @property
     def lost_events(self) -> int:
@@ -159,6 +173,9 @@ class Process:
 
     def attempts(self, session: str) -> list[Span]:
         return self._attempts.get(session, [])
+
+    def has_committed(self, session: str) -> bool:
+        return any(span.outcome == "committed" for span in self.attempts(root_of(session)))
 
     def graphs(self) -> list[Span]:
         """Return the finished captures, oldest first."""
@@ -341,6 +358,14 @@ class Process:
             details = (event.details or {}).get(_CHECK)
             self.check_state = f"is on ({details})" if details else ""
 
+    def _alarm_raised(self, event: Event) -> None:
+        self._alarm = self._add_incident(event, event.message)
+
+    def _stall_ended(self, event: Event) -> None:
+        if (stall := self._alarm) and stall.event.event == "stall.found":
+            stall.event.level, self._alarm = "warning", None
+            stall.event.message = f"{stall.event.message.partition('. ')[0]}. Then {event.message}"
+
     def _watch_finished(self, event: Event) -> None:
         self.faults += event.faults
 
@@ -384,5 +409,8 @@ _HANDLERS: dict[str, Callable[[Process, Event], None]] = {
     "adapter.dropped": Process._graphs_dropped,
     "adapter.hooked": Process._adapter_hooked,
     "graph.checked": Process._graph_checked,
+    "stall.found": Process._alarm_raised,
+    "stall.ended": Process._stall_ended,
+    "device.faulted": Process._alarm_raised,
     "watch.finished": Process._watch_finished,
 }

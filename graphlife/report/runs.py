@@ -6,6 +6,7 @@ import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
 
+from graphlife.report.flights import Flights
 from graphlife.report.process import Process, signature_of
 from graphlife.report.reading import LogFile
 from graphlife.report.schema import Event, ReportError
@@ -40,8 +41,14 @@ class Run:
     def missing(self) -> set[int]:
         return self._peers - self.ranks.keys()
 
+    @property
+    def last_seen(self) -> float:
+        return max([self.end, *(p.last_seen - p.skew for p in self.ranks.values() if p.flight)])
+
     def may_be_alive(self, time: float) -> bool:
         """Return whether it may still serve then, since a process that serves logs little."""
+        if all(process.flight for process in self.ranks.values()):
+            return time <= self.last_seen
         return time - self.end < _QUIET_SECONDS and all(p.unclosed() for p in self.ranks.values())
 
     def overlaps(self, other: "Run") -> bool:
@@ -80,19 +87,25 @@ class Run:
         self.end = max(process.end - process.skew for process in self.ranks.values())
 
 
-def load(logs: Sequence[LogFile]) -> list[Run]:
+def load(logs: Sequence[LogFile], flights: Flights) -> list[Run]:
     """Read the logs, and return their runs, oldest first."""
-    if processes := _processes(logs):
-        runs = _join_by_time(_join_by_votes([p for p in processes if p.spans]))
+    processes = {process.key: process for process in _processes(logs)}
+    for key, flight in flights.by_process.items():
+        if key in processes:
+            processes[key].flight = flight
+        else:
+            flights.skipped.append(f"{flight.name}: all, since its process has no events here")
+    if processes:
+        runs = _join_by_time(_join_by_votes([p for p in processes.values() if p.spans]))
         for run in runs:
             run.align_clocks()
-        runs += _attach_idle([p for p in processes if not p.spans], runs)
+        runs += _attach_idle([p for p in processes.values() if not p.spans], runs)
         return _with_printed_run(sorted(runs, key=lambda run: run.start), logs)
     if printed := _from_printed(message for log in logs for message in log.printed):
         return [printed]
     advice = "Start the program with GRAPHLIFE_LOG_DIR set to a folder, or to - for its own output."
     advice = next(filter(None, map(LogFile.doubt, logs)), advice)
-    names = ", ".join(dict.fromkeys(log.file.name for log in logs[:5]))
+    names = ", ".join(dict.fromkeys(log.file.name for log in logs[:5])) or "the flight records"
     raise ReportError(f"there are no events in {names}. {advice}")
 
 
@@ -105,7 +118,7 @@ def together(runs: list[Run]) -> list[list[Run]]:
             groups[-1].append(run)
         else:
             groups.append([run])
-        end = max(end, run.end) if run.has_events else float("-inf")
+        end = max(end, run.last_seen) if run.has_events else float("-inf")
     return groups
 
 

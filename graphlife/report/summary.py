@@ -3,7 +3,8 @@
 import collections
 from collections.abc import Iterator, Sequence
 
-from graphlife.report import fmt, totals, verdict, waits
+from graphlife.report import fmt, serving, totals, usage, verdict, waits
+from graphlife.report.flights import Flights
 from graphlife.report.model import Diagnosis, RankRow, Report, RunRow
 from graphlife.report.reading import LogFile
 from graphlife.report.runs import Run, together
@@ -12,7 +13,9 @@ from graphlife.report.schema import ReportError
 _NOTABLE_SKEW = 0.5
 
 
-def summarize(runs: list[Run], logs: Sequence[LogFile], number: int | None) -> Report:
+def summarize(
+    runs: list[Run], logs: Sequence[LogFile], flights: Flights, number: int | None
+) -> Report:
     """Report on run ``number``, counted from 1, or else on the `_default_runs`."""
     found = {run: verdict.problems(run) for run in runs}
     rows = {run: _run_row(n, run, found[run]) for n, run in enumerate(runs, 1)}
@@ -34,7 +37,9 @@ def summarize(runs: list[Run], logs: Sequence[LogFile], number: int | None) -> R
             f"Run {rows[last].number} began later, but the logs do not show that it has replaced "
             f"this one. If it has, pass --run {rows[last].number}."
         )
-    report.skipped[:0] = dict.fromkeys(filter(None, map(LogFile.skipped, logs)))
+    report.skipped[:0] = dict.fromkeys(
+        filter(None, [*map(LogFile.skipped, logs), *flights.skipped])
+    )
     if unshown := len(runs) - len(others) - 1:
         report.skipped.append(f"{fmt.counted(unshown, 'other run')}; choose one with --run")
     return report
@@ -79,12 +84,16 @@ def _report(run: Run, problems: list[Diagnosis], row: RunRow) -> Report:
         graphs=totals.graphs(ranks),
         missing=totals.missing(ranks),
         resources=totals.resources(ranks),
+        serving=serving.rows(run),
+        uses=usage.uses(ranks),
+        eager=usage.eager(ranks),
     )
 
 
 def _run_row(number: int, run: Run, problems: list[Diagnosis]) -> RunRow:
-    text = problems[0].text if problems else f"nothing is wrong on {fmt.ranks(run.ranks)}."
-    start, seconds = (run.start, run.end - run.start) if run.has_events else (None, None)
+    healthy = f"nothing is wrong on {fmt.ranks(run.ranks)}.{serving.evidence(run)}"
+    text = problems[0].text if problems else healthy
+    start, seconds = (run.start, run.last_seen - run.start) if run.has_events else (None, None)
     return RunRow(number, start, seconds, sorted(run.ranks), text)
 
 
@@ -110,12 +119,12 @@ def _notes(run: Run) -> Iterator[str]:
         yield f"The check against eager {state}."
     unclosed = collections.defaultdict(list)
     for rank, process in run.ranks.items():
-        if sessions := process.unclosed():
+        if process.flight is None and (sessions := process.unclosed()):
             unclosed[", ".join(map(repr, sessions))].append(rank)
     for names, ranks in unclosed.items():
         yield (
             f"The end of {names} was not seen on {fmt.ranks(ranks)}: the log is the same "
-            "whether a process still serves, was stopped or has died."
+            "whether a process still serves, was stopped or has died. It has no flight record."
         )
     if run.guessed:
         yield f"No shared decision ties {fmt.ranks(run.guessed)} to this run: only the times do."

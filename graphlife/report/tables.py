@@ -2,15 +2,34 @@
 
 import collections
 import datetime
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from graphlife.report import fmt, labels
 from graphlife.report.fmt import duration, size
-from graphlife.report.model import GraphRow, MissingRow, ModeRow, Repeat, Report, RunRow, Wait
+from graphlife.report.model import (
+    GraphRow,
+    LaunchRow,
+    MissingRow,
+    ModeRow,
+    Repeat,
+    Report,
+    RunRow,
+    UseRow,
+    Wait,
+)
 
 _MAX_LINES = 8
 _MAX_UNGROUPED = 20
+_ENDINGS = {
+    "closed": "all closed",
+    "running": "still running",
+    "exited": "exited, not closed",
+    "closing": "in the shutdown",
+    "cut": "with no shutdown",
+    "faulted": "after a device fault",
+}
+_PROGRESS = {"queued": " (not begun)", "running": " (not finished)", "unknown": " (end not seen)"}
 
 
 class Line(NamedTuple):
@@ -42,6 +61,7 @@ def lines(report: Report) -> Iterator[Line]:
     warnings = [(f"on {fmt.ranks(w.ranks)}, {w.text}", w.topic) for w in report.warnings]
     yield from _capped("Warning", [*_without_repeats(warnings, report.repeats)])
     yield from _capped("No graph", [*map(_missing, report.missing)])
+    yield from _capped("Padding", [_padding(row) for row in report.uses if row.better_sizes])
     yield from _capped("Skipped", report.skipped)
     yield from _capped("Note", report.notes)
 
@@ -70,6 +90,8 @@ def _tables(report: Report, limit: int, detail_limit: int) -> Iterator[Table]:
         places[rank.host, rank.position].append(rank.rank)
     ends = [(fmt.numbers(ranks), *place) for place, ranks in places.items()]
     yield Table(title("Ranks", ends, "first"), 3, ("ranks", "host", "log ends"), ends[:limit])
+
+    yield from _serving_tables(report, title, limit)
 
     owners = [
         (
@@ -105,6 +127,67 @@ def _tables(report: Report, limit: int, detail_limit: int) -> Iterator[Table]:
     ]
     header = "kind", "recorded", "size", "held", "size"
     yield Table(title("Resources", report.resources, "first"), 1, header, resources)
+
+
+def _serving_tables(report: Report, title: Callable[..., str], limit: int) -> Iterator[Table]:
+    alike = collections.defaultdict(list)
+    for row in report.serving:
+        last = _launch(row.last_launches[-1]) if row.last_launches else ""
+        alike[_ENDINGS[row.ending], last, f"{row.replays:,}", f"{row.eager_steps:,}"].append(
+            row.rank
+        )
+    rows = [(fmt.numbers(ranks), *cells) for cells, ranks in alike.items()]
+    header = "ranks", "record ends", "last launch", "replays", "eager steps"
+    yield Table(title("Serving", rows, "first"), 3, header, rows[:limit])
+
+    if not report.ok:
+        launches = [
+            (str(row.rank), _clock(each.time), _launch(each))
+            for row in sorted(report.serving, key=lambda row: row.rank != report.problems[0].rank)
+            for each in row.last_launches
+        ]
+        name = title("Last launches", launches, "first")
+        yield Table(name, 3, ("rank", "time (UTC)", "launch"), launches[:limit])
+
+    uses = [
+        (
+            *(row.owner, row.mode, _which(row.replays), _which(row.unused)),
+            *(f"{sum(row.replays.values()):,}", _share(row, row.padding) if row.rows else ""),
+        )
+        for row in report.uses[:limit]
+    ]
+    columns = "owner", "mode", "used", "never used", "replays", "padding"
+    yield Table(title("Use of graphs", report.uses, "busiest"), 4, columns, uses)
+
+    eager = [(row.owner, row.reason.replace("_", " "), f"{row.steps:,}") for row in report.eager]
+    name = title("Eager steps", eager, "commonest")
+    yield Table(name, 2, ("owner", "reason", "steps"), eager[:limit])
+
+
+def _launch(row: LaunchRow) -> str:
+    what = f"{row.owner}/{row.graph}, replay" if row.graph else f"{row.owner}, eager step"
+    return f"{what} {row.count:,}{_PROGRESS.get(row.progress, '')}"
+
+
+def _clock(time: float) -> str:
+    return f"{datetime.datetime.fromtimestamp(time, datetime.UTC):%H:%M:%S.%f}"[:-3]
+
+
+def _which(graphs: Collection[str]) -> str:
+    return labels.size_range(labels.sizes_of(graphs)) or (f"{len(graphs):,}" if graphs else "")
+
+
+def _share(row: UseRow, padding: int) -> str:
+    return f"{padding / (row.rows + padding):.0%}"
+
+
+def _padding(row: UseRow) -> str:
+    sizes, is_few = row.better_sizes, len(row.better_sizes) <= _MAX_UNGROUPED
+    which = f"sizes {', '.join(map(str, sizes))}" if is_few else f"{len(sizes)} sizes in --json"
+    return (
+        f"{_share(row, row.padding)} of the rows in the {row.mode} graphs of {row.owner!r}. With "
+        f"the {which}, it would have been {_share(row, row.better_padding or 0)}."
+    )
 
 
 def _costs(row: GraphRow | ModeRow, has_driver: bool) -> tuple[str, ...]:

@@ -5,17 +5,17 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from graphlife.report import fmt, waits
+from graphlife.report import fmt, serving, waits
 from graphlife.report.model import Diagnosis, DiagnosisKind, Repeat, WarningRow
 from graphlife.report.process import Incident, Process, Span, is_within, root_of
 from graphlife.report.runs import Run
 
 _MAX_LISTED = 8  # more incidents of one topic than this are summarized
 
-# How gloo, NCCL and the store say that a peer has gone.
+# How gloo, NCCL, the store and an adapter say that a peer has gone.
 _LOST_PEER = re.compile(
     r"connection (closed|reset)|broken pipe|remote process exited|store does not answer"
-    r"|Dist(Network|Store|Backend)Error|timed out waiting",
+    r"|Dist(Network|Store|Backend)Error|timed out waiting|died, so the channels",
     re.IGNORECASE,
 )
 
@@ -42,6 +42,11 @@ def problems(run: Run) -> list[Diagnosis]:
     stopped = list(waits.diagnose_stopped(run, {p.rank for p in errors if p.kind == "absent"}))
     if errors and stopped and _LOST_PEER.search(errors[0].text):
         errors.insert(0, stopped.pop(0))
+    if not stopped and all(each.kind != "absent" for each in errors):
+        errors += serving.problems(run)
+    cause = next((each for each in errors if each.kind in ("crash", "died")), None)
+    if cause and _LOST_PEER.search(errors[0].text):
+        errors.sort(key=lambda each: each is not cause)
     return [*errors, *stopped, *recovered, *(p for p in found if p.kind == "leak"), *_leaks(run)]
 
 
@@ -142,6 +147,11 @@ def _diagnose(run: Run, group: list[_Occurrence]) -> Diagnosis:
         return _from_message("leak" if is_leak else "dangling", matches)
     if matches := by_event["graph.diverged"]:
         return _from_message("diverged", matches)
+    if matches := by_event["device.faulted"]:
+        return _from_message("crash", matches)
+    if matches := by_event["stall.found"]:
+        event = matches[0].incident.event
+        return Diagnosis(serving.kind_of(event.cause), event.culprit, event.session, event.message)
     if matches := by_event["check.failed"]:
         event = matches[0].incident.event
         kind: DiagnosisKind = "mismatch" if event.culprit is None else "absent"

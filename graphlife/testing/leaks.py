@@ -9,6 +9,11 @@ import torch
 
 from graphlife.core.ledger import ResourceInfo, live_resources
 from graphlife.devices.cpu import memory
+from graphlife.monitor import monitor
+
+_RECORDERS_DESCRIPTORS = (
+    2  # its shared memory and the mapping of it, which last as the process does
+)
 
 
 @attrs.frozen
@@ -23,7 +28,8 @@ def usage() -> Usage:
     Take it after one warm-up: CUDA, cuBLAS and the store keep what their first use allocates.
     """
     gc.collect()
-    counts = {"file descriptors": sum(1 for _ in Path("/proc/self/fd").iterdir())}
+    lasting = _RECORDERS_DESCRIPTORS if monitor.existing() else 0
+    counts = {"file descriptors": sum(1 for _ in Path("/proc/self/fd").iterdir()) - lasting}
     counts["shared mappings"] = Path("/proc/self/maps").read_text().count(memory.NAME)
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()

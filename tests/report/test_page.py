@@ -9,6 +9,7 @@ import pytest
 from graphlife import testing
 from tests.support.boots import boot, engine_boot, failing_boot, logging_to
 from tests.support.helpers import read_events
+from tests.support.monitoring import served
 
 if not (shutil.which("chromium") and shutil.which("chromedriver")):
     pytest.skip("needs chromium and chromedriver", allow_module_level=True)
@@ -123,3 +124,16 @@ def test_days_of_serving_and_a_wrong_clock_do_not_squeeze_the_boot(browser, tmp_
     assert min(first["width"], second["width"]) > 200 > 10 * abs(first["right"] - second["right"])
     tips = [cut.get_attribute("title") for cut in elements(tracks[0], ".cut")]
     assert "72.0 h with no session open" in tips
+
+
+def test_a_served_run(browser, tmp_path):
+    browser.get(page_of(served(tmp_path)))
+    assert_self_contained(browser)
+    assert elements(browser, "h1")[0].text.endswith("Ranks 0, 1 closed all sessions.")
+    rows = [row.text for row in elements(browser, "tr")]
+    assert "0, 1 all closed boot, eager step 1 30 1" in rows
+    assert "boot decode 8, 32 1, 2 30 44%" in rows
+    assert "With the sizes 5, 17, it would have been 0%." in elements(browser, "body")[0].text
+    for width in (400, 1280):
+        browser.set_window_size(width, 1000)
+        assert browser.execute_script("return document.body.scrollWidth <= innerWidth")

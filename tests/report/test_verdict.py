@@ -10,16 +10,19 @@ import torch
 import torch.distributed as dist
 
 from graphlife import CaptureAborted, GraphlifeError
+from graphlife.core import processes
 from graphlife.engine.features import CHECK, FeatureSet
 from graphlife.testing import inject
 from tests.support.boots import boot, die, failing_boot, logging_to, print_to, report
 from tests.support.helpers import SHORT, communicator, part, python, read_events, session, wait_for
+from tests.support.monitoring import until
 
 
 def test_a_good_boot(run, tmp_path):
     run(3, env=logging_to(tmp_path))(boot)
     found = report(tmp_path)
-    assert found.lines[:2] == ["OK: nothing is wrong on ranks 0-2.", ""]
+    evidence = "0 replays recorded. Ranks 0-2 closed all sessions."
+    assert found.lines[:2] == [f"OK: nothing is wrong on ranks 0-2. {evidence}", ""]
     assert found.graphlife_report == 1 and (found.waits, found.warnings) == ([], [])
     owners = {row["owner"]: row for row in found.owners}
     assert [owners[name]["graphs"] for name in ("boot", "boot/target", "boot/draft")] == [0, 2, 2]
@@ -94,8 +97,11 @@ def test_a_killed_rank_comes_before_the_errors_that_its_death_causes(run, tmp_pa
 
 
 @pytest.mark.cpu
-def test_a_server_that_is_killed_after_its_boot_is_no_problem_but_is_noted(run, tmp_path):
-    @run(2, env=logging_to(tmp_path), may_die=[1])
+@pytest.mark.parametrize("stall", ["60", "off"])
+def test_a_rank_that_is_killed_after_its_boot_is_named_or_without_a_monitor_is_noted(
+    run, tmp_path, stall
+):
+    @run(2, env=logging_to(tmp_path) | {"GRAPHLIFE_STALL": stall}, may_die=[1])
     def _(me):
         x = torch.ones(64)
         with session(me) as owner, owner.capture("decode"):
@@ -103,11 +109,16 @@ def test_a_server_that_is_killed_after_its_boot_is_no_problem_but_is_noted(run, 
         dist.barrier()
         if me.rank:
             die()
+        pid = until(lambda: read_events(tmp_path, 1))[0]["pid"]
+        until(lambda: processes.has_ended(processes.this_process()[0], pid))
         owner.close()
 
     found = report(tmp_path)
-    (note,) = found.notes
-    assert found.ok and note.startswith("The end of 'boot' was not seen on rank 1:")
+    if stall == "off":
+        (note,) = found.notes
+        assert found.ok and note.startswith("The end of 'boot' was not seen on rank 1:")
+    else:
+        assert found.lines[0].startswith("DIED: rank 1 has died: ranks 0 and 1 have launched")
 
 
 def test_a_manifest_mismatch(run, tmp_path):

@@ -1,6 +1,7 @@
 """The CPU as a `graphlife.core.device.Device`. Work is done once issued, so nothing is queued."""
 
 import contextlib
+import ctypes
 import gc
 import mmap
 import os
@@ -16,6 +17,21 @@ from graphlife.devices.cpu.memory import SharedMemory
 from graphlife.devices.status_flags import HostFlags
 
 _FEW_GRAPHS = 32
+
+
+class _ImmediateWriter:
+    def __init__(self, words: "ctypes.Array[ctypes.c_uint32]") -> None:
+        self._words = words
+
+    def is_capturing(self) -> bool:
+        return capturing_cpu_graph() is not None
+
+    def stream(self) -> int:
+        return 0
+
+    def write(self, stream: int, position: int, word: int) -> bool:
+        self._words[position] = word
+        return True
 
 
 class CpuDevice:
@@ -75,3 +91,9 @@ class CpuDevice:
 
     def flags(self) -> HostFlags:
         return HostFlags()
+
+    def stream_writer(self, words: "ctypes.Array[ctypes.c_uint32]") -> _ImmediateWriter:
+        return _ImmediateWriter(words)
+
+    def fault(self) -> str | None:
+        return None

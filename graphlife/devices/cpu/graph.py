@@ -76,6 +76,8 @@ class CpuGraph:
         on_collective: Gets the name, the group and the arguments of each ``c10d`` operator.
     """
 
+    is_external = False
+
     def __init__(self, name: str, timeout: float, pool: object) -> None:
         self.nbytes = self.driver_nbytes = 0
         self.inputs: dict[tuple[int, int], tuple[StorageRef, str]] = {}

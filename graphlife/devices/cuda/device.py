@@ -1,6 +1,7 @@
 """One GPU as a `graphlife.core.device.Device`."""
 
 import contextlib
+import ctypes
 import gc
 from collections.abc import Callable, Hashable, Mapping
 
@@ -10,7 +11,7 @@ from graphlife import _torch_compat
 from graphlife.core.deadline import Deadline, in_background
 from graphlife.core.device import Transport
 from graphlife.core.errors import DeadlineExceeded, GraphlifeError
-from graphlife.devices.cuda import external, pages, repair
+from graphlife.devices.cuda import external, marks, pages, repair
 from graphlife.devices.cuda.allocator import empty_caches, reserved_bytes
 from graphlife.devices.cuda.driver import call, context, cu, outside_capture
 from graphlife.devices.cuda.graph import OwnCudaGraph
@@ -111,6 +112,12 @@ class CudaDevice:
 
     def flags(self) -> MappedFlags:
         return MappedFlags(self._index)
+
+    def stream_writer(self, words: "ctypes.Array[ctypes.c_uint32]") -> marks.CudaStreamWriter:
+        return marks.CudaStreamWriter(self._index, words)
+
+    def fault(self) -> str | None:
+        return marks.fault(self._index)
 
     def _poll(self, deadline: Deadline) -> cu.CUresult:
         """Wait by polling an event. A thread's start would be most of our cost for a graph."""

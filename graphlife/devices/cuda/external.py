@@ -39,6 +39,8 @@ class _ExternalCudaGraph(CudaGraph):
         error: What its ``torch.cuda.graph`` block has raised.
     """
 
+    is_external = True
+
     def __init__(
         self, index: int, graph: _Graph, begin: Callable[[Any], None], pool: object
     ) -> None:
@@ -49,7 +51,6 @@ class _ExternalCudaGraph(CudaGraph):
         self._capturing: _Graph | None = graph
         self._begin: Callable[[Any], None] | None = begin
         self._graph = weakref.ref(graph)
-        self._launch: Callable[[_Graph], None]
         self._detach: Callable[[], None] = lambda: None
 
     def begin(self) -> None:
@@ -60,7 +61,7 @@ class _ExternalCudaGraph(CudaGraph):
     def end(self) -> Callable[[], None]:
         graph = cast(_Graph, self._capturing)
         self._end_capture(graph, functools.partial(self.torch_end, graph))
-        self._capturing, self._launch = None, _torch_compat.launcher(graph)
+        self._capturing = None
         return self._replay
 
     def abort(self) -> None:
@@ -83,11 +84,11 @@ class _ExternalCudaGraph(CudaGraph):
             entry.retire()
             entry.close()
 
-        self._detach = graph_hooks.attach(graph, record.checks, end)
+        self._detach = graph_hooks.attach(graph, record, end)
 
     def _replay(self) -> None:
         if (graph := self._graph()) is not None:
-            self._launch(graph)
+            type(graph).replay(graph)
 
 
 class _Capture(NamedTuple):

@@ -47,6 +47,8 @@ class CudaGraph:
         usage: The allocator's totals as the capture began; once it has ended, as it ended.
     """
 
+    is_external = False
+
     def __init__(self, index: int, pool: object) -> None:
         self.nbytes = self.driver_nbytes = 0
         self.pool = as_pool(pool)

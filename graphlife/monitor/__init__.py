@@ -1,0 +1,1 @@
+"""Watches graphs while they serve: the flight recorder, stalls, device faults and metrics."""

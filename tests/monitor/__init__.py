@@ -1,0 +1,1 @@
+"""Tests of ``graphlife.monitor``: the flight recorder, stalls, faults and metrics."""
