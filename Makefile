@@ -42,6 +42,7 @@ test-cuda: .venv/.installed-dev
 test-server-%: .venv/servers/%/.installed
 	PATH="$(CURDIR)/$(<D)/bin:$$PATH" $(<D)/bin/pytest -n $(SERVER_JOBS) \
 		tests/integrations/test_servers.py tests/integrations/test_servers_by_size.py \
+		tests/integrations/test_servers_monitor.py \
 		tests/integrations/test_$(firstword $(subst -, ,$*))_server_checks.py $(ARGS)
 
 test-adapters: test-vllm test-sglang test-b12x

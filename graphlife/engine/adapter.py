@@ -7,7 +7,16 @@ import attrs
 import torch
 
 from graphlife import _torch_compat
-from graphlife.engine.features import ALL_REDUCE, BY_SIZE, CHECK, DCP, OUTPUT_CHECK, FeatureSet
+from graphlife.engine.features import (
+    ALL_REDUCE,
+    BY_SIZE,
+    CHECK,
+    DCP,
+    METRICS,
+    OUTPUT_CHECK,
+    STEPS,
+    FeatureSet,
+)
 from graphlife.engine.hook_points import HookPoint
 from graphlife.engine.settings import EngineSettings
 
@@ -28,6 +37,7 @@ class Adapter:
         is_wanted = {ALL_REDUCE: settings.all_reduce, DCP: settings.dcp}
         is_wanted |= {OUTPUT_CHECK: any(is_wanted.values()), CHECK: settings.check}
         is_wanted[BY_SIZE] = bool(settings.policy)
+        is_wanted |= dict.fromkeys((STEPS, METRICS), settings.stall is not None)
         reasons: dict[str, str | None] = {}
         for point in points:
             if is_wanted.get(point.feature, True) and point.is_needed():

@@ -20,6 +20,7 @@ from graphlife.core.sizes import Policy, Sizes
 from graphlife.engine.aborter import NcclAborter
 from graphlife.engine.boots import Boots
 from graphlife.engine.features import BY_SIZE, FeatureSet
+from graphlife.engine.serving import Reason, Serving
 
 LATE = "late capture"
 
@@ -49,8 +50,9 @@ class Owner:
 
     def lacks(self, key: Hashable, *, is_live: bool = True) -> bool:
         """Return whether a batch of this size must run eagerly. A live one counts as a use."""
-        if key not in self.sizes.missing:
+        if (missing := self.sizes.missing.get(key)) is None:
             return False
+        self._by_size.serving.reason = Reason.SKIPPED if missing.failures else Reason.NOT_CAPTURED
         if is_live and self.sizes.count_use(key):
             self._by_size.due[self, key] = None
         return True
@@ -70,6 +72,7 @@ class BySize:
     _features: FeatureSet
     _boots: Boots
     _aborter: NcclAborter
+    serving: Serving
     due: dict[tuple[Owner, Hashable], None] = attrs.Factory(dict)
     _owners: list[Owner] = attrs.Factory(list)
 

@@ -15,6 +15,7 @@ from graphlife.core.scope import current_scope
 from graphlife.devices.selection import resolve
 from graphlife.engine.features import ALL_REDUCE, DCP, FeatureSet
 from graphlife.engine.settings import EngineSettings
+from graphlife.monitor.steps import count_call
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _MAX_TOKENS = 256
@@ -23,6 +24,7 @@ _MAX_TOKENS = 256
 OTHER_STAGE = "another pipeline stage sends the tokens, and would not learn of a broken collective"
 
 _REDUCES, _GATHERS, _MERGES = "all-reduces", "DCP gathers", "DCP merges"
+_LABELS = {_REDUCES: "all_reduce", _GATHERS: "dcp_gather", _MERGES: "dcp_merge"}
 
 Geometry = tuple[int, int, int]
 """This rank's number of heads, the length of a query, and the length of an output."""
@@ -169,4 +171,5 @@ class Dispatch:
         # A capture outside any session cannot open a channel.
         is_taken = fits and (current_scope() is not None or not self._is_capturing())
         self._taken[kind] += is_taken
+        count_call((_LABELS[kind], is_taken))
         return is_taken

@@ -25,9 +25,11 @@ DCP = "DCP"
 OUTPUT_CHECK = "output check"
 CHECK = "check against eager"
 BY_SIZE = "capture by size"
+STEPS = "step counts"
+METRICS = "metrics"
 
 _NEEDED_BY = {
-    CAPTURE: (RECAPTURE, UPDATES, PROFILING, CHECK, ALL_REDUCE, DCP),
+    CAPTURE: (RECAPTURE, UPDATES, PROFILING, CHECK, ALL_REDUCE, DCP, STEPS),
     UPDATES: (BY_SIZE,),
     OUTPUT_CHECK: (ALL_REDUCE, DCP),
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import Tensor
 from torch.distributed import ProcessGroup
@@ -9,7 +10,7 @@ from torch.distributed import ProcessGroup
 from graphlife.core import keepalive
 from graphlife.core.capture import naming
 from graphlife.core.consensus.manifest import Item
-from graphlife.core.graph import ReplayChecks
+from graphlife.core.graph import ReplayChecks, launch_observed
 from graphlife.core.ledger import ResourceInfo
 from graphlife.core.scope import current_scope, innermost
 
@@ -34,11 +35,17 @@ def outside_sessions() -> Iterator[None]:
         innermost.reset(token)
 
 
-def last_replay_check() -> Callable[[], None]:
-    """Return the checks of the last captured graph, for an engine that bypasses ``replay()``."""
+def last_graph_launcher() -> Callable[[Callable[[], Any]], Any]:
+    """Return what checks and records a launch of the last graph that bypasses its ``replay()``."""
     scope = current_scope()
     last = next(reversed(scope.graphs.values()), None) if scope else None
-    return (last.checks if last else ReplayChecks()).run
+    checks, observer = (last.checks, last.observer) if last else (ReplayChecks(), None)
+
+    def launch(original: Callable[[], Any]) -> Any:
+        checks.run()
+        return launch_observed(observer, original)
+
+    return launch
 
 
 def compare_at_commit(call: str, group: ProcessGroup) -> None:

@@ -14,6 +14,7 @@ from graphlife.engine.communicators import EngineCommunicators
 from graphlife.engine.dispatch import Dispatch
 from graphlife.engine.features import CAPTURE, FeatureSet
 from graphlife.engine.recapture import Recapture
+from graphlife.engine.serving import Serving
 from graphlife.engine.settings import EngineSettings
 from graphlife.engine.shutdown import Shutdown
 from graphlife.engine.sleep import Sleep
@@ -34,17 +35,20 @@ class RankState:
         aborter = NcclAborter(communicators)
         self.features = features
         self.has_left_out_custom = False
+        self.serving = Serving(settings.stall, device)
         self.dispatch = Dispatch(settings, device, features)
         self.boots = Boots(device, settings.timeout, communicators, aborter)
         self.votes = Votes(device, settings.timeout, self.boots, aborter)
         self.sleep = Sleep(self.boots)
         self.recapture = Recapture(self.boots, self.votes)
-        self.by_size = BySize(settings.policy, device, features, self.boots, aborter)
+        self.by_size = BySize(settings.policy, device, features, self.boots, aborter, self.serving)
         self.checks = GraphChecks()
         self.updates = WeightUpdates(
             self.boots, self.votes, self.sleep, self.recapture, self.checks
         )
-        self.shutdown = Shutdown(settings.timeout, self.boots, self.votes, self.dispatch, aborter)
+        self.shutdown = Shutdown(
+            settings.timeout, self.boots, self.votes, self.dispatch, aborter, self.serving
+        )
 
     def log_boot(self, logger: logging.Logger) -> None:
         """Log what the boot has and has not captured, and how many calls our kernels took."""

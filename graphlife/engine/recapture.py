@@ -49,6 +49,7 @@ class Recapture:
         is_pending: The engine serves eagerly, and `capture_if_idle` has yet to end that.
         is_running: The engine is capturing for `capture_if_idle`.
         has_run: It has begun to do so at least once.
+        has_dropped: The engine serves eagerly, whether or not it can capture again.
     """
 
     _boots: Boots
@@ -56,6 +57,7 @@ class Recapture:
     is_pending: bool = False
     is_running: bool = False
     has_run: bool = False
+    has_dropped: bool = False
 
     @property
     def transaction_name(self) -> str:
@@ -67,7 +69,7 @@ class Recapture:
         message = f"dropping {graphs} graphs, and serving eagerly until a recapture: {reason}"
         events.warning("adapter.dropped", message, reason=reason, graphs=graphs)
         self._release(engine)
-        self.is_pending = True
+        self.is_pending = self.has_dropped = True
 
     def capture_if_idle(self, engine: EngineGraphs) -> bool:
         """Capture again, and return whether that succeeded. After a failure, stay eager."""
@@ -85,6 +87,7 @@ class Recapture:
             if not is_captured:
                 self._votes.is_unanimous("the recovery", engine.groups[0], True)
                 self._release(engine)
+        self.has_dropped = not is_captured
         return is_captured
 
     def _release(self, engine: EngineGraphs) -> None:

@@ -9,9 +9,8 @@ from typing import Self, TypeVar
 import attrs
 
 from graphlife.comm.communicator import LARGEST_CALL
-from graphlife.core.deadline import LONGEST_TIMEOUT
 from graphlife.core.errors import UsageError
-from graphlife.core.settings import Mode, default_check, default_mode
+from graphlife.core.settings import Mode, default_check, default_mode, default_stall, seconds
 from graphlife.core.sizes import Policy
 
 _T = TypeVar("_T")
@@ -21,7 +20,6 @@ _SWITCHES = {
     **dict.fromkeys(("0", "false", "off", "no"), False),
 }
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmg])i?)?b?", re.ASCII)
-_SECONDS = re.compile(r"(\d+(?:\.\d+)?)\s*s?", re.ASCII)
 
 
 @attrs.frozen
@@ -33,6 +31,7 @@ class EngineSettings:
     check: bool = True
     policy: Policy = attrs.Factory(Policy)
     timeout: float = 1800.0  # as torch's for gloo, since one rank may compile for all
+    stall: float | None = 60.0
 
     @classmethod
     def from_environment(cls) -> Self | None:
@@ -41,7 +40,7 @@ class EngineSettings:
             return None
         default_mode()  # so that a bad GRAPHLIFE_AUDIT stops the boot before it loads a model
         sizes = "a size from 1 byte to 1 GiB, such as 65536, 64KB or 64 KiB"
-        seconds = "seconds, above 0 and up to a week, such as 600"
+        times = "seconds, above 0 and up to a week, such as 600"
         return cls(
             is_strict=_switch("GRAPHLIFE_STRICT"),
             all_reduce=_switch("GRAPHLIFE_ALL_REDUCE"),
@@ -52,7 +51,8 @@ class EngineSettings:
                 is_lazy=_is_second("GRAPHLIFE_CAPTURE", "boot", "lazy"),
                 skips=_is_second("GRAPHLIFE_ON_ERROR", "raise", "skip"),
             ),
-            timeout=_read("GRAPHLIFE_TIMEOUT", _seconds, seconds) or cls().timeout,
+            timeout=_read("GRAPHLIFE_TIMEOUT", seconds, times) or cls().timeout,
+            stall=default_stall(),
         )
 
 
@@ -77,8 +77,3 @@ def _size(text: str) -> int | None:
         return None
     nbytes = Decimal(found[1]) * 1024 ** " kmg".index(found[2] or " ")
     return int(nbytes) if 1 <= nbytes <= LARGEST_CALL and nbytes == int(nbytes) else None
-
-
-def _seconds(text: str) -> float | None:
-    found = _SECONDS.fullmatch(text)
-    return float(found[1]) if found and 0 < float(found[1]) <= LONGEST_TIMEOUT else None

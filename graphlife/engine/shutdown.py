@@ -1,8 +1,6 @@
 """Releases all that graphlife holds for a rank, before the engine's own shutdown."""
 
-import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import attrs
@@ -14,16 +12,15 @@ from graphlife.core.consensus.sequence import name_ranks
 from graphlife.core.deadline import GRACE
 from graphlife.core.errors import summarize
 from graphlife.core.interrupts import shielded
+from graphlife.core.processes import has_ended, this_process
 from graphlife.core.release import as_error
 from graphlife.core.settings import default_mode
 from graphlife.engine.aborter import EXIT_TIMEOUT, NcclAborter
 from graphlife.engine.boots import Boots
 from graphlife.engine.dispatch import Dispatch
+from graphlife.engine.serving import Serving
 from graphlife.engine.votes import Votes
 from graphlife.nccl import teardown
-
-_IS_EXITING = 0x4
-"""Linux's ``PF_EXITING``. A killed process that has a GPU takes a while to become a zombie."""
 
 
 @attrs.define
@@ -35,6 +32,7 @@ class Shutdown:
     _votes: Votes
     _dispatch: Dispatch
     _aborter: NcclAborter
+    _serving: Serving
     _watch: Watch = attrs.Factory(lambda: Watch(default_mode(), reports=False))
     _peers: dict[int, tuple[str, int]] = attrs.Factory(dict)
 
@@ -46,7 +44,10 @@ class Shutdown:
     @shielded
     def close(self, timeout: float = EXIT_TIMEOUT) -> None:
         """Release everything. Errors are only logged, since the engine has more to close."""
-        timeout = min(self._timeout, timeout)
+        with self._serving.closing():
+            self._close(min(self._timeout, timeout))
+
+    def _close(self, timeout: float) -> None:
         ended = sorted(rank for rank, process in self._peers.items() if has_ended(*process))
         timeout = min(timeout, GRACE) if ended else timeout
         events.info("adapter.closing", ended=ended)
@@ -88,21 +89,3 @@ class Shutdown:
         finally:
             result = shutdown()
         return result
-
-
-def this_process() -> tuple[str, int]:
-    """Return the namespace in which this pid is unique (kernel and container), and the pid."""
-    kernel = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{kernel}/{Path('/proc/self/ns/pid').readlink()}", os.getpid()
-
-
-def has_ended(namespace: str, pid: int) -> bool:
-    """Return False for a process on another host or in another container, which cannot be seen."""
-    if namespace != this_process()[0]:
-        return False
-    try:
-        status = Path(f"/proc/{pid}/stat").read_text()
-    except (FileNotFoundError, ProcessLookupError):
-        return True
-    fields = status.rpartition(")")[2].split()
-    return fields[0] in "ZX" or bool(int(fields[6]) & _IS_EXITING)

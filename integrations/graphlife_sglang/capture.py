@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from graphlife import CaptureAborted, current_session
-from graphlife.engine.graphs import labeled, last_replay_check, outside_sessions
+from graphlife.engine.graphs import labeled, last_graph_launcher, outside_sessions
 from graphlife.engine.hook_points import Function
+from graphlife.engine.serving import current_owner
 from graphlife_sglang import by_size, coverage
 from graphlife_sglang.rank import SchedulerState, for_scheduler, logger
 
@@ -43,6 +44,7 @@ def boot(state: SchedulerState, original: Function, *args: Any, **kwargs: Any) -
         state.features.log(logger)  # the KV cache and the runners are made after the first line
     if not state.recapture.is_running:
         state.log_boot(logger)
+        state.serving.start(state.tp_group.cpu_group, state.replica)
     state.updates.remember({runner.model_runner.model for runner in state.sessions})
     return result
 
@@ -89,6 +91,8 @@ def capture_one(
 ) -> Any:
     """Label the graph, and keep its error, which a breakable graph hides behind an assertion."""
     raised: list[BaseException] = []
+    if owner := current_owner():
+        state.captured[backend] = owner, mode
 
     def forward() -> Any:
         try:
@@ -130,12 +134,12 @@ def autotune_v2(original: Function, **options: Any) -> Any:
 
 
 def dedup(original: Function, registry: Any, captured_graph: Any) -> Any:
-    """Attach the graph's checks, since SGLang launches a shared executable and skips replay()."""
-    captured_graph.graphlife_check = last_replay_check()
+    """Attach the graph's hooks, since SGLang launches a shared executable and skips replay()."""
+    captured_graph.graphlife_launch = last_graph_launcher()
     return original(registry, captured_graph)
 
 
 def replay_deduped(original: Function, registry: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
-    if (check := getattr(graph.original_graph, "graphlife_check", None)) is not None:
-        check()
-    return original(registry, graph, *args, **kwargs)
+    replay = functools.partial(original, registry, graph, *args, **kwargs)
+    launch = getattr(graph.original_graph, "graphlife_launch", None)
+    return launch(replay) if launch else replay()

@@ -5,10 +5,12 @@ from typing import Any
 
 from graphlife.engine.checks import EngineGraph, Step
 from graphlife.engine.hook_points import Function, OnEveryStep
+from graphlife.engine.serving import Reason
 from graphlife_sglang import rank
 from graphlife_sglang.coverage import key_of
 from graphlife_sglang.logits import Logits
 from graphlife_sglang.rank import SchedulerState
+from graphlife_sglang.serving import sizes_for
 
 _READ_DONE_EVENTS = ("shared_read_done_event", "war_fastpath_read_done_event")
 """Releases have one of these. It tells the overlap scheduler when it may change a step's inputs."""
@@ -28,6 +30,7 @@ def refuse_retired(original: Function) -> Function:
             graph = _graph_for(state, runner, forward_batch)
             if graph and graph.is_retired:
                 graph.count_step()
+                state.serving.reason = Reason.RETIRED
                 return False
         return can_run
 
@@ -49,9 +52,11 @@ def check_if_due(original: Function) -> Function:
                     spare_bytes=live.spare_bytes,
                     can_capture=False,  # an eager step builds its metadata on the host
                 )
+                was_counting, state.serving.is_counting = state.serving.is_counting, False
                 try:
                     return graph.check(step)
                 finally:
+                    state.serving.is_counting = was_counting
                     state.has_retired_a_graph |= graph.is_retired
         return original(runner, forward_batch, *args, **kwargs)
 
@@ -61,10 +66,7 @@ def check_if_due(original: Function) -> Function:
 def _graph_for(state: SchedulerState, runner: Any, batch: Any) -> EngineGraph | None:
     if runner.backend not in state.tolerances:
         return None
-    if runner is runner.model_runner.prefill_cuda_graph_runner:
-        sizes, size = runner.capture_num_tokens, len(batch.input_ids)
-    else:
-        sizes, size = runner.capture_bs, batch.batch_size
+    sizes, size = sizes_for(runner, batch)
     return state.checks.find(key_of(runner.backend, sizes[bisect.bisect_left(sizes, size)]))
 
 

@@ -38,7 +38,7 @@ class SchedulerGraphs:
         return first_reason(obstacles)
 
     def serve_eagerly(self) -> None:
-        self._state.is_eager, self._state.late_pool = True, None
+        self._state.late_pool = None
         for runner in list(self._state.sessions):
             runner.can_run_graph = _never  # each kind of draft worker keeps its own somewhere else
             self._state.stream = getattr(runner, "stream", self._state.stream)
@@ -56,7 +56,6 @@ class SchedulerGraphs:
     def capture(self) -> None:
         forget_slots()
         self._scheduler.init_all_cuda_graphs()
-        self._state.is_eager = False
 
     def _is_piecewise(self) -> bool:
         config = srt("model_executor.cuda_graph_config")

@@ -63,6 +63,8 @@ def _start(settings: EngineSettings, original: Function, scheduler: Any) -> Any:
         features.switch_off(UPDATES, "each data-parallel shard updates its weights in its own step")
     model_runner = scheduler.tp_worker.model_runner
     rank.current = rank.SchedulerState(settings, features, model_runner, is_pausable, option)
+    placement = getattr(scheduler, "ps", None) or rank.srt("runtime_context").get_parallel()
+    rank.current.replica = getattr(placement, "dp_rank", None) or 0
     dispatch.enable(rank.current, option, model_runner.model_config)
     coverage.review_options(features, option, model_runner)
     by_size.enable(rank.current, model_runner)

@@ -37,7 +37,8 @@ class SchedulerState(RankState):
         self.dtype: torch.dtype = model_runner.dtype
         self.has_pausable_pool = is_pausable
         self.option = option
-        self.is_eager = False  # whether a weight update has left it without graphs
+        self.replica = 0  # its data-parallel rank
+        self.captured = WeakKeyDictionary[Any, tuple[str, str]]()  # owner and mode, by backend
         self.sessions: WeakKeyDictionary[Any, CaptureSession] = WeakKeyDictionary()  # by runner
         # By backend, for the runners whose graphs are checked against eager.
         self.tolerances: WeakKeyDictionary[Any, float] = WeakKeyDictionary()

@@ -16,10 +16,11 @@ from graphlife.engine.features import (
     RECAPTURE,
     SHUTDOWN,
     SLEEP,
+    STEPS,
     UPDATES,
 )
 from graphlife.engine.hook_points import HookPoint, Wrapper
-from graphlife_sglang import capture, checks, dispatch, lifecycle, recapture, steps
+from graphlife_sglang import capture, checks, dispatch, lifecycle, recapture, serving, steps
 from graphlife_sglang.rank import for_scheduler, srt
 
 TESTED = ("0.5.17", "0.5.18", "0.5.19", "0.5.20", "0.5.21", "0.5.22", "0.5.23", "1.0.1")
@@ -54,9 +55,9 @@ def _runner(module: str, name: str) -> HookPoint:
     return HookPoint(CAPTURE, path, capture.capture)
 
 
-def _checked(kind: str, method: str, wrapper: Wrapper) -> HookPoint:
+def _step(feature: str, kind: str, method: str, wrapper: Wrapper) -> HookPoint:
     runner = f"{_EXECUTOR}.runner.{kind.lower()}_cuda_graph_runner:{kind}CudaGraphRunner"
-    return HookPoint(CHECK, f"{runner}.{method}", wrapper, "self forward_batch")
+    return HookPoint(feature, f"{runner}.{method}", wrapper, "self forward_batch")
 
 
 def _backend(mode: str, module: str, name: str) -> HookPoint:
@@ -91,10 +92,19 @@ HOOK_POINTS = {
     "breakable": _backend("breakable", "breakable", "BreakableCudaGraphBackend"),
     "piecewise": _backend("piecewise", "tc_piecewise", "TcPiecewiseCudaGraphBackend"),
     "barrier": HookPoint(CAPTURE, f"{_GROUP}.barrier", capture.barrier),
-    "decode_step": _checked("Decode", "execute", checks.check_if_due),
-    "prefill_step": _checked("Prefill", "execute", checks.check_if_due),
-    "can_decode": _checked("Decode", "can_run_graph", checks.refuse_retired),
-    "can_prefill": _checked("Prefill", "can_run_graph", checks.refuse_retired),
+    "decode_step": _step(CHECK, "Decode", "execute", checks.check_if_due),
+    "prefill_step": _step(CHECK, "Prefill", "execute", checks.check_if_due),
+    "can_decode": _step(CHECK, "Decode", "can_run_graph", checks.refuse_retired),
+    "can_prefill": _step(CHECK, "Prefill", "can_run_graph", checks.refuse_retired),
+    # After the rows of the check, whose replays are no steps.
+    "count_decode": _step(STEPS, "Decode", "execute", serving.count_replay),
+    "count_prefill": _step(STEPS, "Prefill", "execute", serving.count_replay),
+    "count_eager": HookPoint(
+        STEPS,
+        f"{_EXECUTOR}.runner.eager_runner:EagerRunner.execute",
+        serving.count_eager,
+        "self forward_batch",
+    ),
     "autotune": HookPoint(
         AUTOTUNING, f"{_AUTOTUNE}:flashinfer_autotune_context", capture.autotune, "model_runner"
     ),

@@ -26,9 +26,12 @@ def run_batch(original: Function) -> Function:
                 state.updates.before_step(SchedulerGraphs(state, scheduler))
             if state.by_size.due:
                 state.by_size.before_step()
-            if pp_proxy_tensors is not None and state.is_eager:
+            if pp_proxy_tensors is not None and state.recapture.has_dropped:
                 pp_proxy_tensors = _without_padding(pp_proxy_tensors, batch)
-        return original(scheduler, batch, pp_proxy_tensors)
+        result = original(scheduler, batch, pp_proxy_tensors)
+        if state is not None:
+            state.serving.end_step()
+        return result
 
     return step
 

@@ -8,8 +8,10 @@ from typing import Any
 from graphlife import current_session
 from graphlife.engine.graphs import label_of, labeled, retain_workspace
 from graphlife.engine.hook_points import Function
+from graphlife.engine.serving import current_owner
 from graphlife_vllm import by_size, checks
 from graphlife_vllm.rank import WorkerState, envs, for_active_worker, for_worker, parallel_state
+from graphlife_vllm.serving import mode_of
 
 _SESSION_NAMES = {
     "ModelCudaGraphManager": "target",
@@ -56,16 +58,12 @@ def capture_manager(
 ) -> Any:
     """Label each batch's graphs when vLLM asks for its forward pass, which it captures next."""
 
-    def mode_of(descriptor: Any) -> str:
-        mode: str = descriptor.cg_mode.name
-        return "breakable" if mode == "PIECEWISE" and manager.use_breakable_cg else mode
-
     def label_for(descriptor: Any) -> str:
-        return label_of(mode_of(descriptor), descriptor.num_tokens, *_variants(descriptor))
+        return label_of(mode_of(manager, descriptor), descriptor.num_tokens, *_variants(descriptor))
 
     def create(label: contextlib.ExitStack, descriptor: Any, *args: Any, **kwargs: Any) -> Function:
         label.close()
-        label.enter_context(_labeled(mode_of(descriptor), descriptor))
+        label.enter_context(_labeled(mode_of(manager, descriptor), descriptor))
         label.enter_context(checks.capturing(state, owner, manager, descriptor))
         return functools.partial(forward, create_forward_fn(descriptor, *args, **kwargs))
 
@@ -87,6 +85,7 @@ def capture_manager(
         return by_size.capture_only(manager, descriptor, run) if wanted is manager else None
     policy = state.by_size.policy
     with state.boots.nested_session(owner):
+        state.captured[manager] = current_owner() or owner, rows
         is_by_size = policy.skips or (policy.is_lazy and state.profile is None)
         if is_by_size and current_session() is not None:
             return by_size.capture(state, manager, label_for, run)

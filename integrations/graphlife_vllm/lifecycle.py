@@ -7,7 +7,7 @@ from graphlife.engine.aborter import EXIT_TIMEOUT
 from graphlife.engine.features import UPDATES
 from graphlife.engine.hook_points import Function
 from graphlife_vllm import by_size, check_limits, dispatch, recapture
-from graphlife_vllm.rank import WorkerState, envs, for_worker, logger, states
+from graphlife_vllm.rank import WorkerState, envs, for_worker, logger, parallel_state, states
 
 
 @for_worker
@@ -29,6 +29,8 @@ def warm_up(state: WorkerState, original: Function, *args: Any, **kwargs: Any) -
     by_size.end_reservation(state)
     state.batch.is_live = True  # the warm-up's requests were not
     state.log_boot(logger)
+    replica = state.config.parallel_config.data_parallel_index
+    state.serving.start(parallel_state().get_tp_group().cpu_group, replica)
     if UPDATES in state.features.on:
         recapture.remember(state)
     return result

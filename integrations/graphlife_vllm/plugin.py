@@ -4,10 +4,11 @@ import functools
 from typing import Any
 
 from graphlife.engine.adapter import Adapter, is_nvidia
-from graphlife.engine.features import CAPTURE
+from graphlife.engine.features import CAPTURE, METRICS
 from graphlife.engine.hook_points import Function
+from graphlife.engine.serving import metrics
 from graphlife.engine.settings import EngineSettings
-from graphlife_vllm import rank, releases, steps
+from graphlife_vllm import rank, releases, serving, steps
 from graphlife_vllm.rank import logger
 
 ADAPTER = Adapter("vLLM", releases.installed, releases.TESTED, releases.HOOK_POINTS, logger)
@@ -21,8 +22,13 @@ def load() -> None:
         entry.log(logger)
     else:
         releases.ENTRY.wrap(functools.partial(_init_device, settings))
-        rpc = releases.HOOK_POINTS["rpc"]  # in the engine core. A worker says so if it is missing.
-        ADAPTER.check([rpc], settings).wrap(rpc, steps.collective_rpc)
+        # These two run outside the workers, which say so if one is missing.
+        rpc, registry = releases.HOOK_POINTS["rpc"], releases.HOOK_POINTS["registry"]
+        outside = ADAPTER.check([rpc, registry], settings)
+        outside.wrap(rpc, steps.collective_rpc)
+        outside.wrap(registry, serving.add_metrics)
+        if METRICS in outside.on:
+            metrics.name_folder()
 
 
 def _init_device(settings: EngineSettings, original: Function, worker_wrapper: Any) -> None:

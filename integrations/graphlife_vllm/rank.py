@@ -33,6 +33,8 @@ class WorkerState(RankState):
         self.checked_owners: set[str] = set()  # the sessions whose graphs are checked against eager
         self.batch = Batch(is_live=False)  # the one that is running, or being captured
         self.owners = weakref.WeakKeyDictionary[Any, Owner]()  # by manager
+        # Each manager's session and largest size.
+        self.captured = weakref.WeakKeyDictionary[Any, tuple[str, int]]()
         self.late: tuple[Any, Any] | None = None  # the manager and batch of a running late capture
         self.target_lacks_graph = False  # in the running step
         self.eager_builders: weakref.WeakSet[Any] = weakref.WeakSet()  # told that no graph runs

@@ -12,14 +12,16 @@ from graphlife.engine.features import (
     CAPTURE,
     CHECK,
     DCP,
+    METRICS,
     OUTPUT_CHECK,
     PROFILING,
     SHUTDOWN,
     SLEEP,
+    STEPS,
     UPDATES,
 )
 from graphlife.engine.hook_points import HookPoint, Wrapper
-from graphlife_vllm import by_size, capture, checks, dispatch, lifecycle, recapture, steps
+from graphlife_vllm import by_size, capture, checks, dispatch, lifecycle, recapture, serving, steps
 from graphlife_vllm.rank import for_active_worker
 
 TESTED = (
@@ -149,6 +151,15 @@ HOOK_POINTS = {
     "full": HookPoint(CHECK, f"{_MANAGER}.run_fullgraph", checks.check_full, "self desc"),
     "piecewise": HookPoint(
         CHECK, f"{_MANAGER}.run_pw_graph", checks.check_pieces, "self model model_inputs"
+    ),
+    "count": HookPoint(
+        STEPS,
+        "vllm.v1.worker.gpu.dp_utils:dispatch_cg_and_sync_dp",
+        serving.count_step,
+        "cudagraph_manager num_reqs num_tokens",
+    ),
+    "registry": HookPoint(  # `plugin` wraps it as it loads
+        METRICS, "vllm.v1.metrics.prometheus:get_prometheus_registry", None, ""
     ),
     "dispatch": HookPoint(BY_SIZE, f"{_MANAGER}.dispatch", by_size.dispatch),
     "unlock": HookPoint(BY_SIZE, f"{_WORKSPACE}:unlock_workspace", None, ""),

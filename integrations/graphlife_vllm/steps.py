@@ -46,7 +46,10 @@ def execute_model(original: Function) -> Function:
             state.updates.before_step(WorkerGraphs(state, ended))
         if state and state.by_size.due and scheduler_output.total_num_scheduled_tokens:
             state.by_size.before_step()
-        return original(worker, scheduler_output, *args, **kwargs)
+        result = original(worker, scheduler_output, *args, **kwargs)
+        if state:
+            state.serving.end_step()
+        return result
 
     return step
 
@@ -56,7 +59,9 @@ def execute_dummy_batch(state: WorkerState, original: Function, *args: Any, **kw
     """An idle data-parallel engine replays its graphs too."""
     if state.updates.is_due():
         state.updates.before_step(WorkerGraphs(state, set()))
-    return original(*args, **kwargs)
+    result = original(*args, **kwargs)
+    state.serving.end_step()
+    return result
 
 
 @OnEveryStep

@@ -1,6 +1,7 @@
 """The lifecycle that adapters share, driven directly. Engines drive it in their own tests."""
 
 import contextlib
+import functools
 import logging
 import os
 import signal
@@ -14,10 +15,10 @@ import torch
 import torch.distributed as dist
 
 from graphlife import CaptureAborted, GraphlifeError, StaleGraph, current_session, live_resources
-from graphlife.engine import shutdown
+from graphlife.core import processes
 from graphlife.engine.communicators import EngineCommunicators
 from graphlife.engine.features import FeatureSet
-from graphlife.engine.graphs import last_replay_check, retain_workspace
+from graphlife.engine.graphs import last_graph_launcher, retain_workspace
 from graphlife.engine.rank import RankState
 from graphlife.engine.settings import EngineSettings
 from graphlife.engine.votes import graphs_are_valid
@@ -351,7 +352,7 @@ def test_a_graph_that_the_engine_launches_itself_keeps_its_checks(run):
         with engine.boots.transaction("boot", me.group, me.group):
             with current_session().capture("decode"):
                 pass
-            check = last_replay_check()
+            check = functools.partial(last_graph_launcher(), list)
         check()
         engine.sleep.pause(["cache"])
         with pytest.raises(StaleGraph, match=r"'decode'.*suspended"):
@@ -426,7 +427,7 @@ def test_a_closing_engine_does_not_wait_for_a_rank_that_has_died(run, tmp_path, 
             for rank in range(3):
                 wait_for(tmp_path / f"{rank}.booted")
             os.kill(os.getpid(), signal.SIGKILL)
-        while not shutdown.has_ended(*engine.shutdown._peers[victim]):
+        while not processes.has_ended(*engine.shutdown._peers[victim]):
             time.sleep(0.05)
         engine.shutdown.close(timeout=3600)
         assert {resource.kind for resource in live_resources()} == {"channel"}
@@ -439,11 +440,11 @@ def test_a_closing_engine_does_not_wait_for_a_rank_that_has_died(run, tmp_path, 
 
 
 def test_a_process_that_cannot_be_seen_does_not_count_as_ended():
-    namespace, pid = shutdown.this_process()
+    namespace, pid = processes.this_process()
     child = subprocess.Popen(["true"])
     os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
-    assert shutdown.has_ended(namespace, child.pid) and not shutdown.has_ended(namespace, pid)
+    assert processes.has_ended(namespace, child.pid) and not processes.has_ended(namespace, pid)
     child.wait()
-    assert shutdown.has_ended(namespace, child.pid) and not shutdown.has_ended(
+    assert processes.has_ended(namespace, child.pid) and not processes.has_ended(
         "another host", child.pid
     )

@@ -21,7 +21,13 @@ from tests.support import snapshots
 
 EVERYTHING = EngineSettings(is_strict=True, all_reduce=True, dcp=True, policy=Policy(True, True))
 COMMON = {"capture", "custom all-reduce guard", "sleep", "shutdown", "all-reduce", "DCP"}
-COMMON |= {"weight updates", "output check", "check against eager", "capture by size"}
+COMMON |= {
+    "weight updates",
+    "output check",
+    "check against eager",
+    "capture by size",
+    "step counts",
+}
 RELEASES = [("vllm", r) for r in vllm.TESTED] + [("sglang", r) for r in sglang.TESTED]
 
 
@@ -61,7 +67,7 @@ def test_every_hook_point_has_a_wrapper_unless_the_adapter_only_calls_it():
         return {name for name, point in table.items() if point.wrapper is None}
 
     assert unwrapped(vllm.HOOK_POINTS) == {
-        *("abort_nccl", "make_workspace", "mask", "rpc", "unlock", "has_workspace")
+        *("abort_nccl", "make_workspace", "mask", "rpc", "unlock", "has_workspace", "registry")
     }
     assert unwrapped(sglang.HOOK_POINTS) == {
         "attention",
@@ -75,7 +81,7 @@ def test_every_hook_point_has_a_wrapper_unless_the_adapter_only_calls_it():
 def test_vllm(look_at, release):
     look_at("vllm", release)
     found = check("vLLM", release, vllm.TESTED, vllm.ALL_HOOK_POINTS, EVERYTHING)
-    own = {"start", "profiling", "workspace", "encoder graphs", "breakable graphs"}
+    own = {"start", "profiling", "workspace", "encoder graphs", "breakable graphs", "metrics"}
     v1 = {"V1 capture"} if between(release, "0.26", "0.34") else set()
     assert (set(found.on), found.off, found.unknown) == (COMMON | own | v1, {}, {})
 

@@ -443,6 +443,6 @@ def test_an_eager_pipeline_stage_drops_the_rows_that_the_previous_stages_graph_h
             spec_algorithm=srt("speculative.spec_info").SpeculativeAlgorithm.NONE,
         )
         padded = batches.PPProxyTensors({"hidden_states": torch.ones(4, 2)})
-        for rank.current.is_eager, rows in ((False, 4), (True, 3)):
+        for rank.current.recapture.has_dropped, rows in ((False, 4), (True, 3)):
             given = steps.run_batch(lambda *args: args[-1], None, batch, padded)
             assert len(given["hidden_states"]) == rows

@@ -63,6 +63,32 @@ def be_late_if_asked():
         time.sleep(KERNEL_TIMEOUT + 3)
 
 
+def derail_in(mlp):
+    """Adds a read to this class's forward pass, and has two files spoil a full graph's next replay.
+
+    After ``wild-<rank>`` that read is illegal. After ``astray-<rank>``, another graph runs first.
+    """
+    from graphlife.core.graph import live_graphs
+    from tests.support.monitoring import wild_read
+
+    forward, replay = mlp.forward, torch.cuda.CUDAGraph.replay
+    reader = functools.cache(wild_read)
+
+    def reading_forward(layer, x, *args, **kwargs):
+        reader(x.device)[0]()
+        return forward(layer, x, *args, **kwargs)
+
+    def derailed_replay(graph):
+        full = {each.backend._graph(): each for each in live_graphs() if "full/" in each.label}
+        if graph in full and is_asked("wild"):
+            reader(torch.device("cuda", torch.cuda.current_device()))[1].fill_(1 << 40)
+        if graph in full and is_asked("astray"):
+            replay(next(other for other, each in full.items() if each.label == "full/4"))
+        replay(graph)
+
+    mlp.forward, torch.cuda.CUDAGraph.replay = reading_forward, derailed_replay
+
+
 def run_short_in(mlp):
     """A file ``short-<rank>`` lists the sizes at whose capture this rank runs out of memory.
 

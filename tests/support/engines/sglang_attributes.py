@@ -4,6 +4,8 @@ _SRT, _EXECUTOR = "sglang.srt", "sglang.srt.model_executor"
 _COMMUNICATORS = "distributed.device_communicators"
 ATTRIBUTES = {
     f"{_SRT}.environ:Envs": "SGLANG_MEMORY_SAVER_CUDA_GRAPH",
+    f"{_SRT}.runtime_context": "get_parallel",
+    f"{_EXECUTOR}.forward_batch_info:ForwardMode": "is_cuda_graph",
     f"{_SRT}.distributed.parallel_state": "_groups get_tp_group get_attn_tp_group "
     "get_dcp_group get_pp_group",
     f"{_SRT}.distributed.parallel_state:GroupCoordinator": "cpu_group device_group ranks "
@@ -28,7 +30,7 @@ ATTRIBUTES = {
     f"{_EXECUTOR}.forward_batch_info:ForwardBatch": "forward_mode batch_size input_ids spec_info "
     "global_num_tokens_cpu return_logprob is_prefill_only contains_mm_inputs "
     "forward_metadata_ready",
-    f"{_EXECUTOR}.runner.eager_runner:EagerRunner": "execute",
+    f"{_EXECUTOR}.runner.eager_runner:EagerRunner": "execute model_runner",
     f"{_SRT}.layers.logits_processor:LogitsProcessorOutput": "next_token_logits",
     f"{_EXECUTOR}.runner.shape_key:ShapeKey": "size",
     f"{_EXECUTOR}.runner.decode_cuda_graph_runner:DecodeCudaGraphRunner": "model_runner "

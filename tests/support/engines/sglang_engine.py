@@ -5,6 +5,7 @@ import functools
 import json
 import multiprocessing
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -57,9 +58,33 @@ def take(engine, number, verb, arguments):
     elif verb in ("release", "resume"):
         time.sleep(1 if verb == "release" else 0)  # it must not meet a batch that is in flight
         getattr(engine, f"{verb}_memory_occupation")(**arguments)
+    elif verb == "scrape":
+        time.sleep(arguments["seconds"])
+        Path("metrics.txt").write_text(scrape())
+    elif verb == "strike":
+        strike(engine, getattr(signal, arguments["name"]))
     elif verb != "idle":
         engine.collective_rpc(verb, **arguments)
     engine.collective_rpc("look", step=number)
+
+
+def scrape():
+    """By the route of SGLang's HTTP server."""
+    from fastapi import FastAPI
+    from fastapi.testclient import TestClient
+    from sglang.srt.utils import add_prometheus_middleware
+
+    add_prometheus_middleware(app := FastAPI())
+    return TestClient(app).get("/metrics").text
+
+
+def strike(engine, number):
+    """Signals the second scheduler, and ends the engine once the monitor has spoken."""
+    from tests.support.monitoring import await_event
+
+    os.kill(engine.get_all_child_pids()[1], number)
+    await_event(Path(), "stall.found")
+    sys.exit()
 
 
 def stop_gracefully(engine):

@@ -168,6 +168,8 @@ def allow_disturbances():
 
     LlamaForCausalLM.load_weights, ModelRunner.forward = rebind_and_load, late_forward
     disturbances.run_short_in(LlamaMLP)
+    if Path("derailed").exists():
+        disturbances.derail_in(LlamaMLP)
     if Path("impatient").exists():
         disturbances.lose_patience()
 

@@ -17,6 +17,7 @@ ATTRIBUTES = {
     f"vllm.{_COMMUNICATORS}.custom_all_reduce:CustomAllreduce": "disabled",
     f"vllm.{_COMMUNICATORS}.flashinfer_all_reduce": "_fi_ar_workspace _fi_ar_quant_workspace",
     "vllm.config.parallel:ParallelConfig": "data_parallel_size enable_elastic_ep use_ubatching "
+    "data_parallel_index "
     "distributed_executor_backend decode_context_parallel_size pipeline_parallel_size "
     "prefill_context_parallel_size enable_eplb",
     "vllm.config.vllm:VllmConfig": "kv_transfer_config offload_config cache_config lora_config",

@@ -60,7 +60,8 @@ class SizedEngine(Engine):
     @torch.inference_mode()
     def _forward(self, tokens, contexts, is_decode):
         count = len(tokens)
-        descriptor = self.manager.dispatch(count, count, 1 if is_decode else None, 0)
+        dispatch = find(f"{GPU}.dp_utils:dispatch_cg_and_sync_dp")
+        descriptor, _ = dispatch(self.manager, count, count, 1 if is_decode else None, 1, 0)
         mode, size = descriptor.cg_mode, descriptor.num_tokens
         batch = self.batch = find(f"{GPU}.input_batch:InputBatch").make_dummy(
             size, size, self.buffers

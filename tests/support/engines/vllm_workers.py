@@ -7,6 +7,7 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 from vllm.config import ParallelConfig
+from vllm.model_executor.layers.linear import MergedColumnParallelLinear
 from vllm.v1.sample.ops import topk_topp_triton
 from vllm.v1.worker.gpu_worker import Worker
 
@@ -53,10 +54,11 @@ class Disturbed:
     def init_worker_extension(self):
         if Path("impatient").exists():
             disturbances.lose_patience()
-        if Path("short-1").exists():  # which needs a model that is not compiled
-            from vllm.model_executor.layers.linear import MergedColumnParallelLinear
-
-            disturbances.run_short_in(MergedColumnParallelLinear)  # the first half of an MLP
+        # These two need a model that is not compiled. The class is the first half of an MLP.
+        if Path("short-1").exists():
+            disturbances.run_short_in(MergedColumnParallelLinear)
+        if Path("derailed").exists():
+            disturbances.derail_in(MergedColumnParallelLinear)
         execute_model = self.model_runner.execute_model
 
         def late_execute_model(scheduler_output, *args, **kwargs):
