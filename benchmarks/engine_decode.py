@@ -13,7 +13,8 @@ from tests.support.engines import sglang_launch, turns, vllm_launch
 
 CHECK_TARGET = 0.003
 COSTS = {  # which hooks are on in the two turns that are compared, and the target
-    "the checks at each replay": ("none", "no check", 0.005),
+    "the checks at each replay": ("none", "replay checks", 0.005),
+    "the monitor and the step counts": ("replay checks", "no check", 0.01),
     "the hooks of the check against eager": ("no check", "all", CHECK_TARGET),
     "all hooks": ("none", "all", 0.01),
 }
@@ -23,10 +24,10 @@ LLAMA_1B = LLAMA_8B | {
     "intermediate_size": 8192,
     "num_hidden_layers": 16,
 }
-CASES = {  # model, way, and repeats of each order of the turns. A small model's steps vary more.
-    "8B": (LLAMA_8B, "graphlife", 3),
-    "1B": (LLAMA_1B, "graphlife", 20),
-    "1B, stock": (LLAMA_1B, STOCK, 12),  # all its turns are alike, which shows the noise
+CASES = {  # model, way, and rounds of turns. A small model's steps vary more.
+    "8B": (LLAMA_8B, "graphlife", 18),
+    "1B": (LLAMA_1B, "graphlife", 120),
+    "1B, stock": (LLAMA_1B, STOCK, 72),  # all its turns are alike, which shows the noise
 }
 
 
@@ -53,12 +54,12 @@ def overhead(engine):
     ):
 
         def time_steps(case):
-            model, way, repeats = CASES[case]
+            model, way, rounds = CASES[case]
             write_config(folder := Path(shared, case), model)
             # One rank has no all-reduce, but asking for ours installs the check of each output.
             env = {"GRAPHLIFE_LOG_DIR": "", "GRAPHLIFE_ALL_REDUCE": "1", **WAYS[way]}
             status, output = launch(
-                folder, env=env, shared=shared, engines=len(CASES), repeats=repeats
+                folder, env=env, shared=shared, engines=len(CASES), rounds=rounds
             )
             if status:
                 if not (first := Path(shared, turns.FAILED)).exists():

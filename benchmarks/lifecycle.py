@@ -2,8 +2,12 @@
 
 import contextlib
 import functools
+import itertools
+import mmap
+import tempfile
 import time
 import types
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -46,15 +50,47 @@ def _time_replays(me):
 
 
 def replay():
-    with shared_gpu(2) as env:
-        seconds = run_ranks(_time_replays, 2, device="cuda", env=env)[0]
-    for name in list(seconds)[1:]:
-        added = (seconds[name] - seconds["torch"]) * 1e6
-        yield (
-            f"replay, {name}: torch {seconds['torch'] * 1e6:.2f} us, graphlife "
-            f"{seconds[name] * 1e6:.2f} us, adds {added:.2f} us (target: at most 0.5)",
-            added <= 0.5,
-        )
+    for what, stall, target in (
+        ("the checks", "off", 0.5),
+        ("the checks and the record", "", None),
+    ):
+        with shared_gpu(2) as env:
+            env |= {"GRAPHLIFE_STALL": stall}
+            seconds = run_ranks(_time_replays, 2, device="cuda", env=env)[0]
+        for name in list(seconds)[1:]:
+            added = (seconds[name] - seconds["torch"]) * 1e6
+            line = f"replay, {name}: torch {seconds['torch'] * 1e6:.2f} us; {what} add {added:.2f}"
+            if target is None:
+                yield line, None
+            else:
+                yield f"{line} (target: at most {target})", added <= target
+
+
+def _replay_a_million(me):
+    """Returns the resident bytes and the time after each tenth."""
+    x, found = torch.zeros(8, 1, device=me.device), []
+    with graphlife.CaptureSession("boot", device=me.device, check="off") as boot:
+        decode = boot.runner("decode", torch.neg, x, sizes=(1, 8))
+    for _ in range(10):
+        for n in range(100_000):
+            decode(n % 8 + 1)
+        pages = int(Path("/proc/self/statm").read_text().split()[1])
+        found.append((pages * mmap.PAGESIZE, time.perf_counter()))
+    boot.close()
+    return found
+
+
+def million():
+    device, seconds = "cuda" if torch.cuda.device_count() else "cpu", {}
+    for stall in ("off", "60"):
+        with tempfile.TemporaryDirectory() as logs:
+            env = {"GRAPHLIFE_LOG_DIR": logs, "GRAPHLIFE_STALL": stall}
+            (found,) = run_ranks(_replay_a_million, 1, device=device, env=env, timeout=600)
+        seconds[stall] = min(b[1] - a[1] for a, b in itertools.pairwise(found)) / 100_000
+    growth = (found[-1][0] - found[0][0]) >> 10
+    yield f"a million replays: {growth} KiB more after the first tenth (target: 256)", growth <= 256
+    added = (seconds["60"] - seconds["off"]) * 1e6
+    yield f"a million replays: recording into a log folder adds {added:.1f} us to each", None
 
 
 def _time_commits(me, count=40):

@@ -21,6 +21,7 @@ from benchmarks import (
 
 BENCHMARKS = {
     "replay": lifecycle.replay,
+    "million": lifecycle.million,
     "capture": capture.transaction,
     "audit": capture.audit,
     "pieces": capture.pieces,
@@ -43,6 +44,7 @@ BENCHMARKS = {
     "sglang-lazy": lambda: engine_lazy.lazy("sglang"),
 }
 MARKS = {True: "ok    ", False: "MISSED", None: "      "}
+ON_THE_CPU = "growth", "million", "store", "report"
 
 
 def main() -> int:
@@ -51,8 +53,8 @@ def main() -> int:
     names = parser.parse_args().names or list(BENCHMARKS)
     if unknown := set(names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {', '.join(unknown)}")
-    if not (count := torch.cuda.device_count()) and set(names) - {"growth", "store", "report"}:
-        parser.error("every benchmark but growth, store and report needs a GPU")
+    if not (count := torch.cuda.device_count()) and set(names) - set(ON_THE_CPU):
+        parser.error(f"every benchmark but {', '.join(ON_THE_CPU)} needs a GPU")
     machine = f"{count} x {torch.cuda.get_device_name()}" if count else "no GPU"
     print(f"{machine}, torch {torch.__version__}")
     is_met = True

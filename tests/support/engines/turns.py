@@ -20,13 +20,16 @@ import torch
 from filelock import FileLock
 
 from graphlife.core.deadline import Deadline
+from graphlife.engine.hook_points import is_wrapped
+from graphlife.monitor.monitor import monitor
 
 PATIENCE = 300
 STEPS, BATCH = 24, 8
 PROMPTS = [[token] for token in range(BATCH)]
 FAILED = "failed"
 """A file of this name in the shared folder has the other engines give up."""
-HOOKS = "all", "no check", "none"
+HOOKS = "all", "no check", "replay checks", "none"
+"""Each keeps less than the one before. The third lacks the monitor too."""
 
 
 def meet(plan, place):
@@ -63,23 +66,36 @@ def checked_graphs():
 
 
 @functools.cache
-def wrappers(engine, only_of_the_check):
+def wrappers(engine, hooks):
     """Where each one in the adapter's table is installed, so that a new row is measured too."""
-    from graphlife.engine.features import CHECK
-    from graphlife.engine.hook_points import is_wrapped
+    from graphlife.engine.features import CHECK, STEPS
 
     modules = [module for name, module in sys.modules.items() if name.startswith(f"{engine}.")]
-    found = set()  # several rows may wrap one function
+    features = (CHECK,) if hooks == "no check" else (CHECK, STEPS)
+    found = {}  # several rows may wrap one function
     for point in pkgutil.resolve_name(f"graphlife_{engine}.releases:HOOK_POINTS").values():
-        is_wanted = point.feature == CHECK or not only_of_the_check
+        is_wanted = hooks == "none" or point.feature in features
         if is_wanted and (path := point.locate()) and is_wrapped(wrapper := point.find()):
             *_, name = re.split("[:.]", path)
             owner = path.rpartition(".")[0]
             owners = [pkgutil.resolve_name(owner)] if ":" in owner else modules
-            found |= {(each, name) for each in owners if vars(each).get(name) is wrapper}
+            for each in (each for each in owners if vars(each).get(name) is wrapper):
+                found.setdefault((each, name), []).append(point)
     if not found:
         raise RuntimeError("graphlife is on, but its wrappers are not installed")
     return found
+
+
+def without(function, points):
+    """Returns an engine's function with the wrappers of all other rows."""
+    engine, taken = function.__module__.partition(".")[0], {each.wrapper for each in points}
+    rows = pkgutil.resolve_name(f"graphlife_{engine}.releases:HOOK_POINTS").values()
+    kept = [
+        each.wrapper for each in rows if each.path == points[0].path and each.wrapper not in taken
+    ]
+    while is_wrapped(function):
+        function = function.__wrapped__
+    return functools.reduce(lambda inner, wrapper: wrapper.decorate(inner), kept, function)
 
 
 @contextlib.contextmanager
@@ -95,8 +111,14 @@ def keeping(engine, hooks):
             setattr(owner, name, plain)
 
         if graphs and hooks != "all":
-            for owner, name in wrappers(engine, only_of_the_check=hooks == "no check"):
-                replace(owner, name, vars(owner)[name].__wrapped__)
+            for (owner, name), points in wrappers(engine, hooks).items():
+                replace(owner, name, without(vars(owner)[name], points))
+        if graphs and hooks in HOOKS[2:]:
+            undo.enter_context(monitor()._lock)  # which holds its thread up
+            for graph in (each for each in graphs if hasattr(each, "_replay_end_hooks")):
+                checks = itertools.islice(graph._replay_start_hooks.items(), 1)
+                replace(graph, "_replay_start_hooks", dict(checks))
+                replace(graph, "_replay_end_hooks", {})
         if graphs and hooks == "none":
             for graph in graphs:
                 if hasattr(graph, "_replay_start_hooks"):
@@ -116,12 +138,19 @@ def time_steps(plan, generate, keep):
         with keep(hooks):
             generate()
     times = {hooks: [] for hooks in HOOKS}
-    orders = [*itertools.permutations(HOOKS)] * plan["repeats"]
-    random.shuffle(orders)  # a fixed order falls in step with the engine's own periods
+    # A fixed order falls in step with the engine's own periods.
+    orders = [random.sample(HOOKS, len(HOOKS)) for _ in range(plan["rounds"])]
     with alone(plan):  # engines differ by more than 1%, so each is compared with itself
         for hooks in itertools.chain(*orders):
             with keep(hooks):
-                began = time.perf_counter()
-                generate()
-                times[hooks].append((time.perf_counter() - began) / STEPS)
+                times[hooks].append(_timed(generate, random.randrange(200)) / STEPS)
     Path("times.json").write_text(json.dumps(times))
+
+
+def _timed(call, depth):
+    """CPython maps its stack in chunks, so a call's cost can depend on how deep it is made."""
+    if depth:
+        return _timed(call, depth - 1)
+    began = time.perf_counter()
+    call()
+    return time.perf_counter() - began
