@@ -1,6 +1,7 @@
 """Has one rank of an engine watched from its boot to its shutdown, and counts its steps."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 
 import torch
@@ -62,10 +63,15 @@ class Serving:
             steps.begin_eager(reason)
 
     def end_step(self) -> None:
-        """End the launch that is still open: an eager step, or pieces whose last has not run."""
+        """End the launch that is still open: an eager step, or pieces whose last has not run.
+
+        Call it from a ``finally``, since a step that raises may have met a device fault.
+        """
         self.reason = None
         if self._monitor is not None:
             self._monitor.recorder.end()
+            if sys.exception() is not None:
+                self._monitor.look_for_fault()
 
     @contextlib.contextmanager
     def closing(self) -> Iterator[None]:

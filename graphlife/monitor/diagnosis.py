@@ -2,7 +2,7 @@
 
 import collections
 import enum
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from graphlife.monitor.record import IS_ALONE, Launch, Progress
@@ -28,6 +28,7 @@ class Cause(enum.StrEnum):
     STOPPED = "stopped"
     OTHER_GRAPH = "other_graph"
     BEHIND = "behind"
+    STEP = "step"
     KERNEL = "kernel"
 
 
@@ -36,10 +37,30 @@ _REMEDIES = {
     Cause.STOPPED: "Look at its process with ps and py-spy, and let it go on or restart all ranks.",
     Cause.OTHER_GRAPH: "Make every rank run the same graphs in the same order, and restart them.",
     Cause.BEHIND: "Look at its Python stack, as with py-spy dump.",
+    Cause.STEP: (
+        "Look at the Python stack, as with py-spy dump. It may compile a kernel, or wait for one "
+        "that does not end."
+    ),
     Cause.KERNEL: (
         "Look at the kernel with cuda-gdb, and at the links between the GPUs. If it is only slow, "
         "raise GRAPHLIFE_STALL."
     ),
+}
+
+
+class _Reached(enum.IntEnum):
+    """How far a rank is with its latest launch."""
+
+    QUEUED = 0
+    LAUNCHING = 1
+    LAUNCHED = 2
+    FINISHED = 3
+
+
+_ENDLESS = {
+    _Reached.QUEUED: (Cause.KERNEL, "a kernel outside any graph"),
+    _Reached.LAUNCHING: (Cause.STEP, "a step"),
+    _Reached.LAUNCHED: (Cause.KERNEL, "a kernel"),
 }
 
 
@@ -53,6 +74,18 @@ class Position(NamedTuple):
     @property
     def waits_in(self) -> Launch | None:
         return next((launch for launch in self.launches if launch.is_unfinished), None)
+
+    @property
+    def can_stall(self) -> bool:
+        return any(launch.can_stall for launch in self.launches)
+
+    @property
+    def reached(self) -> _Reached:
+        if (launch := self.waits_in) is None:
+            return _Reached.FINISHED
+        if launch.progress == Progress.QUEUED:
+            return _Reached.QUEUED
+        return _Reached.LAUNCHING if launch.is_launching else _Reached.LAUNCHED
 
     @property
     def latest(self) -> Launch | None:
@@ -70,35 +103,41 @@ class Stall(NamedTuple):
     remedy: str
 
 
-def diagnose(positions: Sequence[Position], together: Collection[int] | None = None) -> Stall:
-    """Some rank must wait, or not be alive. Only ranks ``together`` run the same graphs."""
+def diagnose(positions: Sequence[Position], ranks: Mapping[str, Collection[int]]) -> Stall:
+    """Some rank must wait, or not be alive. ``ranks`` has those of each owner's session."""
     life = min((each.life for each in positions), key=[*Life].index)
     if life is not Life.ALIVE:
         cause = Cause.STOPPED if life in (Life.STOPPED, Life.SILENT) else Cause.DEAD
         blamed = [each for each in positions if each.life is life]
         lead = f"{_ranks(blamed)} {life}" if len(blamed) == 1 else _plural(blamed, life)
     else:
-        alike = [each for each in positions if together is None or each.rank in together]
-        cause, blamed, lead = _compare(alike)
+        cause, blamed, lead = _compare(_alike(positions, ranks), len(positions))
     culprit = blamed[0].rank if len(blamed) == 1 else None
     launch = next(filter(None, (each.latest for each in (*blamed, *positions))), None)
     places = _places(sorted(positions, key=lambda each: each not in blamed))
     return Stall(cause, culprit, launch, f"{lead}: {places}.", _REMEDIES[cause])
 
 
-def _compare(positions: list[Position]) -> tuple[Cause, list[Position], str]:
+def _alike(positions: Sequence[Position], ranks: Mapping[str, Collection[int]]) -> list[Position]:
+    """Return ranks that run the same graphs, of which one waits. Other stages have their own."""
+    waiting = {each.rank: launch for each in positions if (launch := each.waits_in)}
+    sessions = (ranks.get(launch.owner, ()) for launch in waiting.values())
+    together = next((each for each in sessions if waiting.keys() & each), waiting)
+    return [each for each in positions if each.rank in together]
+
+
+def _compare(positions: list[Position], world: int) -> tuple[Cause, list[Position], str]:
     """Compare each rank's launches with those of one that waits where most do."""
-    places = collections.Counter(each.waits_in.identity for each in positions if each.waits_in)
-    waiting = (each for each in positions if each.waits_in)
-    reference = max(waiting, key=lambda each: places[each.waits_in.identity])  # type: ignore[union-attr]
+    waiting = [(each, launch.identity) for each in positions if (launch := each.waits_in)]
+    places = collections.Counter(place for _, place in waiting)
+    reference, _ = max(waiting, key=lambda each: places[each[1]])
     leads, differences = {}, {}
     for each in positions:
         ours, theirs = _aligned(reference, each)
         pairs = zip(ours, theirs, strict=False)
         if difference := next(((a, b) for a, b in pairs if a.identity != b.identity), None):
             differences[each.rank] = difference
-        progress = each.waits_in.progress if each.waits_in else Progress.FINISHED
-        leads[each.rank] = len(theirs) - len(ours), progress
+        leads[each.rank] = len(theirs) - len(ours), each.reached
     if differences:
         rank, (usual, other) = next(iter(differences.items()))
         odd = [each for each in positions if each.rank in differences]
@@ -108,11 +147,14 @@ def _compare(positions: list[Position]) -> tuple[Cause, list[Position], str]:
         )
         return Cause.OTHER_GRAPH, odd if 2 * len(odd) < len(positions) else [], lead
     slowest = [each for each in positions if leads[each.rank] == min(leads.values())]
-    if idle := [each for each in slowest if not each.waits_in]:
-        return Cause.BEHIND, idle, f"{_ranks(idle)} {'are' if idle[1:] else 'is'} behind"
-    is_inside = any(each.waits_in.progress == Progress.RUNNING for each in slowest)  # type: ignore[union-attr]
-    what = "a kernel" if is_inside else "a kernel outside any graph"
-    return Cause.KERNEL, slowest, f"{what} does not end on {_ranks(slowest)}"
+    reached, are_all = slowest[0].reached, len(slowest) == len(positions)
+    if reached is _Reached.FINISHED or (reached is _Reached.LAUNCHING and not are_all):
+        return Cause.BEHIND, slowest, f"{_ranks(slowest)} {'are' if slowest[1:] else 'is'} behind"
+    cause, what = _ENDLESS[reached]
+    lead = f"{what} does not end on {_ranks(slowest)}"
+    if are_all and len(positions) < world:
+        return cause, [], f"{lead}, where it may wait for another pipeline stage or replica"
+    return cause, slowest, lead
 
 
 def _aligned(one: Position, other: Position) -> tuple[list[Launch], list[Launch]]:
@@ -149,9 +191,11 @@ def _place(position: Position) -> tuple[str, str]:
         return f"has launched {known}", f"have launched {known}"
     if position.life is not Life.ALIVE or not launch.is_unfinished:
         phrase = f"last launched {position.launches[-1]}"
-        if launch.progress == Progress.RUNNING and launch.is_unfinished:
+        if launch.progress == Progress.RUNNING:
             return f"was in {launch}", f"were in {launch}"
         return phrase, phrase
+    if launch.is_launching:
+        return f"is still launching {launch}", f"are still launching {launch}"
     where = "in" if launch.progress == Progress.RUNNING else "before"
     return f"waits {where} {launch}", f"wait {where} {launch}"
 

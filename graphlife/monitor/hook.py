@@ -13,6 +13,7 @@ from graphlife.core.scope import Scope
 from graphlife.core.settings import default_stall
 from graphlife.monitor.monitor import existing, monitor
 from graphlife.monitor.peers import Address, own_address
+from graphlife.monitor.record import IS_LAUNCHING
 from graphlife.monitor.recorder import Recorder, Track
 from graphlife.monitor.steps import Steps
 from graphlife.monitor.usage import CapturedCalls
@@ -36,6 +37,8 @@ class _Piece:
     def __init__(self, recorder: Recorder, track: Track) -> None:
         self._recorder, self._track = recorder, track
         self._is_first, track.last_piece = track.last_piece is None, id(self)
+        if not self._is_first:
+            track.flags |= IS_LAUNCHING
 
     def before(self, *_: object) -> None:
         if self._is_first:

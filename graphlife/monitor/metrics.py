@@ -23,7 +23,8 @@ from graphlife.monitor.monitor import Monitor
 from graphlife.monitor.usage import counts
 
 MULTIPROCESS = "PROMETHEUS_MULTIPROC_DIR"
-FOLDER = "GRAPHLIFE_METRICS_DIR"
+FOLDERS = "GRAPHLIFE_METRICS_DIRS"
+"""A name for this process and for each ancestor, nearest first. Only a front end's exists."""
 
 _COUNTERS: dict[str, tuple[str, ...]] = {
     "replays": ("Replays of graphs, with those of checks.", "owner", "mode"),
@@ -104,34 +105,38 @@ class Exporter:
         yield from self._memory[1].items()
 
     def _write(self) -> None:
-        folder = os.environ.get(FOLDER)
-        if MULTIPROCESS in os.environ or not folder or not Path(folder).is_dir():
+        folder = next((each for each in _folders() if each.is_dir()), None)
+        if MULTIPROCESS in os.environ or folder is None:
             return
         try:
             self._client.write_to_textfile(f"{folder}/{process_id()}.prom", self._registry)
         except OSError as error:
-            if self._can_write and Path(folder).is_dir():  # the front end removes it as it ends
+            if self._can_write and folder.is_dir():  # the front end removes it as it ends
                 message = f"the metrics are not being updated ({error}). Make room in {folder}."
                 events.warning("metrics.unwritable", message)
             self._can_write = False
 
 
 def is_wanted() -> bool:
-    return MULTIPROCESS in os.environ or FOLDER in os.environ
+    return MULTIPROCESS in os.environ or FOLDERS in os.environ
 
 
 def name_folder() -> None:
-    """Choose the folder for the processes that this one starts. Only `serve` makes it."""
-    name = f"graphlife-metrics-{secrets.token_hex(8)}"
-    os.environ.setdefault(FOLDER, str(Path(tempfile.gettempdir(), name)))
+    """Choose a folder, in case this process turns out to be a front end. `serve` makes it."""
+    own = Path(tempfile.gettempdir(), f"graphlife-metrics-{secrets.token_hex(8)}")
+    os.environ[FOLDERS] = os.pathsep.join(map(str, [own, *_folders()]))
 
 
 def serve(registry: Any) -> None:
     """Add the ranks' files to a front end's registry. Repeatable."""
-    if MULTIPROCESS not in os.environ and not (folder := Path(os.environ[FOLDER])).exists():
+    if MULTIPROCESS not in os.environ and not (folder := _folders()[0]).exists():
         folder.mkdir(mode=0o700)
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
         registry.register(_Files(folder))
+
+
+def _folders() -> list[Path]:
+    return [Path(each) for each in os.environ.get(FOLDERS, "").split(os.pathsep) if each]
 
 
 class _Files:

@@ -32,7 +32,7 @@ _LONGEST_TICK = 2.0  # so that a pause of the whole job does not count as waitin
 _TICKS_FOR_A_SAVE = 4
 _TICKS_BEFORE_A_REPORT = 2
 """Ranks that see the same stall agree meanwhile on who logs it. All may also be getting killed."""
-_SLOW = 0.1  # seconds after which an unfinished launch has the device asked for a fault
+_SLOW = 0.1  # seconds after which an unfinished launch has each tick ask for a fault
 
 
 class Monitor:
@@ -56,6 +56,7 @@ class Monitor:
         self._waited = 0.0
         self._stalled_ticks = 0
         self._is_known = self._has_reported = self._is_faulted = False
+        self._is_for_good = False  # a shutdown has begun, whose abort of NCCL ends kernels too
         self._probe: Future[tuple[Device, str] | None] | None = None
         self._saved = -1
         # Unlike `atexit`, this also runs in a process that `multiprocessing` has forked.
@@ -81,14 +82,22 @@ class Monitor:
     def closing(self) -> Iterator[None]:
         """Tell the peers that this rank's end is no longer a surprise."""
         with self._locked():
+            if self._has_reported:
+                self._tick(0, saves=False)  # in case the stall has just ended
             self._closing += 1
-            if self._stop is not None:
-                self._look_for_fault()
-                self._write_status()
+            self._is_for_good = self._has_reported
+            self.look_for_fault()
         try:
             yield
         finally:
             self._closing -= 1
+
+    def look_for_fault(self) -> None:
+        """Ask the device now, since the process may not live to the next tick."""
+        with self._locked():
+            if self._stop is not None:
+                self._ask_for_fault(GRACE)
+                self._write_status()
 
     def _run(self, stop: threading.Event) -> None:
         before, ticks = time.monotonic(), 0
@@ -111,7 +120,8 @@ class Monitor:
         before, self.oldest = self.oldest, self.recorder.oldest_unfinished()
         has_moved = not (before and self.oldest) or _place(before) != _place(self.oldest)
         self._waited = 0.0 if has_moved else self._waited + elapsed
-        if self.recorder.has_failed or (self.oldest and time.time() - self.oldest.time > _SLOW):
+        is_slow = self.oldest is not None and time.time() - self.oldest.time > _SLOW
+        if saves or is_slow or self.recorder.has_failed:
             self._ask_for_fault(0)
         is_near = self._waited > max(self._stall / 4, self._stall - 2 * self._patience)
         period = min(1, self._stall / 8)
@@ -125,17 +135,22 @@ class Monitor:
         """Log a stall once. Of the ranks that see it, the first one does."""
         stall, local = self._stall, self.peers.local
         if self._waited < stall and not any(p.has_died or p.is_stuck(stall) for p in local):
-            if self._has_reported:
+            if self._has_reported and not self._is_for_good:
                 seconds = self._stall + self._stalled_ticks * TICK
                 message = f"the ranks have gone on, after about {seconds:.0f} s."
                 events.warning("stall.ended", message, seconds=seconds)
-            self._stalled_ticks, self._is_known, self._has_reported = 0, False, False
+            self._forget_stall()
             return
         self._stalled_ticks += 1
+        self._is_for_good |= any(peer.status.stage is Stage.CLOSING for peer in self.peers.all)
         self._is_known |= any(peer.status.has_reported for peer in self.peers.all)
         is_first = not any(map(self._will_report, self.peers.all))
         if self._stalled_ticks > _TICKS_BEFORE_A_REPORT and is_first:
             self._report()
+
+    def _forget_stall(self) -> None:
+        self._stalled_ticks = 0
+        self._is_known = self._has_reported = self._is_for_good = False
 
     def _will_report(self, peer: Peer) -> bool:
         """A post from another host is a little behind, so a wait that is nearly a stall counts."""
@@ -153,14 +168,12 @@ class Monitor:
         self._is_known |= self._is_faulted or any(p.status.has_reported for p in self.peers.all)
         if self._is_known:
             return
-        self._is_known = self._has_reported = True
         own = Position(global_rank(), Life.ALIVE, self.recorder.record.launches())
         positions = sorted([own, *(peer.position(self._patience) for peer in self.peers.all)])
-        waiting = next(filter(None, (each.waits_in for each in (own, *positions))), None)
-        if waiting is None and all(each.life is Life.ALIVE for each in positions):
-            self._is_known = self._has_reported = False  # it has just ended
-            return
-        found = diagnose(positions, self.recorder.ranks.get(waiting.owner) if waiting else None)
+        if all(each.life is Life.ALIVE and not each.can_stall for each in positions):
+            return  # it has just ended
+        self._is_known = self._has_reported = True
+        found = diagnose(positions, self.recorder.ranks)
         events.error(
             "stall.found",
             f"{found.text} {found.remedy}",
@@ -187,10 +200,6 @@ class Monitor:
             self.recorder.has_warned = True
             message = "the driver does not mark finished replays, so stalls may go unseen."
             events.warning("monitor.blind", message)
-
-    def _look_for_fault(self) -> None:
-        if self.recorder.has_failed or self.recorder.oldest_unfinished():
-            self._ask_for_fault(GRACE)
 
     def _status(self, stage: Stage | None = None) -> Status:
         return Status(
@@ -234,12 +243,12 @@ class Monitor:
         self._write_status(stage)
         self.recorder.close_copy()
         self.peers.clear()
-        self._stalled_ticks, self._is_known, self._has_reported = 0, False, False
+        self._forget_stall()
 
     def _at_exit(self) -> None:
         with self._locked():
             if self._stop is not None:
-                self._look_for_fault()
+                self._ask_for_fault(GRACE)
                 self._end(Stage.EXITED if self._is_held() else Stage.CLOSED)
 
     @contextlib.contextmanager

@@ -83,7 +83,7 @@ class LocalPeer(Peer):
         if self.silence < seconds or self.status.stage is not Stage.SERVING:
             return False
         position = self.position(seconds)
-        return position.life is Life.STOPPED or position.waits_in is not None
+        return position.life is Life.STOPPED or position.can_stall
 
     def position(self, patience: float) -> Position:
         self.launches = self._record.launches()

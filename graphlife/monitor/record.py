@@ -31,8 +31,8 @@ ENTRIES_AT = MARKS_AT + SLOTS * MARK.size
 USAGE_AT = ENTRIES_AT + SLOTS * ENTRY.size
 SIZE = USAGE_AT + (256 << 10)
 
-IS_ISSUED, IS_ALONE = 1, 2
-"""An entry's flags: the host has queued all of its work; its session has only one rank."""
+IS_LAUNCHING, IS_ALONE = 1, 2
+"""An entry's flags: the host is in this eager or piecewise step; its session has one rank."""
 
 _T = TypeVar("_T")
 
@@ -116,10 +116,17 @@ class Launch(NamedTuple):
 
     @property
     def is_unfinished(self) -> bool:
+        return self.progress in (Progress.QUEUED, Progress.RUNNING)
+
+    @property
+    def is_launching(self) -> bool:
+        """Whether the device has begun an eager or piecewise step that the host is still in."""
+        return self.progress == Progress.RUNNING and bool(self.flags & IS_LAUNCHING)
+
+    @property
+    def can_stall(self) -> bool:
         """False for an eager step that the host is still in, as it may be while it compiles."""
-        if self.progress == Progress.RUNNING:
-            return bool(self.label or self.flags & IS_ISSUED)
-        return self.progress == Progress.QUEUED
+        return self.is_unfinished and bool(self.label or not self.is_launching)
 
     @property
     def identity(self) -> tuple[str, str, int]:

@@ -18,6 +18,7 @@ from graphlife.monitor.record import (
     ENTRIES_AT,
     ENTRY,
     FLAGS_OFFSET,
+    IS_LAUNCHING,
     SLOTS,
     Launch,
     Progress,
@@ -40,7 +41,7 @@ class Track:
     def __init__(self, owner: str, label: str, ranks: Ranks, writer: StreamWriter) -> None:
         self.owner, self.label, self.writer = owner, label, writer
         self.name = f"{owner}\0{label}".encode(errors="replace")
-        self.flags = record.IS_ALONE * (len(ranks) == 1)
+        self.flags = record.IS_ALONE * (len(ranks) == 1) | IS_LAUNCHING * (not label)
         self.calls: collections.Counter[Call] = collections.Counter()
         self.tally: Tally | None = None  # until its first launch
         self.last_piece: int | None = None
@@ -117,15 +118,17 @@ class Recorder:
         if (found := self._thread.open) is not None:
             self._thread.open, (writer, stream, number) = None, found
             slot = number % SLOTS
-            self._memory[ENTRIES_AT + slot * ENTRY.size + FLAGS_OFFSET] |= record.IS_ISSUED
+            self._memory[ENTRIES_AT + slot * ENTRY.size + FLAGS_OFFSET] &= ~IS_LAUNCHING
             if not writer.write(stream, slot, mark(number, _FINISHED)):
-                self._marks[slot], self.has_failed = mark(number, Progress.UNKNOWN), True
+                self.has_failed = True
+                if self._marks[slot] != mark(number, _RUNNING):  # else the fault was in this one
+                    self._marks[slot] = mark(number, Progress.UNKNOWN)
 
     def oldest_unfinished(self) -> Launch | None:
-        """Only the monitor calls this. Each launch is passed once."""
+        """Return the oldest launch that can stall. Only the monitor calls this."""
         for number in range(max(self._oldest, self.latest - SLOTS + 1), self.latest + 1):
             self._oldest = number
-            if (launch := self.record.launch(number)) and launch.is_unfinished:
+            if (launch := self.record.launch(number)) and launch.can_stall:
                 return launch
         return None
 
@@ -135,10 +138,12 @@ class Recorder:
         return [*filter(None, map(self.record.launch, range(first, self._oldest + _RECENT)))]
 
     def write_status(self, status: Status) -> None:
-        """Also copy the marks, which the device writes only to memory."""
+        """Also copy the marks, and the running launch's flags, which change only in memory."""
         text = record.block(status)
         self._memory[record.STATUS_AT : record.STATUS_AT + len(text)] = text
         self._follow_log_folder(status)
+        at = ENTRIES_AT + self._oldest % SLOTS * ENTRY.size
+        self._save(self._memory[at : at + ENTRY.size], at)
         self._save(self._memory[:ENTRIES_AT], 0)
 
     def write_usage(self, usage: Usage) -> None:

@@ -118,6 +118,7 @@ class Process:
         self.check_state = ""
         self.dropped: dict[str, float] = {}
         self.missing: dict[tuple[str, str], str] = {}
+        self.session_ranks: dict[str, tuple[int, ...]] = {}
         self.flight: Flight | None = None
         self._alarm: Incident | None = None
         self._incidents_before_size = 0
@@ -225,6 +226,7 @@ class Process:
         self.states[event.session], self.timeout = "open", event.timeout
         self._rollback_outcome[event.session] = "discarded" if event.disposable else "rolled back"
         self.peers.update(event.ranks)
+        self.session_ranks[event.session] = event.ranks
 
     def _session_changed(self, event: Event) -> None:
         state = event.event.removeprefix("session.").replace("resumed", "committed")
@@ -360,6 +362,7 @@ class Process:
 
     def _alarm_raised(self, event: Event) -> None:
         self._alarm = self._add_incident(event, event.message)
+        self._alarm.event = event  # an earlier one with the same words may have ended
 
     def _stall_ended(self, event: Event) -> None:
         if (stall := self._alarm) and stall.event.event == "stall.found":

@@ -82,7 +82,7 @@ def problems(run: Run) -> Iterator[Diagnosis]:
     if not flights or any(process.has_alarm for process in run.processes):
         return
     times = {process.rank: flight.status.time - process.skew for process, flight in flights}
-    waited = max(f.status.waited for _, f in flights)
+    waited, first = max((_waited(flight), -process.rank) for process, flight in flights)
     is_over = all(ending(flight) != "running" for _, flight in flights)
 
     def life(process: Process, flight: Flight) -> Life:
@@ -99,12 +99,18 @@ def problems(run: Run) -> Iterator[Diagnosis]:
         positions = [each._replace(life=_DIED.get(each.life, Life.ALIVE)) for each in positions]
     else:
         return
-    found = diagnose(positions)
+    found = diagnose(positions, run.ranks[-first].session_ranks)
     session = found.launch.owner if found.launch else ""
     yield Diagnosis(kind_of(found.cause), found.culprit, session, lead + found.text, found.remedy)
 
 
 _DIED = {Life.SILENT: Life.DEAD}
+
+
+def _waited(flight: Flight) -> float:
+    """Count the time in an eager step too, which the monitor does not."""
+    ages = (flight.status.time - each.time for each in flight.launches[-1:] if each.is_launching)
+    return max([flight.status.waited, *ages])
 
 
 def _flights(run: Run) -> Iterator[tuple[Process, Flight]]:

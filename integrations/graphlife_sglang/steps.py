@@ -28,10 +28,11 @@ def run_batch(original: Function) -> Function:
                 state.by_size.before_step()
             if pp_proxy_tensors is not None and state.recapture.has_dropped:
                 pp_proxy_tensors = _without_padding(pp_proxy_tensors, batch)
-        result = original(scheduler, batch, pp_proxy_tensors)
-        if state is not None:
-            state.serving.end_step()
-        return result
+        try:
+            return original(scheduler, batch, pp_proxy_tensors)
+        finally:
+            if state is not None:
+                state.serving.end_step()
 
     return step
 

@@ -158,6 +158,7 @@ HOOK_POINTS = {
         serving.count_step,
         "cudagraph_manager num_reqs num_tokens",
     ),
+    "sample": HookPoint(STEPS, f"{_WORKER}.sample_tokens", serving.end_step),
     "registry": HookPoint(  # `plugin` wraps it as it loads
         METRICS, "vllm.v1.metrics.prometheus:get_prometheus_registry", None, ""
     ),

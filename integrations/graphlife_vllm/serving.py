@@ -26,6 +26,20 @@ def count_step(original: Function) -> Function:
     return dispatch
 
 
+@OnEveryStep
+def end_step(original: Function) -> Function:
+    """Wrap the sampling, in which a draft model runs its steps."""
+
+    def sample_tokens(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        finally:
+            if states:
+                states[-1].serving.end_step()
+
+    return sample_tokens
+
+
 def _count(state: WorkerState, manager: Any, tokens: int, descriptor: Any) -> None:
     owner, largest = state.captured.get(manager, (_UNCAPTURED, 0))
     mode, serving = descriptor.cg_mode.name, state.serving

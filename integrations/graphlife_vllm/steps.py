@@ -46,10 +46,11 @@ def execute_model(original: Function) -> Function:
             state.updates.before_step(WorkerGraphs(state, ended))
         if state and state.by_size.due and scheduler_output.total_num_scheduled_tokens:
             state.by_size.before_step()
-        result = original(worker, scheduler_output, *args, **kwargs)
-        if state:
-            state.serving.end_step()
-        return result
+        try:
+            return original(worker, scheduler_output, *args, **kwargs)
+        finally:
+            if state:
+                state.serving.end_step()
 
     return step
 
@@ -59,9 +60,10 @@ def execute_dummy_batch(state: WorkerState, original: Function, *args: Any, **kw
     """An idle data-parallel engine replays its graphs too."""
     if state.updates.is_due():
         state.updates.before_step(WorkerGraphs(state, set()))
-    result = original(*args, **kwargs)
-    state.serving.end_step()
-    return result
+    try:
+        return original(*args, **kwargs)
+    finally:
+        state.serving.end_step()
 
 
 @OnEveryStep

@@ -18,7 +18,7 @@ from graphlife.engine.serving import Reason
 from graphlife.monitor import metrics
 from tests.engine.test_engine import start
 from tests.support import ROOT
-from tests.support.helpers import command, synchronize, wait_for
+from tests.support.helpers import command, python, synchronize, wait_for
 from tests.support.monitoring import samples, until
 
 PROMTOOL = shutil.which("promtool", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
@@ -35,7 +35,7 @@ def scrape(folder):
 def scraped(run, tmp_path):
     """What two ranks publish after a known load, and while rank 0 waits for rank 1."""
 
-    @run(2, env={metrics.FOLDER: str(tmp_path)})
+    @run(2, env={metrics.FOLDERS: str(tmp_path)})
     def texts(me):
         engine = start(me, features=FeatureSet("an engine", True, [ALL_REDUCE]))
         group = SimpleNamespace(world_size=2, device_group=me.group)
@@ -98,6 +98,40 @@ def test_promtool_accepts_the_metrics_and_the_rules_use_only_those(scraped):
 def test_the_alerts_fire_for_trouble_and_only_for_that():
     command(PROMTOOL, "check", "rules", ROOT / "examples/alerts.yml")
     command(PROMTOOL, "test", "rules", Path(__file__).with_name("alerts_test.yml"))
+
+
+TWO_FRONT_ENDS = """
+import multiprocessing, os, sys
+from prometheus_client import REGISTRY, generate_latest
+from graphlife.monitor import metrics
+from graphlife.monitor.monitor import monitor
+
+def start(*jobs):
+    metrics.name_folder()  # as the plugin does in every process
+    children = [multiprocessing.get_context("spawn").Process(target=f, args=[n]) for f, n in jobs]
+    [each.start() for each in children], [each.join() for each in children]
+
+def worker(replica):
+    metrics.name_folder()
+    metrics.Exporter(monitor(), replica).update()
+
+def front_end(replica):
+    metrics.name_folder(), metrics.serve(REGISTRY)
+    start((worker, replica))
+    open(f"{sys.argv[1]}/{replica}.txt", "wb").write(generate_latest())
+
+if __name__ == "__main__":
+    start((front_end, 0), (front_end, 1))
+"""
+
+
+def test_each_front_end_of_one_supervisor_has_its_own_replica(tmp_path):
+    (tmp_path / "supervisor.py").write_text(TWO_FRONT_ENDS)
+    python(tmp_path / "supervisor.py", tmp_path, env={"TMPDIR": str(tmp_path)})
+    for replica in "01":
+        text = (tmp_path / f"{replica}.txt").read_text()
+        assert set(re.findall(r'replica="(\d)"', text)) == {replica}
+    assert not [*tmp_path.glob("graphlife-metrics-*")]
 
 
 def test_the_manual_lists_every_series():

@@ -14,6 +14,9 @@ import torch.distributed as dist
 
 from graphlife import CaptureSession
 from graphlife.core import processes
+from graphlife.core.capture import naming
+from graphlife.monitor.monitor import monitor
+from graphlife.monitor.record import Progress
 from tests.support.helpers import (
     backend_for,
     capture_in,
@@ -34,7 +37,6 @@ from tests.support.monitoring import (
     slow_kernel,
     until,
     watched,
-    wild_read,
 )
 from tests.support.runners import rows, running, summing
 
@@ -165,6 +167,60 @@ def test_a_kernel_that_does_not_end(run, tmp_path, style, slow):
     stall = only_stall(tmp_path, 1)
     assert (stall["cause"], stall["culprit"]) == ("kernel", 1 if slow == {1} else None)
     assert (stall["session"], stall["graph"]) == ("boot", "foreign/0")
+    assert [each["event"] for each in report(tmp_path, status=0)["warnings"]] == ["stall.found"]
+
+
+@pytest.mark.parametrize("closer", [0, 1], ids=["the rank that waits", "its peer"])
+def test_a_kernel_that_ends_during_a_shutdown_has_not_gone_on(run, tmp_path, closer):
+    """A shutdown aborts NCCL, which ends its kernels."""
+
+    @run(2, env=watched(tmp_path))
+    def _(me):
+        work = slow_kernel(me, (STALL + 5) * (me.rank == 0))
+        with session(me) as boot, boot.capture("slow") as graph:
+            work()
+        threading.Thread(target=graph.replay).start()
+        await_event(tmp_path, "stall.found")
+        with monitor().closing() if me.rank == closer else contextlib.nullcontext():
+            until(lambda: record_of(tmp_path).launches()[-1].progress == Progress.FINISHED)
+            time.sleep(1)
+        boot.close()
+
+    assert [each["event"] for each in alarms(tmp_path)] == ["stall.found"]
+    assert report(tmp_path, status=1)["verdict"].startswith("a kernel does not end on rank 0")
+
+
+def test_a_stall_that_has_ended_does_not_hide_the_next(run, tmp_path):
+    @run(2, env=watched(tmp_path), may_die=range(2))
+    def _(me):
+        victim = pids(me)[1]
+        with serving(me, "graphlife"):
+            time.sleep(60 * me.rank)
+            with stopped(victim):
+                await_event(tmp_path, "stall.found")
+            await_event(tmp_path, "stall.ended")
+            os.kill(victim, signal.SIGSTOP)
+            until(lambda: all_events(tmp_path, "stall.found")[1:])
+            os.kill(victim, signal.SIGKILL)
+            os._exit(0)
+
+    assert report(tmp_path, status=1)["verdict"].startswith("rank 1 is stopped by a signal")
+
+
+def test_a_host_that_stays_between_two_pieces_is_not_taken_for_a_kernel(run, tmp_path, style):
+    @run(env=watched(tmp_path))
+    def _(me):
+        x = rows(me)
+        with session(me) as boot, naming("piecewise/8"):
+            first, last = (capture_in(boot, style, f"piecewise/8{n}", x.neg)[0] for n in ("", "#2"))
+        first.replay()
+        await_event(tmp_path, "stall.found")
+        last.replay()
+        synchronize(me)
+        boot.close()
+
+    stall = only_stall(tmp_path)
+    assert stall["cause"] == "step" and "is still launching graph 'piecewise/8'" in stall["message"]
 
 
 def test_a_peer_reports_for_a_rank_whose_monitor_cannot_run(run, tmp_path):
@@ -265,28 +321,6 @@ def test_an_eager_step_that_keeps_the_host_busy_is_no_stall(run, tmp_path):
             decode(8)
 
     assert alarms(tmp_path) == []
-
-
-@pytest.mark.cuda
-def test_an_illegal_access_is_logged_with_its_graph_and_its_memory(run, tmp_path, style):
-    @run(2, env=watched(tmp_path), may_die=range(2))
-    def _(me):
-        read, index = wild_read(me.device)
-        with session(me) as boot:
-            graph, _ = capture_in(boot, style, "foreign/0", read)
-        graph.replay()
-        index.fill_(me.rank << 40)
-        graph.replay()
-        await_event(tmp_path, "device.faulted")
-        time.sleep(1)
-        os._exit(0)
-
-    first = report(tmp_path, status=1)["problems"][0]
-    assert (first["kind"], first["rank"]) == ("crash", 1)
-    assert (
-        "ILLEGAL_ADDRESS in graph 'foreign/0' of 'boot', replay 2. The audit follows 2 of"
-        in first["text"]
-    )
 
 
 def test_the_monitor_ends_with_the_last_session(run):

@@ -11,11 +11,12 @@ import time
 
 import pytest
 import torch
+import torch.distributed as dist
 
-from graphlife import testing
+from graphlife import CaptureSession, testing
 from graphlife.monitor import record
 from graphlife.report.usage import best_sizes
-from tests.support.helpers import python
+from tests.support.helpers import python, session
 from tests.support.monitoring import report, served, watched
 from tests.support.runners import rows, running, summing
 
@@ -104,6 +105,25 @@ def test_a_hang_that_was_killed_before_the_monitor_spoke_is_found_in_the_records
     first = report(tmp_path, status=1)["problems"][0]
     assert (first["kind"], first["rank"]) == ("stall", 1)
     assert "rank 0 waits in graph 'decode' of 'boot', replay 2" in first["text"]
+
+
+def test_a_hang_inside_an_eager_step_is_found_and_other_stages_are_not_compared(tmp_path):
+    def hang(me):
+        def step(x):
+            time.sleep(60 * (len(x) == 8))
+            return -x
+
+        stage = [dist.new_group([0, 1]), dist.new_group([2])][me.rank // 2]
+        with session(me), CaptureSession("stage", group=stage, device="cpu", check="off") as own:
+            decode = own.runner("decode", step, rows(me), sizes=[1, 2])
+        threading.Timer(13, os.kill, [os.getpid(), signal.SIGKILL]).start()
+        decode(1 + me.rank // 2)
+        time.sleep(60) if me.rank else decode(8)
+
+    testing.run_ranks(hang, 3, env=watched(tmp_path), may_die=range(3))
+    first = report(tmp_path, status=1)["problems"][0]
+    assert (first["kind"], first["rank"]) == ("stall", 1)
+    assert "rank 0 is still launching eager step 1 of 'boot/stage'" in first["text"]
 
 
 @pytest.mark.parametrize("seed", range(20))

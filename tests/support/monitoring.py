@@ -8,6 +8,7 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 from graphlife import testing
+from graphlife.devices.cpu import device as cpu
 from graphlife.monitor.record import Record
 from tests.support.helpers import python
 from tests.support.runners import rows, running
@@ -82,10 +83,21 @@ def slow_kernel(me, seconds):
 
 def wild_read(device):
     """Returns a call that reads at an offset, and that offset. A large one is an illegal access."""
-    from tests.support import wild
-
     offset = torch.zeros(1, dtype=torch.long, device=device)
-    read = functools.partial(wild.read[(1,)], torch.zeros(1, device=device), offset)
+    if device.type == "cuda":
+        from tests.support import wild
+
+        kernel = wild.read[(1,)]
+    else:
+
+        @torch.library.custom_op("monitoring::read", mutates_args=["x"])
+        def kernel(x: torch.Tensor, offset: torch.Tensor) -> None:
+            """The CPU device has no faults, so it is made to answer as a GPU does after one."""
+            if offset.item():
+                cpu.CpuDevice.fault = lambda device: "CUDA_ERROR_ILLEGAL_ADDRESS"
+                cpu._ImmediateWriter.write = lambda *arguments: False
+
+    read = functools.partial(kernel, torch.zeros(1, device=device), offset)
     read()
     return read, offset
 

@@ -5,7 +5,7 @@ import ctypes
 import torch
 
 from graphlife import _torch_compat
-from graphlife.devices.cuda.driver import context, cu, outside_capture
+from graphlife.devices.cuda.driver import DriverError, context, cu, outside_capture
 from graphlife.devices.cuda.streams import service_stream
 
 _NO_CONTEXT = int(cu.CUresult.CUDA_ERROR_INVALID_CONTEXT)
@@ -45,6 +45,9 @@ class CudaStreamWriter:
 
 def fault(index: int) -> str | None:
     """Ask an idle stream, which gives the context's error if it has one."""
-    with outside_capture(index):
-        (status,) = cu.cuStreamQuery(service_stream(index).cuda_stream)
+    try:
+        with outside_capture(index):
+            (status,) = cu.cuStreamQuery(service_stream(index).cuda_stream)
+    except DriverError as error:  # any call may give that error
+        return str(error).rpartition(" ")[2]
     return None if status in _HEALTHY else str(status.name)

@@ -99,7 +99,7 @@ def shape_key(size, **variants):
 def start_a_rank():
     features, communicators = FeatureSet("SGLang", False, []), EngineCommunicators(list, print)
     rank.current = RankState(EngineSettings(), features, torch.device("cpu"), communicators)
-    rank.current.tolerances = {}
+    rank.current.tolerances, rank.current.captured = {}, {}
 
 
 def warnings():

@@ -1,13 +1,14 @@
 """vLLM's own dispatch and ``/metrics`` route, around a runner with graphlife's CPU graphs."""
 
 import importlib.util
-import os
 import shutil
 
 import pytest
 import torch
 
+from graphlife.engine.serving import Reason
 from graphlife.monitor import metrics
+from graphlife.monitor.monitor import monitor
 from tests.integrations.vllm.test_by_size import LAZY, ways
 from tests.integrations.vllm.test_checks import with_a_copy
 from tests.integrations.vllm.test_updates import imported  # noqa: F401
@@ -33,7 +34,7 @@ def scraped(last):
             until(lambda: last in samples(client.get("/metrics").text))
             return samples(client.get("/metrics").text)
     finally:
-        shutil.rmtree(os.environ[metrics.FOLDER])
+        shutil.rmtree(metrics._folders()[0])
 
 
 def test_the_metrics_match_a_known_load_under_late_capture():
@@ -50,6 +51,21 @@ def test_the_metrics_match_a_known_load_under_late_capture():
         assert found["late_captures_total", "0", "captured"] == 2
         assert found["checks_total", "0", "equal"] == 2
         assert found["replays_total", "0", "target", "full"] > 4  # a check replays too
+
+
+def test_an_eager_step_ends_with_the_sampling_in_which_it_ran_even_if_that_raises():
+    @forked(GRAPHLIFE="1")
+    def _():
+        def sample_tokens(grammar):
+            engine.state.serving.begin_eager("boot/draft", Reason.NO_GRAPH)
+            raise ValueError("the draft has failed")
+
+        engine = SizedEngine().boot()
+        engine.runner.sample_tokens = sample_tokens
+        with pytest.raises(ValueError, match="the draft"):
+            engine.worker.sample_tokens(None)
+        last = monitor().recorder.record.launches()[-1]
+        assert (last.owner, last.is_unfinished) == ("boot/draft", False)
 
 
 def test_the_steps_of_a_retired_graph_count_as_eager():

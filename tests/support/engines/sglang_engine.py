@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import json
 import multiprocessing
 import os
@@ -72,9 +73,10 @@ def scrape():
     """By the route of SGLang's HTTP server."""
     from fastapi import FastAPI
     from fastapi.testclient import TestClient
-    from sglang.srt.utils import add_prometheus_middleware
 
-    add_prometheus_middleware(app := FastAPI())
+    homes = "sglang.srt.entrypoints.server_utils", "sglang.srt.utils"  # before 1.0, the second
+    home = importlib.import_module(next(filter(importlib.util.find_spec, homes)))
+    home.add_prometheus_middleware(app := FastAPI())
     return TestClient(app).get("/metrics").text
 
 
