@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from graphlife.monitor import record
-from graphlife.monitor.record import Launch, Record, RecordError, Status, Usage
+from graphlife.monitor.record import Launch, Progress, Record, RecordError, Status, Usage
 from graphlife.report.files import File
 from graphlife.report.schema import ReportError
 
@@ -59,7 +59,20 @@ class Flights:
             usage = Usage(is_partial=True)
         known = self.by_process.get(status.process)
         if known is None or known.status.time < status.time:
-            self.by_process[status.process] = Flight(name, status, found.launches(), usage)
+            launches = _without_stale_marks(found.launches(), status)
+            self.by_process[status.process] = Flight(name, status, launches, usage)
+
+
+def _without_stale_marks(launches: list[Launch], status: Status) -> list[Launch]:
+    """Marks are saved with the status, so those of a rank that was getting on are out of date."""
+    has_gone_on = any(each.time > status.time for each in launches)
+    is_stale = has_gone_on and not (status.waited or status.is_faulted)
+    return [
+        each._replace(progress=Progress.UNKNOWN)
+        if each.is_unfinished and (is_stale or each.time > status.time)
+        else each
+        for each in launches
+    ]
 
 
 def _content(file: File) -> bytes | None:

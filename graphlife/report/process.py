@@ -138,6 +138,12 @@ class Process:
         return self._alarm is not None
 
     @property
+    def dead_peer(self) -> int | None:
+        """The rank whose death its monitor has logged."""
+        event = self._alarm.event if self._alarm else None
+        return event.culprit if event and event.cause == "dead" else None
+
+    @property
     def last_seen(self) -> float:
         """The time of its last event, or of its flight record if that is later."""
         return max(self.end, self.flight.status.time) if self.flight else self.end

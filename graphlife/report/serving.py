@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 
 from graphlife.monitor.diagnosis import Cause, Life, Position, diagnose
-from graphlife.monitor.record import Launch, Progress, Stage
+from graphlife.monitor.record import Launch, Stage
 from graphlife.report import fmt
 from graphlife.report.flights import Flight
 from graphlife.report.model import Diagnosis, DiagnosisKind, Ending, LaunchRow, ServingRow
@@ -35,10 +35,11 @@ def kind_of(cause: str) -> DiagnosisKind:
 
 
 def rows(run: Run) -> list[ServingRow]:
+    dead = {process.dead_peer for process in run.processes}
     return [
         ServingRow(
             process.rank,
-            ending(flight),
+            ending(flight, has_died=process.rank in dead),
             flight.status.time - process.skew,
             sum(flight.replays().values()),
             sum(sum(each.values()) for each in flight.usage.eager.values()),
@@ -48,7 +49,7 @@ def rows(run: Run) -> list[ServingRow]:
     ]
 
 
-def ending(flight: Flight) -> Ending:
+def ending(flight: Flight, *, has_died: bool = False) -> Ending:
     status = flight.status
     if status.is_faulted:
         return "faulted"
@@ -56,7 +57,7 @@ def ending(flight: Flight) -> Ending:
         return "closed"
     if status.stage is Stage.EXITED:
         return "exited"
-    if abs(time.time() - status.time) < _FRESH:
+    if abs(time.time() - status.time) < _FRESH and not has_died:
         return "running"
     return "closing" if status.stage is Stage.CLOSING else "cut"
 
@@ -125,7 +126,5 @@ def _last(flight: Flight) -> list[Launch]:
 
 
 def _launch_row(launch: Launch, process: Process) -> LaunchRow:
-    """The device's marks are saved four times a second, so the latest launches have none."""
-    is_saved = process.flight is not None and launch.time <= process.flight.status.time
-    progress = (launch.progress if is_saved else Progress.UNKNOWN).name.lower()
+    progress = launch.progress.name.lower()
     return LaunchRow(launch.owner, launch.label, launch.nth, launch.time - process.skew, progress)

@@ -40,6 +40,7 @@ def test_the_latest_replays_survive_sigkill(run, tmp_path, style):
     time.sleep(5)
     found = report(tmp_path, status=0)
     assert (found["serving"][0]["ending"], found["serving"][0]["replays"]) == ("cut", 3000)
+    assert found["serving"][0]["last_launches"][-1]["count"] == 3000
     assert "the record ends with no shutdown" in found["verdict"]
 
 

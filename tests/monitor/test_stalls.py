@@ -146,8 +146,9 @@ def test_a_killed_rank_is_named_first_in_the_report(run, tmp_path):
             time.sleep(60)
 
     assert only_stall(tmp_path)["cause"] == "dead"
-    first = report(tmp_path, status=1)["problems"][0]
-    assert (first["kind"], first["rank"]) == ("died", 1)
+    found = report(tmp_path, status=1)
+    first, victim = found["problems"][0], found["serving"][1]
+    assert (first["kind"], first["rank"], victim["ending"]) == ("died", 1, "cut")
     last = "rank 1 last launched graph 'decode/8' of 'boot/draft', replay 3"
     assert first["text"].startswith(f"rank 1 has died: {last}; ranks 0 and 2 wait in {DECODE}")
 
