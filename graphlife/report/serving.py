@@ -49,6 +49,11 @@ def rows(run: Run) -> list[ServingRow]:
     ]
 
 
+def served(run: Run) -> set[int]:
+    """Return the ranks that have recorded a launch."""
+    return {process.rank for process, flight in _flights(run) if flight.launches}
+
+
 def ending(flight: Flight, *, has_died: bool = False) -> Ending:
     status = flight.status
     if status.is_faulted:

@@ -40,6 +40,9 @@ def problems(run: Run) -> list[Diagnosis]:
         problem.text = f"{problem.text.rstrip('.')}. A later attempt succeeded."
     errors = [problem for problem in found if problem.kind != "leak"]
     stopped = list(waits.diagnose_stopped(run, {p.rank for p in errors if p.kind == "absent"}))
+    # Of a rank that died before it served, its log says more than a monitor.
+    booting = {each.rank for each in stopped} - serving.served(run)
+    errors = [each for each in errors if not (each.kind == "died" and each.rank in booting)]
     if errors and stopped and _LOST_PEER.search(errors[0].text):
         errors.insert(0, stopped.pop(0))
     if not stopped and all(each.kind != "absent" for each in errors):
