@@ -146,7 +146,8 @@ def _compare(positions: list[Position], world: int) -> tuple[Cause, list[Positio
             f"{reference.rank} launched {usual}"
         )
         return Cause.OTHER_GRAPH, odd if 2 * len(odd) < len(positions) else [], lead
-    slowest = [each for each in positions if leads[each.rank] == min(leads.values())]
+    least = min(leads.values())
+    slowest = [each for each in positions if leads[each.rank] == least]
     reached, are_all = slowest[0].reached, len(slowest) == len(positions)
     if reached is _Reached.FINISHED or (reached is _Reached.LAUNCHING and not are_all):
         return Cause.BEHIND, slowest, f"{_ranks(slowest)} {'are' if slowest[1:] else 'is'} behind"

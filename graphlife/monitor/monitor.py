@@ -55,7 +55,7 @@ class Monitor:
         self._closing = 0
         self._waited = 0.0
         self._stalled_ticks = 0
-        self._is_known = self._has_reported = self._is_faulted = False
+        self._is_known = self._has_reported = self._is_faulted = self._is_blind = False
         self._is_for_good = False  # a shutdown has begun, whose abort of NCCL ends kernels too
         self._probe: Future[tuple[Device, str] | None] | None = None
         self._saved = -1
@@ -122,7 +122,7 @@ class Monitor:
         self._waited = 0.0 if has_moved else self._waited + elapsed
         is_slow = self.oldest is not None and time.time() - self.oldest.time > _SLOW
         if saves or is_slow or self.recorder.has_failed:
-            self._ask_for_fault(0)
+            self._ask_for_fault(TICK / 5)
         is_near = self._waited > max(self._stall / 4, self._stall - 2 * self._patience)
         period = min(1, self._stall / 8)
         self.peers.refresh(self._status(), elapsed, period, is_near and not self._is_known)
@@ -190,14 +190,14 @@ class Monitor:
             return
         if self._probe is None:
             self._probe = in_background(functools.partial(_first_fault, self.recorder.devices))
-        if not Deadline(seconds or TICK / 5).wait(self._probe):
+        if not Deadline(seconds).wait(self._probe):
             return
         probe, self._probe = self._probe, None
         if found := probe.result():
             self._is_faulted = True
             crash.log_fault(*found, self.recorder.record.launches())
-        elif self.recorder.has_failed and not self.recorder.has_warned:
-            self.recorder.has_warned = True
+        elif self.recorder.has_failed and not self._is_blind:
+            self._is_blind = True
             message = "the driver does not mark finished replays, so stalls may go unseen."
             events.warning("monitor.blind", message)
 

@@ -73,7 +73,7 @@ class Recorder:
         self.record = Record(self._memory)
         self.latest = 0
         self.ranks: dict[str, Ranks] = {}
-        self.has_failed = self.has_warned = False
+        self.has_failed = False
         self._numbers = itertools.count(1)
         self._oldest = 1
         self._writers: dict[Device, StreamWriter] = {}

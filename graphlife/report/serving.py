@@ -102,15 +102,15 @@ def problems(run: Run) -> Iterator[Diagnosis]:
         lead = f"after a wait of {fmt.duration(waited)}, "
     elif is_over and any(each.life is Life.SILENT for each in positions):
         lead = "unless some records were copied earlier than others, "
-        positions = [each._replace(life=_DIED.get(each.life, Life.ALIVE)) for each in positions]
+        positions = [
+            each._replace(life=Life.DEAD if each.life is Life.SILENT else Life.ALIVE)
+            for each in positions
+        ]
     else:
         return
     found = diagnose(positions, run.ranks[-first].session_ranks)
     session = found.launch.owner if found.launch else ""
     yield Diagnosis(kind_of(found.cause), found.culprit, session, lead + found.text, found.remedy)
-
-
-_DIED = {Life.SILENT: Life.DEAD}
 
 
 def _waited(flight: Flight) -> float:

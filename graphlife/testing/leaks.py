@@ -11,9 +11,8 @@ from graphlife.core.ledger import ResourceInfo, live_resources
 from graphlife.devices.cpu import memory
 from graphlife.monitor import monitor
 
-_RECORDERS_DESCRIPTORS = (
-    2  # its shared memory and the mapping of it, which last as the process does
-)
+_RECORDERS_DESCRIPTORS = 2
+"""Its shared memory and the mapping of it, which last as long as the process."""
 
 
 @attrs.frozen
