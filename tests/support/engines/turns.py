@@ -143,6 +143,7 @@ def time_steps(plan, generate, keep):
     with alone(plan):  # engines differ by more than 1%, so each is compared with itself
         for hooks in itertools.chain(*orders):
             with keep(hooks):
+                time.sleep(0.01)  # or only the turns with hooks to take off would begin with a rest
                 times[hooks].append(_timed(generate, random.randrange(200)) / STEPS)
     Path("times.json").write_text(json.dumps(times))
 
