@@ -38,6 +38,8 @@ UNCOMPILED = {
         "cudagraph_mode": "FULL_DECODE_ONLY",
     }
 }
+VLLM_SLEEPS = {"enable_sleep_mode": True, "kv_cache_memory_bytes": 3 << 30}
+"""vLLM fails if the GPU is fuller after a sleep, so it must free more than other tests take."""
 DEFAULTS = {
     # With no time to stop in, `vllm serve` answers SIGTERM by killing its workers.
     "vllm": {"shutdown_timeout": STOP},

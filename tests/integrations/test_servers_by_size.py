@@ -8,6 +8,7 @@ from tests.integrations.test_servers import (
     ON_TWO_RANKS,
     OUR_SUM,
     UNCOMPILED,
+    VLLM_SLEEPS,
     assert_gives_the_tokens_of,
     named,
     needs,
@@ -74,7 +75,7 @@ def test_tokens_are_right_while_graphs_are_captured(tmp_path, engine, ranks, opt
 )
 def test_sizes_are_captured_before_and_after_a_sleep(tmp_path, engine):
     if engine is Vllm:
-        options, env = {"enable_sleep_mode": True}, {"VLLM_SERVER_DEV_MODE": "1"}
+        options, env = VLLM_SLEEPS, {"VLLM_SERVER_DEV_MODE": "1"}
         paths = "/sleep?level=1", "/wake_up"
     else:
         options = {"enable_memory_saver": True, "enable_weights_cpu_backup": True}

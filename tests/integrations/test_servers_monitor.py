@@ -14,6 +14,7 @@ from tests.integrations.test_servers import (
     STOP,
     TIME_TO_EXIT,
     UNCOMPILED,
+    VLLM_SLEEPS,
     report,
     serving,
 )
@@ -67,7 +68,7 @@ def test_the_rank_and_the_graph_are_named(tmp_path, engine, options, fault, even
 
 def test_a_healthy_server_has_the_right_counts_and_raises_no_alarm(tmp_path, engine, options):
     if engine is Vllm:
-        more, env = {"enable_sleep_mode": True}, {"VLLM_SERVER_DEV_MODE": "1"}
+        more, env = VLLM_SLEEPS, {"VLLM_SERVER_DEV_MODE": "1"}
         owner, paths = "target", ("/sleep?level=1", "/wake_up")
     else:
         more = {"enable_memory_saver": True, "enable_weights_cpu_backup": True}
