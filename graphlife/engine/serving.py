@@ -73,6 +73,11 @@ class Serving:
             if sys.exception() is not None:
                 self._monitor.look_for_fault()
 
+    def look_for_fault(self) -> None:
+        """Call it as an error passes. After a fault, freeing a pinned tensor aborts the process."""
+        if self._monitor is not None:
+            self._monitor.look_for_fault()
+
     @contextlib.contextmanager
     def closing(self) -> Iterator[None]:
         self.is_counting = False

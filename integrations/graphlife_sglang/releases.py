@@ -105,6 +105,7 @@ HOOK_POINTS = {
         serving.count_eager,
         "self forward_batch",
     ),
+    "event_loop": HookPoint(STEPS, f"{_SCHEDULER}.run_event_loop", serving.event_loop),
     "autotune": HookPoint(
         AUTOTUNING, f"{_AUTOTUNE}:flashinfer_autotune_context", capture.autotune, "model_runner"
     ),

@@ -32,6 +32,16 @@ def count_eager(original: Function) -> Function:
     return execute
 
 
+@rank.for_scheduler
+def event_loop(state: rank.SchedulerState, original: Function, *args: Any, **kwargs: Any) -> Any:
+    """A device fault usually comes to light between two steps, in the wait for a result."""
+    try:
+        return original(*args, **kwargs)
+    except Exception:
+        state.serving.look_for_fault()
+        raise
+
+
 def sizes_for(runner: Any, batch: Any) -> tuple[list[int], int]:
     """Return a runner's sizes, and that of the batch: its tokens or its requests."""
     if runner is runner.model_runner.prefill_cuda_graph_runner:
