@@ -70,8 +70,10 @@ def served(folder):
 def slow_kernel(me, seconds):
     """Returns a call that keeps the device busy, in a graph too."""
     if me.device.type == "cuda":
-        hertz = 1000 * torch.cuda.get_device_properties(me.device).clock_rate
-        return lambda: torch.cuda._sleep(int(seconds * hertz))
+        from tests.support import triton_kernels
+
+        (wait := triton_kernels.wait[(1,)])(0.0)
+        return lambda: wait(float(seconds))
 
     @torch.library.custom_op("monitoring::sleep", mutates_args=["x"])
     def sleep(x: torch.Tensor) -> None:
@@ -85,9 +87,9 @@ def wild_read(device):
     """Returns a call that reads at an offset, and that offset. A large one is an illegal access."""
     offset = torch.zeros(1, dtype=torch.long, device=device)
     if device.type == "cuda":
-        from tests.support import wild
+        from tests.support import triton_kernels
 
-        kernel = wild.read[(1,)]
+        kernel = triton_kernels.read[(1,)]
     else:
 
         @torch.library.custom_op("monitoring::read", mutates_args=["x"])
