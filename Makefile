@@ -39,11 +39,12 @@ test-cuda: .venv/.installed-dev
 	$(BIN)/pytest -n auto --maxprocesses 6 -m "cuda and not alone"
 	$(BIN)/pytest -m alone
 
+SERVER_TESTS = $(wildcard tests/integrations/test_servers*.py) \
+	tests/integrations/test_$(firstword $(subst -, ,$*))_server_checks.py
+# pytest's status is 5 if ARGS leaves no test that runs alone.
 test-server-%: .venv/servers/%/.installed
-	PATH="$(CURDIR)/$(<D)/bin:$$PATH" $(<D)/bin/pytest -n $(SERVER_JOBS) \
-		tests/integrations/test_servers.py tests/integrations/test_servers_by_size.py \
-		tests/integrations/test_servers_monitor.py \
-		tests/integrations/test_$(firstword $(subst -, ,$*))_server_checks.py $(ARGS)
+	PATH="$(CURDIR)/$(<D)/bin:$$PATH" $(<D)/bin/pytest -n $(SERVER_JOBS) $(SERVER_TESTS) $(ARGS)
+	PATH="$(CURDIR)/$(<D)/bin:$$PATH" $(<D)/bin/pytest -m alone $(SERVER_TESTS) $(ARGS) || [ $$? = 5 ]
 
 test-adapters: test-vllm test-sglang test-b12x
 test-vllm: $(VLLM:%=test-with-vllm-%)

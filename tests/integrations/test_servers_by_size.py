@@ -25,7 +25,7 @@ pytestmark = pytest.mark.cuda
 LAZY, SKIP = {"GRAPHLIFE_CAPTURE": "lazy"}, {"GRAPHLIFE_ON_ERROR": "skip"}
 EAGLE = {"speculative_config": {"method": "eagle", "model": "draft", "num_speculative_tokens": 2}}
 EXTENSIBLE = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.25}
-"""What other tests allocate during vLLM's memory profile counts against that share."""
+"""vLLM then profiles the GPU's free memory, and fails if another test frees some meanwhile."""
 
 
 def logs(folder, ranks):
@@ -43,7 +43,9 @@ def alarms(log):
 @pytest.mark.parametrize(
     ("engine", "ranks", "options", "owners"),
     [
-        pytest.param(Vllm, 1, EXTENSIBLE, "target", marks=needs(Vllm), id="vllm"),
+        pytest.param(
+            Vllm, 1, EXTENSIBLE, "target", marks=[needs(Vllm), pytest.mark.alone], id="vllm"
+        ),
         pytest.param(
             Vllm, 2, {"tensor_parallel_size": 2}, "target", marks=needs(Vllm), id="vllm-tp2"
         ),
