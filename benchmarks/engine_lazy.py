@@ -6,6 +6,7 @@
 import contextlib
 import fcntl
 import importlib.util
+import itertools
 import re
 import tempfile
 import time
@@ -17,7 +18,9 @@ from tests.support.engines import stopwatch
 from tests.support.helpers import read_events
 
 MEMORY_TARGET, THROUGHPUT_TARGET = 0.5, 0.01
-BATCHES, PROMPT, TOKENS, ROUNDS, MOST_ROUNDS = (1, 8, 32), 16, 100, 8, 40
+BATCHES, PROMPT, TOKENS, ROUNDS = (1, 8, 32), 16, 100, 10
+WARM_UP_TOKENS, WARM_UP_ROUNDS = 8, 80
+"""Enough for a graph that each round replays once to have had its first three checks."""
 GRAPH_MEMORY = r"(Graph capturing finished|Capture .* end).*(?:took |mem usage=)(-?[\d.]+) G"
 """vLLM may also log a trial capture, so the last line of each kind counts."""
 
@@ -45,40 +48,38 @@ def lazy(name):
 def _serving(name, servers, folder):
     """Both servers are up, and take turns with the same load.
 
-    Requests arrive unevenly, so a prefill of a new size may come in any round. A round counts as
-    after the warm-up if it has captured nothing.
+    Requests arrive unevenly, so a new size may come after the warm-up too. Its round still counts.
     """
 
-    def load(server):
+    def load(way, tokens):
         began = time.perf_counter()
         for batch in BATCHES:
-            server.generate([[n + 1] * PROMPT for n in range(batch)], TOKENS)
+            servers[way].generate([[n + 1] * PROMPT for n in range(batch)], tokens)
         return time.perf_counter() - began
 
-    def captures():
-        return [e for e in read_events(folder, 0) if e["event"] == "size.captured"]
-
-    losses, rounds = [], 0
-    while len(losses) < ROUNDS and (rounds := rounds + 1) <= MOST_ROUNDS:
-        before = len(captures())
-        ours, stock = map(load, servers.values())
-        if rounds > 1 and len(captures()) == before:
-            losses.append(1 - stock / ours)
-    if len(losses) < ROUNDS:
-        yield f"{name}: only {len(losses)} of {MOST_ROUNDS} rounds have captured nothing", False
-        return
+    for way, _ in itertools.product(servers, range(WARM_UP_ROUNDS)):
+        load(way, WARM_UP_TOKENS)
+    warm, seconds = time.time(), {LAZY: [], STOCK: []}
+    for number in range(ROUNDS):
+        for way in (LAZY, STOCK) if number % 2 else (STOCK, LAZY):
+            seconds[way].append(load(way, TOKENS))
+    losses = [1 - stock / ours for ours, stock in zip(seconds[LAZY], seconds[STOCK], strict=True)]
     loss, spread = median(losses), f"{min(losses):.2%} to {max(losses):.2%}"
-    line = f"{name}: throughput is {loss:.2%} less ({spread}) in {ROUNDS} warm rounds of {rounds}"
+    line = f"{name}: throughput is {loss:.2%} less ({spread}) in {ROUNDS} rounds"
     yield f"{line} (target: at most {THROUGHPUT_TARGET:.0%})", loss <= THROUGHPUT_TARGET
 
     log = read_events(folder, 0)
+    for event, what in (("size.captured", "captures"), ("graph.checked", "checks")):
+        delays = [e["seconds"] for e in log if e["event"] == event and e["time"] > warm]
+        share = sum(delays) / sum(seconds[LAZY])
+        yield f"{name}: {len(delays)} {what} take {share:.2%} of those rounds", None
     graphs = (e for e in log if e["event"] == "resource.recorded" and e["kind"] == "graph")
     ours = sum(each["nbytes"] for each in graphs if each["session"].startswith("boot")) / 2**30
     stock = sum(map(float, dict(re.findall(GRAPH_MEMORY, servers[STOCK].output)).values()))
     line = f"{name}: graphs take {ours:.2f} GiB against {stock:.2f}"
     yield f"{line} (target: at most {MEMORY_TARGET:.0%})", ours <= MEMORY_TARGET * stock
 
-    delays = [1e3 * event["seconds"] for event in captures()]
+    delays = [1e3 * event["seconds"] for event in log if event["event"] == "size.captured"]
     line = f"{len(delays)} late captures delay their step by {median(delays):.0f} ms"
     yield f"{name}: {line}, at most {max(delays):.0f}", None
     yield from ((f"{name}: {e['message']}", False) for e in log if e["level"] != "info")
