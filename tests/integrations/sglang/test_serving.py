@@ -41,3 +41,10 @@ def test_a_lost_scheduler_is_named_with_its_graph(tmp_path, name, words):
     launch(tmp_path, 2, steps=[GENERATE, ("strike", {"name": name})], env=WATCHED, **PLAN)
     verdict = report(tmp_path, status=1)["verdict"]
     assert verdict.startswith(f"rank 1 {words}: ") and "of 'boot/decode', replay" in verdict
+
+
+def test_a_device_fault_between_two_steps_is_logged_before_the_abort(tmp_path):
+    write_models(tmp_path)
+    launch(tmp_path, steps=[("fault_in_the_next_wait", {}), GENERATE], env=WATCHED, **PLAN)
+    first = report(tmp_path, status=1)["problems"][0]
+    assert first["kind"] == "crash" and "ILLEGAL_ADDRESS" in first["text"]

@@ -4,6 +4,8 @@ import collections
 import contextlib
 import itertools
 import json
+import logging
+import os
 import pkgutil
 import time
 import traceback
@@ -132,7 +134,26 @@ def guard_live_state(scheduler):
     BySize.before_step = guarded
 
 
-_FAULTS = spoil_the_next_forward, run_short_of_memory, move_a_weight
+def fault_in_the_next_wait(scheduler):
+    """As on a GPU, the wait for a result raises, and the process aborts as SGLang handles it."""
+    from tests.support.monitoring import wild_read
+
+    read, offset = wild_read(torch.device(scheduler.device))
+
+    def wait(*args, **kwargs):
+        offset.fill_(1 << 40)
+        read()
+        raise RuntimeError("an illegal memory access was encountered")
+
+    def abort_at_the_exception(record):
+        return "Scheduler hit an exception" not in record.getMessage() or os._exit(134)
+
+    scheduler.process_batch_result = wait
+    for handler in logging.getLogger().handlers:
+        handler.addFilter(abort_at_the_exception)
+
+
+_FAULTS = spoil_the_next_forward, run_short_of_memory, move_a_weight, fault_in_the_next_wait
 _FAULTS += fail_the_next_capture, update_in_flight, freeze_the_metadata, guard_live_state
 PROBES = {probe.__name__: probe for probe in (look, recapture, compare_dcp, *_FAULTS)}
 
