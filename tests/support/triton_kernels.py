@@ -13,7 +13,7 @@ def read(values, offset):
 
 @triton.jit
 def wait(seconds):
-    """``torch.cuda._sleep`` counts one SM's cycles, and a shared GPU may move it to another SM."""
+    """Unlike ``torch.cuda._sleep``, it reads a clock that is the same on all SMs."""
     now = globaltimer()
     end = now + (seconds * 1e9).to(tl.int64)
     while now < end:
