@@ -25,7 +25,7 @@ CAPTURE_TARGET, CACHE_TARGET = 0.25, 0.005
 LAZY_TARGET = -0.9
 LOCK = Path(tempfile.gettempdir(), "graphlife-bench.lock")
 STOCK, LAZY = "stock", "lazy"
-WAYS = {  # stock comes last, so that a cache which is still cold counts against graphlife
+WAYS = {
     "graphlife": {"GRAPHLIFE": "1"},
     "audit off": {"GRAPHLIFE": "1", "GRAPHLIFE_AUDIT": "off"},
     LAZY: {"GRAPHLIFE": "1", "GRAPHLIFE_CAPTURE": "lazy"},
@@ -84,7 +84,7 @@ class Boot(NamedTuple):
 
 
 def capture(name, *, rounds=3, ways=WAYS, rehearse=True, profile=None, logs=None, options=None):
-    """A rehearsal fills the compilers' caches. A profile is of one more boot, at the end."""
+    """Rehearsals fill the compilers' caches. A profile is of one more boot, at the end."""
     if not importlib.util.find_spec(name):
         yield f"{name}: it is not installed", None
         return
@@ -106,8 +106,9 @@ def capture(name, *, rounds=3, ways=WAYS, rehearse=True, profile=None, logs=None
         waiting = [server for _, server in queue]
         if profile:
             waiting.append(start("profile", WAYS["graphlife"] | {stopwatch.PROFILE: str(profile)}))
-        if rehearse:
-            time_boot(engine, start("rehearsal", WAYS["graphlife"], **engine.small), is_on=True)
+        for way in ("graphlife", STOCK) * rehearse:  # vLLM caches their compiled code apart
+            rehearsal = start(f"{way} rehearsal", WAYS[way], **engine.small)
+            time_boot(engine, rehearsal, is_on=way != STOCK)
         for server in waiting:
             server.wait_for("rank", (server.folder / stopwatch.WAITING).exists)
         fcntl.flock(turn, fcntl.LOCK_UN)
