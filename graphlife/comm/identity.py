@@ -49,9 +49,9 @@ def in_thread() -> str:
     thread = threading.current_thread()
     if thread is threading.main_thread():
         return "eagerly"
-    if not hasattr(_thread, "name"):
-        _thread.name = _shared_name(thread)
-    return f"eagerly {IN_THREAD} {_thread.name!r}"
+    if getattr(_thread, "name", None) != thread.name:  # a pool's worker may be renamed for each job
+        _thread.name, _thread.shared_name = thread.name, _shared_name(thread)
+    return f"eagerly {IN_THREAD} {_thread.shared_name!r}"
 
 
 def _shared_name(thread: threading.Thread) -> str:

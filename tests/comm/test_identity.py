@@ -322,6 +322,22 @@ def test_threads_that_take_turns_in_different_orders_are_named(run):
         assert "thread 'draft_0'" in said and "thread 'target_0'" in said
 
 
+def test_a_thread_that_is_renamed_for_each_job_goes_by_its_present_name(run):
+    @run(2)
+    def _(me):
+        reduce = communicator(me, timeout=NEVER)
+
+        def job(name):
+            threading.current_thread().name = name
+            return reduce.all_reduce(part(me))
+
+        with contextlib.closing(reduce), ThreadPoolExecutor(1) as pool:
+            assert torch.equal(pool.submit(job, "target").result(), total(me))
+            differs = functools.partial(job, ["target", "draft"][me.rank])
+            said = pool.submit(error_of, me, differs).result()
+        assert "thread 'draft'" in said and "thread 'target'" in said
+
+
 def test_threads_with_default_names_match_however_many_a_rank_has_made(run):
     @run(2)
     def _(me):
