@@ -204,7 +204,12 @@ def naming(name: str) -> Iterator[None]:
         _naming.reset(token)
 
 
+def without_number(name: str) -> str:
+    """Return ``name`` without the ``#2`` that tells a repeat, or a later piece, from the first."""
+    return name.partition("#")[0]
+
+
 def naming_of(label: str) -> object:
     """Return what is the same for all pieces of a step, or None if no `naming` gave ``label``."""
     block = _naming.get()
-    return block if block is not None and block.name == label.partition("#")[0] else None
+    return block if block is not None and block.name == without_number(label) else None

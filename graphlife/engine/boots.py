@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 
 from graphlife._session import CaptureSession
 from graphlife.core import sizes, transaction
+from graphlife.core.capture import without_number
 from graphlife.core.consensus.manifest import Ranks
 from graphlife.core.interrupts import shielded
 from graphlife.core.release import as_error
@@ -70,7 +71,7 @@ class Boots:
         if (outer := current_scope()) is None:
             yield
             return
-        count = sum(child.path[-1].partition("#")[0] == name for child in outer.children)
+        count = sum(without_number(child.path[-1]) == name for child in outer.children)
         owner = CaptureSession(f"{name}#{count + 1}" if count else name)
         with self._enter(owner):
             if outer not in self._owners:

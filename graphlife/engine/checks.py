@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
+from graphlife.core.capture import without_number
 from graphlife.core.graph import GraphRecord
 from graphlife.core.scope import current_scope
 from graphlife.parity.checked import CheckedGraph
@@ -40,7 +41,7 @@ class GraphChecks:
         newest = itertools.islice(reversed(scope.graphs.values()), scope.graph_count - count)
         records: list[GraphRecord] = [*newest][::-1]
         if records:
-            label = records[0].label.partition("#")[0]
+            label = without_number(records[0].label)
             graph = self._graphs[key] = EngineGraph(scope, label, records, scope.ranks)
             records[0].on_end.append(functools.partial(self._forget, key, graph))
 

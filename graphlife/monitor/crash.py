@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from graphlife.audit import references
 from graphlife.audit.references import GraphReferences
 from graphlife.core import events
+from graphlife.core.capture import without_number
 from graphlife.core.device import Device
 from graphlife.core.graph import live_graphs
 from graphlife.monitor.record import Launch, Progress
@@ -40,7 +41,8 @@ def _memory_of(launch: Launch) -> str:
     pieces = [
         record
         for record in live_graphs()
-        if record.owner == launch.owner and launch.label in (record.label, _whole(record.label))
+        if record.owner == launch.owner
+        and launch.label in (record.label, without_number(record.label))
     ]
     audited: list[GraphReferences] = references.of(pieces)
     if not audited:
@@ -52,7 +54,3 @@ def _memory_of(launch: Launch) -> str:
     if unknown := sorted({each for graph in audited for each in graph.unattributed}):
         return f"{text}. It cannot follow {len(unknown)} more, such as {unknown[0]}."
     return f"{text}, so look for a bad index or pointer in its inputs."
-
-
-def _whole(label: str) -> str:
-    return label.partition("#")[0]

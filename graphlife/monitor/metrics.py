@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from graphlife.core import events
+from graphlife.core.capture import without_number
 from graphlife.core.graph import count_live_graphs, live_graphs
 from graphlife.core.identity import global_rank, process_id
 from graphlife.monitor.monitor import Monitor
@@ -173,4 +174,4 @@ def _totals() -> Iterator[tuple[_Series, float]]:
 
 def _short(owner: str) -> str:
     """Name a graph manager the same after a recapture as after the boot."""
-    return owner.rpartition("/")[2].partition("#")[0]
+    return without_number(owner.rpartition("/")[2])
