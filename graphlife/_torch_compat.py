@@ -202,6 +202,11 @@ def current_raw_stream(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
 
 
+def spin(cycles: int) -> None:
+    """Keep the current stream busy for that many cycles of the GPU's clock."""
+    torch.cuda._sleep(cycles)
+
+
 # The caching allocator
 
 

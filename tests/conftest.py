@@ -41,7 +41,8 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(autouse=True)
 def uncalibrated(monkeypatch, tmp_path):
-    """A developer's own calibration must not steer the tests."""
+    """A developer's own calibration must not steer the tests, nor a measurement."""
+    monkeypatch.setenv("GRAPHLIFE_TUNING", "off")
     monkeypatch.setenv("GRAPHLIFE_CALIBRATION", str(tmp_path / "calibration.json"))
 
 

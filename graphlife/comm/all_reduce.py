@@ -33,8 +33,8 @@ class OneShotAllReduce(Communicator):
 
     Args:
         group: The ranks that sum, and the fallback. On GPUs, only NCCL can be captured.
-        max_bytes: The largest tensor for the kernel, which sets the size of each channel. A
-            calibration may lower it. By default the calibrated cutoff, else 256 KiB.
+        max_bytes: The largest tensor for the kernel, which sets the size of each channel. The
+            measured cutoff lowers it, and is its default. With no cutoff, that is 256 KiB.
         device: By default the current GPU, else the CPU.
         transport: ``"peer"`` memory, ``"host"`` memory, or ``"auto"`` for the first that works.
         timeout: Seconds that a call waits for a peer before its channel breaks.
@@ -143,7 +143,7 @@ class OneShotAllReduce(Communicator):
             total = out if out.is_contiguous() else new_sum(x)
             with self._off_channel(site, _SUM, x, total) as fallback:
                 if x.numel():
-                    fallback.all_reduce(site, total.copy_(x.contiguous()))
+                    fallback.all_reduce(site, x, total)
         else:
             source = packed(x)
             total = out if is_packed(out) else new_sum(source)
@@ -153,7 +153,7 @@ class OneShotAllReduce(Communicator):
             out.copy_(total.view(-1)[: x.numel()].view(x.shape))
 
     def _connect(self, fallback: Fallback, site: CallSite) -> None:
-        fallback.all_reduce(site, torch.zeros(1, device=self._device.name))
+        fallback.all_reduce(site, *torch.zeros(2, 1, device=self._device.name))
 
     def _check_summable(self, x: Tensor) -> None:
         self._check_tensor(x, "x")

@@ -36,6 +36,7 @@ class Kernels(Protocol):
     """Callers pass non-empty tensors whose rows are dense, aligned and a whole number of packs."""
 
     schedules: tuple[Schedule, ...]
+    is_worth_tuning: bool
 
     def all_reduce(self, call: Call, x: Tensor, total: Tensor, norm: Norm | None = None) -> None:
         """Sum contiguous tensors. ``total`` may be ``x``; with a norm it gets the new residual."""

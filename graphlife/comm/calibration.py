@@ -1,4 +1,4 @@
-"""The file in which ``graphlife bench`` keeps its plans, one entry for each topology."""
+"""The file that keeps the measured plans, in one entry for each topology."""
 
 import contextlib
 import json
@@ -23,6 +23,7 @@ FORMAT_VERSION = 1
 _VERSION_KEY = "graphlife_calibration"
 _LARGEST_FILE = 1 << 20
 _LOCK_TIMEOUT = 10.0
+_REMEDY = "Point GRAPHLIFE_CALIBRATION at another file."
 
 
 class _Damaged(ValueError):
@@ -67,12 +68,16 @@ _warned: set[str] = set()
 
 @contextlib.contextmanager
 def override(plans: dict[Operation, Plan], backend: str = "") -> Iterator[None]:
-    """Make communicators created in this block use ``plans`` or the defaults, not the file."""
+    """Make communicators created in this block use ``plans`` or the defaults, and never tune."""
     token = _override.set(Calibration(backend, plans))
     try:
         yield
     finally:
         _override.reset(token)
+
+
+def is_overridden() -> bool:
+    return _override.get() is not None
 
 
 def location() -> Path:
@@ -89,10 +94,7 @@ def find(topology: Topology) -> Calibration | None:
         return _read(path).get(topology)
     except (OSError, _Damaged, _Newer) as error:
         remedy = "Upgrade graphlife" if isinstance(error, _Newer) else "Run `graphlife bench` again"
-        message = f"ignoring the calibration in {path}: {error}. {remedy}."
-        if message not in _warned:
-            _warned.add(message)
-            events.warning("calibration.ignored", message, path=str(path))
+        _warn_once("calibration.ignored", f"ignoring the calibration in {path}: {error}. {remedy}.")
         return None
 
 
@@ -100,20 +102,41 @@ def save(entries: dict[Topology, Calibration]) -> Path:
     """Add ``entries`` to the file. Move a damaged file aside, and refuse one of a newer format."""
     path = location().resolve()
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(f"{path}.lock", _LOCK_TIMEOUT):
-            listed = [
-                {**attrs.asdict(topology), **calibration.as_json()}
-                for topology, calibration in (_read_or_move(path) | entries).items()
-            ]
-            content = json.dumps({_VERSION_KEY: FORMAT_VERSION, "topologies": listed}, indent=1)
-            replace_file(path, content.encode())
+        with _locked(path):
+            _write(path, _read_or_move(path) | entries)
     except (OSError, _Newer) as error:
-        raise GraphlifeError(
-            f"cannot store a calibration in {path}: {error}. "
-            "Point GRAPHLIFE_CALIBRATION at another file."
-        ) from error
+        raise GraphlifeError(f"cannot store a calibration in {path}: {error}. {_REMEDY}") from error
     return path
+
+
+def extend(topology: Topology, new: Calibration) -> None:
+    """Add the plans that the file lacks, and change nothing that it has. A failure is a warning."""
+    path = location().resolve()
+    try:
+        with _locked(path):
+            entries = _read(path)
+            if (old := entries.get(topology, new)).backend == new.backend:
+                _write(path, entries | {topology: Calibration(new.backend, new.plans | old.plans)})
+    except (OSError, NotImplementedError, _Damaged, _Newer) as error:
+        message = f"the tuned schedules are not stored in {path}: {error}. {_REMEDY}"
+        _warn_once("calibration.unsaved", message)
+
+
+def _warn_once(event: str, message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        events.warning(event, message, path=str(location()))
+
+
+def _locked(path: Path) -> filelock.BaseFileLock:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return filelock.FileLock(f"{path}.lock", _LOCK_TIMEOUT)
+
+
+def _write(path: Path, entries: dict[Topology, Calibration]) -> None:
+    listed = [{**attrs.asdict(topology), **entry.as_json()} for topology, entry in entries.items()]
+    content = json.dumps({_VERSION_KEY: FORMAT_VERSION, "topologies": listed}, indent=1)
+    replace_file(path, content.encode())
 
 
 def _read_or_move(path: Path) -> dict[Topology, Calibration]:

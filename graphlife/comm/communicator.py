@@ -18,7 +18,8 @@ from graphlife.comm.fallback import CallSite, Fallback
 from graphlife.comm.handshake import negotiate
 from graphlife.comm.layout import Layout
 from graphlife.comm.loader import load_kernels
-from graphlife.comm.schedules import DEFAULT_CUTOFF, Operation, Plan, Schedule, always, default_plan
+from graphlife.comm.schedules import DEFAULT_CUTOFF, Operation, Plan, always, default_plan
+from graphlife.comm.tuning import Tuner, WrongResult
 from graphlife.core import dropped, events, ledger
 from graphlife.core.attempt import meet_before, warming_up
 from graphlife.core.capture import locate
@@ -86,28 +87,38 @@ class Communicator(abc.ABC):
             kernels = summarize(error)
         shared = {**settings, "transport": transport}
         agreed = negotiate(self._KIND, store_group, self._device, timeout, shared, kernels)
-        self._name, self._topology = agreed.name, agreed.topology
-        self._disabled_reason = agreed.disabled_reason
+        self._name, self._disabled_reason = agreed.name, agreed.disabled_reason
 
+        self._tuner: Tuner | None = None
         self._plans: dict[Operation, Plan] = {}
-        self._limits: dict[Operation, int] = {}
-        calls: list[tuple[Operation, Schedule, int]] = []  # the largest that a channel must hold
+        measured: dict[Operation, Plan] = {}
         if agreed.topology is not None:
-            transport, measured = agreed.topology.transport, agreed.calibration
-            stored = measured.plans if measured else {}
-            is_same_backend = measured is not None and measured.backend == fallback.backend
-            for operation, capacity in capacities.items():
-                plan = stored.get(operation) or default_plan(operation, self._world, transport)
-                limit = _limit(capacity, plan.cutoff if is_same_backend else None)
-                if any(schedule not in self._kernels.schedules for _, schedule in plan.steps):
-                    plan = always(self._kernels.schedules[0])
-                self._plans[operation], self._limits[operation] = plan, limit
-                calls += [(operation, schedule, n) for schedule, n in plan.largest(limit)]
+            transport = agreed.topology.transport
+            where = agreed.name, store_group, self._device, agreed.topology
+            self._tuner = Tuner(*where, self._kernels, fallback, timeout, [*capacities])
+            try:
+                measured = self._tuner.measured_plans(agreed.calibration, agreed.may_tune)
+            except WrongResult as error:
+                self._disabled_reason = f"{transport} memory is unusable: {error.args[0]}"
+            else:
+                for operation in capacities:
+                    plan = measured.get(operation) or default_plan(
+                        operation, self._world, transport
+                    )
+                    if any(schedule not in self._kernels.schedules for _, schedule in plan.steps):
+                        plan = always(self._kernels.schedules[0], plan.cutoff)
+                    self._plans[operation] = plan
+        self._limits = {op: _limit(capacities[op], plan.cutoff) for op, plan in self._plans.items()}
         self._too_large = {  # built now, since torch.compile cannot trace formatting a number
             operation: Route("fallback", f"the tensor is above {operation}'s cutoff of {n} bytes")
             for operation, n in self._limits.items()
         }
         self._has_channels = any(self._limits.values())
+        calls = (
+            (operation, *call)
+            for operation, plan in self._plans.items()
+            for call in plan.largest(self._limits[operation])
+        )
         self._layout = Layout.fitting(self._world, calls)
         self._channels = ChannelCache(
             agreed.name, store_group, self._device, transport, self._layout.nbytes, timeout
@@ -122,7 +133,7 @@ class Communicator(abc.ABC):
             ranks=store_group.ranks,
             transport=agreed.topology and transport,
             devices=agreed.topology and agreed.topology.devices,
-            calibrated=agreed.calibration is not None,
+            calibrated=bool(measured),
             cutoffs=self._limits,
             schedules={operation: plan.steps for operation, plan in self._plans.items()},
         )
@@ -168,7 +179,7 @@ class Communicator(abc.ABC):
 
     def _stop(self) -> None:
         if self._fallback is not None:
-            self._fallback = None
+            self._fallback = self._tuner = None
             events.info("communicator.closed", name=self._name)
 
     def _route(self, operation: Operation, x: Tensor) -> Route:

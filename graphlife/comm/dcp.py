@@ -6,7 +6,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from graphlife.comm import formulas
 from graphlife.comm.backend import Base
 from graphlife.comm.communicator import Communicator, Route
 from graphlife.comm.fallback import CallSite, Fallback
@@ -18,7 +17,6 @@ from graphlife.comm.schedules import Operation
 from graphlife.core.consensus.store_group import store_group_of
 from graphlife.core.deadline import DEFAULT_TIMEOUT
 from graphlife.core.errors import UsageError
-from graphlife.core.storages import as_bytes
 from graphlife.devices.selection import DeviceLike
 
 _GATHER, _MERGE = Operation.ALL_GATHER_HEADS, Operation.LSE_REDUCE
@@ -178,7 +176,7 @@ class DcpExchange(Communicator):
             else:
                 with self._off_channel(site, _GATHER, q, gathered) as fallback:
                     if len(q):
-                        formulas.join_heads(fallback.all_gather(site, as_bytes(q)), gathered)
+                        fallback.all_gather_heads(site, q, gathered)
         return gathered
 
     def _lse_reduce(
@@ -193,8 +191,7 @@ class DcpExchange(Communicator):
             else:
                 with self._off_channel(site, _MERGE, out, *results) as fallback:
                     if len(out):
-                        parts = fallback.all_to_all(site, formulas.split_heads(out, lse, world))
-                        formulas.merge_shards(parts, base, *results)
+                        fallback.lse_reduce(site, out, lse, base, *results)
         return results
 
     def _route(self, operation: Operation, x: Tensor) -> Route:

@@ -13,12 +13,14 @@ from torch import Tensor
 
 from graphlife import _torch_compat
 from graphlife.comm import formulas, identity
+from graphlife.comm.backend import Base
 from graphlife.core.consensus.manifest import Ranks
 from graphlife.core.device import Device
 from graphlife.core.errors import ChannelBroken, UsageError, summarize
 from graphlife.core.graph import GraphRecord
 from graphlife.core.identity import global_rank
 from graphlife.core.scope import Scope
+from graphlife.core.storages import as_bytes
 from graphlife.devices.cpu.graph import enqueue
 
 SUMMABLE = (
@@ -56,6 +58,7 @@ class Fallback:
         backend = _torch_compat.backend_of(group, device.name.type)
         is_nccl = isinstance(backend, _torch_compat.NCCL_BACKENDS)
         self.backend: str | None = "nccl" if is_nccl else backend and backend.name()
+        self.can_be_captured = is_nccl or (backend is not None and device.name.type == "cpu")
 
     def require_usable(self, name: str, reason: str, site: CallSite) -> None:
         device = self._device.name
@@ -110,11 +113,21 @@ class Fallback:
 
         enqueue("graphlife_compare", run, *results)
 
-    def all_reduce(self, site: CallSite, tensor: Tensor) -> None:
-        """Sum ``tensor`` in place."""
+    def all_reduce(self, site: CallSite, x: Tensor, total: Tensor) -> None:
+        """This and the next two take the arguments of `graphlife.comm.backend.Kernels`."""
+        total.copy_(x.contiguous())
         if len(self._ranks) > 1:
-            real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+            real = torch.view_as_real(total) if total.is_complex() else total
             self._run(site, _torch_compat.AllreduceOptions(), self._group.allreduce, [real])
+
+    def all_gather_heads(self, site: CallSite, q: Tensor, gathered: Tensor) -> None:
+        formulas.join_heads(self.all_gather(site, as_bytes(q)), gathered)
+
+    def lse_reduce(
+        self, site: CallSite, out: Tensor, lse: Tensor, base: Base, *results: Tensor
+    ) -> None:
+        parts = self.all_to_all(site, formulas.split_heads(out, lse, len(self._ranks)))
+        formulas.merge_shards(parts, base, *results)
 
     def all_gather(self, site: CallSite, row: Tensor) -> Tensor:
         """Return every rank's flat ``row``, stacked."""

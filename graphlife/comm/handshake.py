@@ -19,18 +19,23 @@ from graphlife.core.consensus.store_group import StoreGroup
 from graphlife.core.device import TRANSPORTS, Device
 from graphlife.core.errors import UsageError
 from graphlife.core.scope import Scope, current_scope
+from graphlife.core.settings import default_tuning
 
 _next_number = 0
 
 
 @attrs.frozen
 class Handshake:
-    """What all ranks agreed on: a ``topology``, or else the reason why the kernels are disabled."""
+    """What all ranks agreed on: a ``topology``, or else the reason why the kernels are disabled.
+
+    ``may_tune`` is false if any rank is capturing, or has switched tuning off.
+    """
 
     name: str
     disabled_reason: str | None = None
     topology: Topology | None = None
     calibration: Calibration | None = None
+    may_tune: bool = False
 
 
 def negotiate(
@@ -48,6 +53,9 @@ def negotiate(
         "settings": {**settings, "device": device.name.type},
         "trouble": kernels if isinstance(kernels, str) else None,
         "host": _host(),
+        "may_tune": default_tuning()
+        and not device.is_capturing()
+        and not calibration.is_overridden(),
         **_gpus(device.name),
     }
     ranks = tuple(sorted(store_group.ranks))
@@ -98,7 +106,8 @@ def _pick_transport(
     found = calibration.find(topology) if store_group.rank == min(offers) else None
     stored = found and found.as_json()
     shared = scope.agree(f"the plans of {name}", stored, ranks=tuple(sorted(offers))).payloads
-    return Handshake(name, None, topology, next(map(Calibration.from_json, shared.values()), None))
+    plans = next(map(Calibration.from_json, shared.values()), None)
+    return Handshake(name, None, topology, plans, all(each["may_tune"] for each in offers.values()))
 
 
 def _why_disabled(offers: dict[int, Any]) -> str | None:

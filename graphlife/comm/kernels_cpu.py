@@ -30,6 +30,7 @@ class CpuKernels:
     """Implements `graphlife.comm.backend.Kernels`."""
 
     schedules: tuple[Schedule, ...] = (Schedule.PUSH,)
+    is_worth_tuning = False  # it serves tests, whose routes must not depend on a clock
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout

@@ -96,6 +96,7 @@ class CudaKernels:
     """Implements `graphlife.comm.backend.Kernels`."""
 
     schedules: tuple[Schedule, ...] = tuple(Schedule)
+    is_worth_tuning = True
 
     def __init__(self, source: str, index: int, world: int, rank: int, timeout: float) -> None:
         major, minor = torch.cuda.get_device_capability(index)

@@ -7,6 +7,8 @@ from fractions import Fraction
 import attrs
 
 DEFAULT_CUTOFF = 256 << 10
+GROUP = "the process group"
+"""Stands beside the schedules for the group's own collective."""
 
 # The cost of one more trip between GPUs, in the bytes that PCIe moves meanwhile: 2 us at 25 GB/s.
 _BYTES_PER_TRIP = 48 << 10
@@ -70,8 +72,8 @@ class Plan:
                 yield schedule, min(end, limit)
 
 
-def always(schedule: Schedule) -> Plan:
-    return Plan(((0, schedule),))
+def always(schedule: Schedule, cutoff: int | None = None) -> Plan:
+    return Plan(((0, schedule),), cutoff)
 
 
 def traffic(
@@ -87,7 +89,7 @@ def traffic(
 
 
 def default_plan(operation: Operation, world: int, transport: str) -> Plan:
-    """Pick for each size the fastest schedule in a model of PCIe that counts trips and bytes."""
+    """Plan for a group that has not been timed, by a model of PCIe that counts trips and bytes."""
 
     def cost(schedule: Schedule) -> tuple[int, Fraction]:
         trips = (1 if schedule.pushes else 3) * schedule.shots  # a pull: fence, flag and read
@@ -108,15 +110,15 @@ def default_plan(operation: Operation, world: int, transport: str) -> Plan:
         steps.append((start, schedule))
 
 
-def fitted_plan(kernels: dict[int, dict[Schedule, float]], group: dict[int, float]) -> Plan:
-    """Fit a plan to the times of the kernels and the group's collective, by rising size."""
+def fitted_plan(times: dict[int, dict[str, float]]) -> Plan:
+    """Fit a plan to the contenders' times, by rising size. It has a cutoff if `GROUP` was timed."""
     steps: list[tuple[int, Schedule]] = []
     cutoff = smaller = 0
-    for nbytes, times in kernels.items():
-        best = min(times, key=times.__getitem__)
-        if not steps or times[steps[-1][1]] > _NOISE * times[best]:
+    for nbytes, found in times.items():
+        best = min((schedule for schedule in Schedule if schedule in found), key=found.__getitem__)
+        if not steps or found[steps[-1][1]] > _NOISE * found[best]:
             steps.append(((smaller + nbytes) // 2 if steps else 0, best))
-        if times[steps[-1][1]] < group[nbytes]:
+        if found[steps[-1][1]] < found.get(GROUP, 0):
             cutoff = nbytes
         smaller = nbytes
-    return Plan(tuple(steps), cutoff)
+    return Plan(tuple(steps), cutoff if GROUP in times[smaller] else None)

@@ -1,4 +1,4 @@
-"""The settings of the audit, the check and the monitor, from arguments or the environment."""
+"""The settings of the audit, the check, the monitor and tuning."""
 
 import enum
 import os
@@ -29,6 +29,12 @@ def default_mode() -> Mode:
 
 def default_check() -> Mode:
     return checked_mode(os.environ.get("GRAPHLIFE_CHECK") or "on", "GRAPHLIFE_CHECK")
+
+
+def default_tuning() -> bool:
+    if (text := os.environ.get("GRAPHLIFE_TUNING") or "on") not in ("on", "off"):
+        raise UsageError(f"GRAPHLIFE_TUNING is {text!r}. Use 'on' or 'off'.")
+    return text == "on"
 
 
 def default_stall() -> float | None:

@@ -10,7 +10,14 @@ import attrs
 
 from graphlife.comm.communicator import LARGEST_CALL
 from graphlife.core.errors import UsageError
-from graphlife.core.settings import Mode, default_check, default_mode, default_stall, seconds
+from graphlife.core.settings import (
+    Mode,
+    default_check,
+    default_mode,
+    default_stall,
+    default_tuning,
+    seconds,
+)
 from graphlife.core.sizes import Policy
 
 _T = TypeVar("_T")
@@ -38,7 +45,8 @@ class EngineSettings:
         """Return None unless ``GRAPHLIFE`` is on. An empty variable counts as unset."""
         if not _switch("GRAPHLIFE"):
             return None
-        default_mode()  # so that a bad GRAPHLIFE_AUDIT stops the boot before it loads a model
+        default_mode()  # so that a bad value stops the boot before it loads a model
+        default_tuning()
         sizes = "a size from 1 byte to 1 GiB, such as 65536, 64KB or 64 KiB"
         times = "seconds, above 0 and up to a week, such as 600"
         return cls(

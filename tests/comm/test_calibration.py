@@ -12,7 +12,7 @@ import torch
 from graphlife import GraphlifeError, configure_logging
 from graphlife.comm import calibration, layout
 from graphlife.comm.calibration import Calibration, Topology
-from graphlife.comm.schedules import Operation, Plan, Schedule, default_plan, fitted_plan
+from graphlife.comm.schedules import GROUP, Operation, Plan, Schedule, default_plan, fitted_plan
 from tests.support import ROOT
 from tests.support.helpers import communicator, logged, part, python, total
 
@@ -47,8 +47,13 @@ def test_a_plan_follows_the_times_but_not_their_noise():
         4000: {PUSH: 8, PULL: 6},
         8000: {PUSH: 16, PULL: 12},
     }
-    assert fitted_plan(kernels, dict.fromkeys(kernels, 10)) == Plan(((0, PUSH), (3000, PULL)), 4000)
-    assert fitted_plan(kernels, dict.fromkeys(kernels, 1)).cutoff == 0
+
+    def against(seconds):
+        return fitted_plan({nbytes: {**times, GROUP: seconds} for nbytes, times in kernels.items()})
+
+    assert against(10) == Plan(((0, PUSH), (3000, PULL)), 4000)
+    assert against(1).cutoff == 0
+    assert fitted_plan(kernels) == Plan(((0, PUSH), (3000, PULL)), None)
 
 
 @pytest.mark.parametrize("world", range(2, 9))
@@ -157,8 +162,15 @@ def test_what_bench_stores_is_what_a_communicator_uses(run_together, device, pat
     env = run_together.keywords["env"]
     printed = python("-m", "graphlife", "bench", "--ranks", 2, "--device", device, env=env).stdout
     print(printed)
-    assert "all_reduce of 8 KiB" in printed and "lse_reduce of 4096 KiB" in printed
     (stored,) = json.loads(path.read_text())["topologies"]
+    assert f"torch {torch.__version__}" in printed
+    tables = [block.splitlines() for block in printed.split("\n\n") if block.startswith("|")]
+    assert len(tables) == len(Operation)
+    for titles, rule, *rows in tables:
+        assert titles.replace("|", " ").split()[:3] == ["KiB", stored["backend"], "push"]
+        assert set(rule) == set("|-: ") and {len(row) for row in rows} == {len(titles)}
+        figures = [[float(cell) for cell in row.split("|")[1:-1]] for row in rows]
+        assert figures[-1][0] == 4096 and min(map(min, figures)) > 0
     assert list(stored["plans"]) == list(Operation) and str(path) in printed
 
     @run_together(2, backend=stored["backend"])

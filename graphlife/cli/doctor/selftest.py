@@ -21,7 +21,7 @@ _REMEDY = "Run `graphlife demo` with GRAPHLIFE_LOG_DIR set, and `graphlife repor
 def run(ranks: int, device: str) -> Iterator[Check]:
     is_shared = device == "cuda" and ranks > torch.cuda.device_count()
     where = f"{ranks} ranks on {'the CPU' if device == 'cpu' else 'shared ' * is_shared + 'GPUs'}"
-    env = {"GRAPHLIFE_LOG_DIR": ""}
+    env = {"GRAPHLIFE_LOG_DIR": "", "GRAPHLIFE_TUNING": "off"}
     try:
         results = run_ranks(_run_rank, ranks, device=device, timeout=_TIMEOUT, env=env)
     except RanksFailed as error:
@@ -42,8 +42,8 @@ def _run_rank(me: Rank) -> list[Check]:
     logging.getLogger("graphlife").addFilter(collect_warning)
     with contextlib.closing(OneShotAllReduce(me.group, device=me.device)) as reduce:
         checks += _lifecycle(me, reduce)
-        if (topology := reduce._topology) and me.device.type == "cuda" and me.rank == 0:
-            hint = "default schedules (graphlife bench measures this machine's)"
+        if (tuner := reduce._tuner) and me.device.type == "cuda" and me.rank == 0:
+            topology, hint = tuner.topology, "no calibration yet (first use makes one)"
             plans = "calibrated schedules" if calibration.find(topology) else hint
             checks.append(ok(f"the kernels use {topology.transport} memory, and {plans}"))
     checks.append(_expect(not live_resources(), "everything is given back"))
