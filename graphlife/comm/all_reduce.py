@@ -92,7 +92,7 @@ class OneShotAllReduce(Communicator):
     def all_reduce_add_rms_norm(
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
-        """Return ``(normed, new_residual)``, in one launch up to 512 KiB. No argument changes.
+        """Return ``(normed, new_residual)``, in one launch for a decode batch. No argument changes.
 
         ``new_residual`` has the bits of ``all_reduce(x) + residual``. ``normed`` is its RMS norm
         over the last dimension times ``weight``, worked out in fp32.

@@ -11,7 +11,6 @@ from torch import Tensor
 from graphlife.comm import layout
 from graphlife.comm.backend import PROBE_TOKEN, Base, Call, Norm
 from graphlife.comm.channel import HEADER_BYTES, MAX_RANKS, STATE_OFFSET, Failure
-from graphlife.comm.identity import Identity
 from graphlife.comm.layout import PACK_BYTES, Grid, Layout
 from graphlife.comm.schedules import Schedule
 from graphlife.comm.symmetric_buffer import SymmetricBuffer
@@ -39,8 +38,11 @@ class _Comm(Structure):
         ("recv_bytes", c_uint64),
         ("send_bytes", c_uint64),
         ("tag", c_uint32),
-        ("description", c_char * DESCRIPTION_BYTES),
     )
+
+
+class _Description(Structure):
+    _fields_ = (("text", c_char * DESCRIPTION_BYTES),)
 
 
 class _SumShape(Structure):
@@ -92,6 +94,10 @@ def build(source: str, architecture: str, world: int, rank: int) -> bytes:
     return compile_cubin(source, sources(), architecture, options)
 
 
+def _kind(call: Call, grid: Grid) -> str:
+    return f"small_{call.schedule}" if grid.is_small else call.schedule
+
+
 class CudaKernels:
     """Implements `graphlife.comm.backend.Kernels`."""
 
@@ -109,29 +115,29 @@ class CudaKernels:
 
     def all_reduce(self, call: Call, x: Tensor, total: Tensor, norm: Norm | None = None) -> None:
         packs, row_packs = x.nbytes // PACK_BYTES, norm.weight.nbytes // PACK_BYTES if norm else 0
-        grid = layout.grid(call.schedule, self._world, packs, row_packs)
+        fused = norm and layout.fused_grid(call.schedule, self._world, packs, row_packs)
+        grid = fused or layout.grid(call.schedule, self._world, packs)
         shape = _SumShape(packs, grid.span, grid.cells, row_packs, norm.eps if norm else 0)
-        dtype = dtype_name(x.dtype)
-        name = f"all_reduce_{call.schedule}_{dtype}"
-        if norm is None:
-            self._exchange(name, call, grid, shape, x, total, None, None, None)
+        dtype, kind = dtype_name(x.dtype), _kind(call, grid)
+        more = (norm.residual, norm.weight, norm.normed) if norm else ()
+        if fused:
+            self._exchange(f"all_reduce_norm_{kind}_{dtype}", call, grid, shape, x, total, *more)
             return
-        by_row = layout.norm_grid(packs, row_packs)
-        fused = norm.normed if by_row is None else None
-        self._exchange(name, call, grid, shape, x, total, norm.residual, norm.weight, fused)
-        if by_row is not None:
-            self._launch(f"norm_{dtype}", call, by_row, shape, total, norm.weight, norm.normed)
+        self._exchange(f"all_reduce_{kind}_{dtype}", call, grid, shape, x, total)
+        if norm:
+            by_row = layout.norm_grid(packs, row_packs)
+            self._launch(f"norm_{dtype}", call, by_row, shape, total, *more)
 
     def all_gather_heads(self, call: Call, q: Tensor, gathered: Tensor) -> None:
         grid, shape = self._heads(call, q, gathered)
-        self._exchange(f"all_gather_heads_{call.schedule}", call, grid, shape, q, gathered)
+        self._exchange(f"all_gather_heads_{_kind(call, grid)}", call, grid, shape, q, gathered)
 
     def lse_reduce(
         self, call: Call, out: Tensor, lse: Tensor, base: Base, merged: Tensor, merged_lse: Tensor
     ) -> None:
         grid, shape = self._heads(call, out, merged)
         shape.lse, shape.log2_of_base = lse.stride(), math.log2(math.e if base == "e" else 2)
-        name = f"lse_reduce_{call.schedule}_{dtype_name(out.dtype)}"
+        name = f"lse_reduce_{_kind(call, grid)}_{dtype_name(out.dtype)}"
         wanted = merged_lse if merged_lse.numel() else None
         self._exchange(name, call, grid, shape, out, lse, merged, wanted)
 
@@ -139,9 +145,10 @@ class CudaKernels:
         self._exchange("compare", call, _ONE_WARP)
 
     def spoil(self, call: Call, *results: Tensor) -> None:
+        comm = self._comm(call.channel.buffer, call.layout)
         for result in results:
             if result.numel():
-                self._exchange("spoil", call, _ONE_BLOCK, result, c_uint64(result.nbytes))
+                self._launch("spoil", call, _ONE_BLOCK, comm, result, c_uint64(result.nbytes))
 
     def write_probe(self, buffer: SymmetricBuffer) -> None:
         self._probe("write", buffer)
@@ -159,7 +166,7 @@ class CudaKernels:
         strides = ((t.stride(0) // per_pack, t.stride(1) // per_pack) for t in (source, result))
         return grid, _HeadsShape(*divisors, *strides, (0, 0), packs, grid.cells)
 
-    def _comm(self, buffer: SymmetricBuffer, sizes: Layout, identity: Identity) -> _Comm:
+    def _comm(self, buffer: SymmetricBuffer, sizes: Layout, tag: int = 0) -> _Comm:
         regions = buffer.regions
         return _Comm(
             tuple(region.address for region in regions),
@@ -168,12 +175,12 @@ class CudaKernels:
             round(self._timeout * 1e9),
             sizes.recv_bytes,
             sizes.send_bytes,
-            *identity,
+            tag,
         )
 
     def _exchange(self, name: str, call: Call, grid: Grid, *arguments: _Argument) -> None:
-        comm = self._comm(call.channel.buffer, call.layout, call.identity)
-        self._launch(name, call, grid, comm, *arguments)
+        comm = self._comm(call.channel.buffer, call.layout, call.identity.tag)
+        self._launch(name, call, grid, comm, *arguments, _Description(call.identity.description))
 
     def _launch(self, name: str, call: Call, grid: Grid, *arguments: _Argument) -> None:
         pointers = (c_void_p(a.data_ptr()) if isinstance(a, Tensor) else a for a in arguments)
@@ -183,7 +190,7 @@ class CudaKernels:
 
     def _probe(self, step: str, buffer: SymmetricBuffer) -> None:
         stream = service_stream(self._index).cuda_stream
-        comm = self._comm(buffer, Layout(0, 0), Identity.of("a probe"))
+        comm = self._comm(buffer, Layout(0, 0))
         with outside_capture(self._index):
             self._module.launch(f"graphlife_probe_{step}", 1, 32, stream, [comm], early=False)
             await_service(self._index, Deadline(self._timeout), f"a test {step} between GPUs")

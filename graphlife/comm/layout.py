@@ -15,7 +15,6 @@ MAX_THREADS = 1024
 _AUX_BYTES = 4
 _WARP = 32
 _SM_THREADS = 4 * _WARP  # an SM runs that many threads at once
-_LARGEST_FUSED_NORM = (512 << 10) // PACK_BYTES
 
 
 def _ceil_div(count: int, size: int) -> int:
@@ -27,12 +26,16 @@ def _round_up(count: int, size: int) -> int:
 
 
 class Grid(NamedTuple):
-    """Each block takes ``span`` packs, and has slots of ``cells`` packs."""
+    """Each block takes ``span`` packs, and has slots of ``cells`` packs.
+
+    A small call is a push with at most one pack for each thread.
+    """
 
     blocks: int
     threads: int
     span: int
     cells: int
+    is_small: bool = False
 
 
 def grid(schedule: Schedule, world: int, packs: int, row_packs: int = 0) -> Grid:
@@ -45,15 +48,20 @@ def grid(schedule: Schedule, world: int, packs: int, row_packs: int = 0) -> Grid
     span = _round_up(max(_ceil_div(packs, MAX_BLOCKS), least), multiple)
     cells = _round_up(_ceil_div(span, chunks), _WARP)
     is_small = schedule.pushes and span <= MAX_THREADS
-    threads = min(MAX_THREADS, _round_up(span if row_packs or is_small else cells, _WARP))
-    return Grid(_ceil_div(packs, span), threads, span, cells)
+    threads = min(MAX_THREADS, _round_up(span if is_small else cells, _WARP))
+    return Grid(_ceil_div(packs, span), threads, span, cells, is_small)
 
 
-def norm_grid(packs: int, row_packs: int) -> Grid | None:
-    """Return a block for each row, if the norm is large enough to gain from the whole GPU."""
-    if packs <= _LARGEST_FUSED_NORM:
-        return None
-    return Grid(packs // row_packs, min(_SM_THREADS * 2, _round_up(row_packs, _WARP)), row_packs, 0)
+def fused_grid(schedule: Schedule, world: int, packs: int, row_packs: int) -> Grid | None:
+    """Return the grid for a sum and its norm in one launch, if that kernel can take them."""
+    found = grid(schedule, world, packs, row_packs)
+    has_whole_warps = row_packs % _WARP == 0 or found.span == row_packs
+    return found if found.is_small and has_whole_warps else None
+
+
+def norm_grid(packs: int, row_packs: int) -> Grid:
+    """Return a block for each row."""
+    return Grid(packs // row_packs, min(MAX_THREADS, _round_up(row_packs, _WARP)), row_packs, 0)
 
 
 def buffer_bytes(operation: Operation, schedule: Schedule, world: int, cells: int) -> int:

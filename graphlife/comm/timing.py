@@ -25,7 +25,7 @@ LARGEST = 4 << 20
 
 _HEADS, _DIM = 4, 512  # of one rank, so a token is 4 KiB
 _SAMPLES = 5
-_SAMPLE_SECONDS, _MOST_CALLS = 100e-6, 16
+_SAMPLE_SECONDS, _MOST_CALLS = 150e-6, 16
 _CLOSE, _SPREAD = 1.5, 1.2
 _LONGEST_HOLD, _CYCLES_PER_SECOND = 5e-3, 2e9
 
@@ -143,6 +143,19 @@ class Timer:
         return calls, result
 
     def _sample(self, operation: Operation, calls: dict[str, Callable[[], None]]) -> Samples:
+        """Sample until each contender has made enough calls to hide what a sample itself costs."""
+        for _ in range(_MOST_CALLS.bit_length()):
+            counts = {name: self._count((operation, name)) for name in calls}
+            samples = self._sample_once(operation, calls)
+            if all(self._count((operation, name)) <= 2 * counts[name] for name in calls):
+                break
+        return samples
+
+    def _count(self, key: tuple[Operation, str]) -> int:
+        known = self._device_seconds.get(key, _SAMPLE_SECONDS)
+        return max(1, min(_MOST_CALLS, round(_SAMPLE_SECONDS / known)))
+
+    def _sample_once(self, operation: Operation, calls: dict[str, Callable[[], None]]) -> Samples:
         """The contenders take turns, so that a drift of the clocks meets all alike."""
         turns = [name for _ in range(_SAMPLES) for name in calls]
         readers = [self._run((operation, name), calls[name]) for name in turns]
@@ -160,8 +173,7 @@ class Timer:
         A GPU is held back until the host has issued all the calls, as the host is the slower one.
         An untimed call then lines the ranks up.
         """
-        known = self._device_seconds.get(key, _SAMPLE_SECONDS)
-        count = max(1, min(_MOST_CALLS, round(_SAMPLE_SECONDS / known)))
+        count = self._count(key)
         if not self._scope.is_cuda:
             call()
             began = time.perf_counter()

@@ -133,9 +133,10 @@ def merge_case(me, shape, dtype, base, layout=0, **options):
 def sum_cases(me):
     sizes = [(n, d) for d in DTYPES for n in (0, 1, 7, 4099, LARGEST_SUM // d.itemsize)]
     shapes = [(1, 4096), (3, 5, 64), (17, 1032), (600, 8), (2, 21), (20_000,), (0, 8), (31, 8192)]
+    shapes += [(20, 256), (31, 4096), (5, 4104)]  # two rows to a block; a row that ends in a warp
     norms = [norm_case(me, shape, DTYPES[n % 3]) for n, shape in enumerate(shapes)]
     norms += [norm_case(me, (33, 520), dtype) for dtype in DTYPES]
-    apart = [(35_000, 8), (67, 4104), (3, 50_000)]  # above 512 KiB, where the norm is a launch
+    apart = [(35_000, 8), (67, 4104), (3, 50_000)]  # too large for one launch
     norms += [norm_case(me, *case) for case in zip(apart, DTYPES, strict=True)]
     return [sum_case(me, *size) for size in sizes] + norms
 

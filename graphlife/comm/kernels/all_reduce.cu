@@ -9,7 +9,7 @@ struct Shape {
   u32 packs;
   u32 span;       // packs for each block; whole rows if there is a norm
   u32 cells;      // of a block's slot
-  u32 row_packs;  // zero without a norm
+  u32 row_packs;  // these two are for a norm
   float eps;
 };
 
@@ -40,12 +40,14 @@ INLINE void one_shot(Call& call, const Pack* span, u32 count, u32 cells, Emit em
 // A reduce-scatter, then an all-gather. The result has the same bits as that of a one-shot.
 template <class Dtype, class Policy, class Emit>
 INLINE void two_shot(Call& call, const Pack* span, u32 count, u32 cells, Emit emit) {
-  Exchange<Policy, Pattern::kAllToAll, Payload::kNumbers, Stage::kFirst> scatter(call, cells);
-  Exchange<Policy, Pattern::kAllGather, Payload::kNumbers, Stage::kSecond> gather(call, cells);
+  using Scatter = Exchange<Policy, Pattern::kAllToAll, Payload::kNumbers, Stage::kFirst>;
+  using Gather = Exchange<Policy, Pattern::kAllGather, Payload::kNumbers, Stage::kSecond>;
 
   if constexpr (Policy::kSmall) {  // a pack for each thread; ranks reduce the warps round-robin
     const u32 index = threadIdx.x, reducer = index / 32 % WORLD;
     const u32 cell = index / (32 * WORLD) * 32 + index % 32;
+    Scatter scatter(call, cells, cell);
+    Gather gather(call, cells, cell);
     Pack pack = load(span + min(index, count - 1));
     call.begin();
     scatter.send_to(index < count && reducer != RANK, reducer, cell, pack);
@@ -60,6 +62,8 @@ INLINE void two_shot(Call& call, const Pack* span, u32 count, u32 cells, Emit em
     }
     emit(index, pack);
   } else {  // a chunk for each rank, and a thread has a pack of every chunk
+    Scatter scatter(call, cells);
+    Gather gather(call, cells);
     const auto emit_chunk = [&](u32 rank, u32 cell, const Pack& total) {
       if (rank * cells + cell < count) emit(rank * cells + cell, total);
     };
@@ -76,61 +80,71 @@ INLINE void two_shot(Call& call, const Pack* span, u32 count, u32 cells, Emit em
   }
 }
 
-INLINE void prefetch(const Pack* packs, u32 count) {
-  constexpr u32 kPerSector = 32 / sizeof(Pack);
-  for (u32 n = threadIdx.x * kPerSector; n < count; n += blockDim.x * kPerSector) {
-    asm volatile("prefetch.global.L1 [%0];" :: "l"(packs + n));
+template <class Dtype, class Policy, int kShots, class Emit>
+INLINE void sum_span(Call& call, const Pack* span, u32 count, u32 cells, Emit emit) {
+  if constexpr (kShots == 1) {
+    one_shot<Dtype, Policy>(call, span, count, cells, emit);
+  } else {
+    two_shot<Dtype, Policy>(call, span, count, cells, emit);
   }
 }
 
-// `total` may be `input`. With a norm, it gets the sum plus the residual. Without `normed`, the
-// norm itself is left to another launch.
-template <class Dtype, Protocol kProtocol, int kShots>
-INLINE void all_reduce(const Comm& comm, const Shape& shape, const Pack* input, Pack* total,
-                       const Pack* residual, const Pack* weight, Pack* normed) {
+// `total` may be `input`.
+template <class Dtype, class Policy, int kShots>
+INLINE void all_reduce(Call& call, const Shape& shape, const Pack* input, Pack* total) {
   const u32 start = blockIdx.x * shape.span, count = min(shape.span, shape.packs - start);
-  Call call(comm);
-  if (UNLIKELY(shape.row_packs)) {
-    prefetch(residual + start, count);
-    prefetch(weight, shape.row_packs);
-  }
-  const auto emit = [&](u32 index, Pack pack) {
-    if (UNLIKELY(shape.row_packs)) pack = sum<Dtype, 2>({pack, load(residual + start + index)});
-    total[start + index] = pack;
-  };
-  with_policy<kProtocol>(shape.span, [&](auto policy) {
-    if constexpr (kShots == 1) {
-      one_shot<Dtype, decltype(policy)>(call, input + start, count, shape.cells, emit);
-    } else {
-      two_shot<Dtype, decltype(policy)>(call, input + start, count, shape.cells, emit);
-    }
+  const auto emit = [&](u32 index, const Pack& pack) { total[start + index] = pack; };
+  sum_span<Dtype, Policy, kShots>(call, input + start, count, shape.cells, emit);
+  call.end(count, [&](u32 index) { emit(index, splat(kNan)); });
+}
+
+// A thread keeps its one pack in registers from the sum to the norm. No warp has parts of two rows.
+template <class Dtype, int kShots>
+INLINE void all_reduce_and_norm(Call& call, const Shape& shape, const Pack* input, Pack* total,
+                                const Pack* residual, const Pack* weight, Pack* normed) {
+  const u32 start = blockIdx.x * shape.span, count = min(shape.span, shape.packs - start);
+  const u32 own = start + threadIdx.x, row = threadIdx.x / shape.row_packs;
+  const u32 row_warps = (shape.row_packs + 31) / 32;
+  const bool has_pack = threadIdx.x < count;
+  Pack value = {}, own_weight = {};
+  load_if(has_pack, residual + own, value);
+  load_if(has_pack, weight + (threadIdx.x - row * shape.row_packs), own_weight);
+  sum_span<Dtype, SmallPush, kShots>(call, input + start, count, shape.cells, [&](u32, Pack pack) {
+    total[own] = value = sum<Dtype, 2>({pack, value});
   });
-  call.end(count, [&](u32 index) { total[start + index] = splat(kNan); });
-  if (normed) {
-    normalize<Dtype>(total + start, weight, normed + start, count, shape.row_packs, shape.eps);
-  }
+  share_squares(add_squares<Dtype>(0.0f, value));
+  const auto spoil = [&](u32 index) { total[start + index] = normed[start + index] = splat(kNan); };
+  if (!call.end(count, spoil)) return;
+  const u32 first_warp = threadIdx.x / 32 / row_warps * row_warps;
+  const float scale = row_scale<Dtype>(first_warp, row_warps, shape.row_packs, shape.eps);
+  if (has_pack) normed[own] = scaled<Dtype>(value, scale, own_weight);
 }
 
-template <class Dtype>
-INLINE void norm_alone(const Shape& shape, const Pack* total, const Pack* weight, Pack* normed) {
-  const u32 row_packs = shape.row_packs, start = blockIdx.x * row_packs;
-  wait_for_previous_kernel();
-  normalize<Dtype>(total + start, weight, normed + start, row_packs, row_packs, shape.eps);
-}
-
-#define ALL_REDUCE(name, ...)                                                         \
-  COLLECTIVE(all_reduce_##name, const Pack* input, Pack* total, const Pack* residual, \
-             const Pack* weight, Pack* normed) {                                      \
-    all_reduce<__VA_ARGS__>(comm, shape, input, total, residual, weight, normed);     \
+#define ALL_REDUCE(name, ...)                                     \
+  COLLECTIVE(all_reduce_##name, const Pack* input, Pack* total) { \
+    Call call(comm, description);                                 \
+    all_reduce<__VA_ARGS__>(call, shape, input, total);           \
   }
 
-#define KERNELS(dtype, Dtype)                                                                    \
-  ALL_REDUCE(push_##dtype, Dtype, Protocol::kPush, 1)                                            \
-  ALL_REDUCE(pull_##dtype, Dtype, Protocol::kPull, 1)                                            \
-  ALL_REDUCE(two_shot_push_##dtype, Dtype, Protocol::kPush, 2)                                   \
-  ALL_REDUCE(two_shot_pull_##dtype, Dtype, Protocol::kPull, 2)                                   \
-  KERNEL(norm_##dtype)(const Shape shape, const Pack* total, const Pack* weight, Pack* normed) { \
-    norm_alone<Dtype>(shape, total, weight, normed);                                             \
+#define ALL_REDUCE_AND_NORM(name, ...)                                                         \
+  COLLECTIVE(all_reduce_norm_##name, const Pack* input, Pack* total, const Pack* residual,     \
+             const Pack* weight, Pack* normed) {                                               \
+    Call call(comm, description);                                                              \
+    all_reduce_and_norm<__VA_ARGS__>(call, shape, input, total, residual, weight, normed);     \
+  }
+
+#define KERNELS(dtype, Dtype)                                                                  \
+  ALL_REDUCE(small_push_##dtype, Dtype, SmallPush, 1)                                          \
+  ALL_REDUCE(push_##dtype, Dtype, Push, 1)                                                     \
+  ALL_REDUCE(pull_##dtype, Dtype, Pull, 1)                                                     \
+  ALL_REDUCE(small_two_shot_push_##dtype, Dtype, SmallPush, 2)                                 \
+  ALL_REDUCE(two_shot_push_##dtype, Dtype, Push, 2)                                            \
+  ALL_REDUCE(two_shot_pull_##dtype, Dtype, Pull, 2)                                            \
+  ALL_REDUCE_AND_NORM(small_push_##dtype, Dtype, 1)                                            \
+  ALL_REDUCE_AND_NORM(small_two_shot_push_##dtype, Dtype, 2)                                   \
+  KERNEL(norm_##dtype)(const Shape shape, Pack* total, const Pack* residual, const Pack* weight, \
+                       Pack* normed) {                                                         \
+    add_and_normalize<Dtype>(total, residual, weight, normed, shape.row_packs, shape.eps);     \
   }
 
 KERNELS(float16, Float16)

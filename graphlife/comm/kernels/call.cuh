@@ -18,11 +18,17 @@
 // Declares an entry point. Tensors are parameters of their own, not fields of the source's `Shape`,
 // which lets the audit prove that they are pointers.
 #define KERNEL(name) extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) graphlife_##name
-#define COLLECTIVE(name, ...) \
-  KERNEL(name)(const __grid_constant__ Comm comm, const __grid_constant__ Shape shape, __VA_ARGS__)
+#define CONSTANT(Type) const __grid_constant__ Type
+#define COLLECTIVE(name, ...)                                           \
+  KERNEL(name)(CONSTANT(Comm) comm, CONSTANT(Shape) shape, __VA_ARGS__, \
+               CONSTANT(Description) description)
+
+// Keeps what follows a failure or a long wait from between the instructions of a healthy call.
+#define COLD __device__ __noinline__
 
 constexpr u32 kSentinel = 0xFFFFFFFFu;  // every word of a new region; a flag is raised by a 0
 constexpr u32 kPollsPerCheck = 256;
+constexpr u32 kPollsPerHostRead = 4096;  // about a millisecond, since that read crosses the link
 constexpr u32 kDescriptionWords = DESCRIPTION_BYTES / 4;
 constexpr u64 kDescriptionTimeoutNs = 1000000000;
 
@@ -54,11 +60,19 @@ struct Comm {
   u64 timeout_ns;
   u64 recv_bytes;
   u64 send_bytes;
-  u32 tag;                             // never the sentinel
-  u32 description[kDescriptionWords];  // read only after a failure
+  u32 tag;  // never the sentinel
 
   INLINE Header* header(u32 of) const { return reinterpret_cast<Header*>(regions[of]); }
   INLINE bool is_in_host_memory() const { return local != header(RANK); }
+  INLINE u32* tag_at(u32 epoch, u32 sender, u32 receiver, u32 block) const {
+    return &header(receiver)->tags[epoch % 2][block][0] + sender;
+  }
+  INLINE bool has_left(u32 rank) const { return poll(&header(RANK)->present[rank]) != kSentinel; }
+};
+
+// It is read only after a failure, so it is the last parameter, behind those that every call reads.
+struct Description {
+  u32 words[kDescriptionWords];
 };
 
 // Every kernel calls this before it touches a tensor or a buffer: a programmatic dependent launch
@@ -109,17 +123,94 @@ struct alignas(16) BlockState {
 };
 __shared__ BlockState block_state;
 
+// Stops this rank's other threads. A trap would end the CUDA context, and rule out a rollback.
+INLINE void give_up(const Comm& comm, u32 failure, u32 peer) {
+  if (atomicExch(&comm.local->failure, 0) == kSentinel) block_state.error = failure << 8 | peer;
+}
+
+// What a thread remembers while it waits.
+struct Wait {
+  u64 since;
+  u32 gone;  // a bit for each peer that has left
+  bool is_over;
+};
+
+// Looks for a reason to stop waiting for the `missing` peers.
+COLD Wait review(const Comm& comm, u32 epoch, u32 polls, u32 missing, Wait wait) {
+  const Wait over = {0, 0, true};
+  if (poll(&comm.local->failure) != kSentinel) return over;
+#pragma unroll 1
+  for (u32 rank = 0; rank < WORLD; ++rank) {
+    const u32 found = poll(comm.tag_at(epoch, rank, RANK, 0));  // every grid has a first block
+    if (found != kSentinel && found != comm.tag) return give_up(comm, MISMATCH, rank), over;
+  }
+  const u64 now = now_ns(), since = wait.since ? wait.since : now;
+  const bool is_cancelled = polls % kPollsPerHostRead == 0 && poll(&comm.status->cancel);
+
+  // `gone` was read before the latest polls, so what those peers sent would be here by now.
+  const u32 lost = missing & wait.gone;
+  const u32 failure = lost                                           ? PEER_LEFT
+                      : now > since && now - since > comm.timeout_ns ? TIMEOUT
+                      : is_cancelled                                 ? CANCELLED
+                                                                     : 0;
+  if (failure) return give_up(comm, failure, __ffs(lost ? lost : missing) - 1), over;
+  u32 gone = wait.gone;
+#pragma unroll 1
+  for (u32 rank = 0; rank < WORLD; ++rank) gone |= u32(comm.has_left(rank)) << rank;
+  if (gone != wait.gone) __threadfence_system();
+  return {since, gone, false};
+}
+
+// Tells the peers and then the host. Both ranks of a mismatch get here, and each leaves its
+// description for the other to read.
+COLD void report(const Comm& comm, const Description& description, u32 epoch, u32 error) {
+#pragma unroll 1
+  for (u32 n = 0; n < kDescriptionWords; ++n) {
+    store(&comm.header(RANK)->failed_call[n], description.words[n]);
+    store(&comm.status->own_call[n], description.words[n]);
+  }
+  // Take back the tags, so that a peer that comes too late fails this call too. Its own result
+  // would be right, but it could not know that ours is NaN.
+#pragma unroll 1
+  for (u32 n = 0; error >> 8 != MISMATCH && n < WORLD * MAX_BLOCKS; ++n) {
+    store(comm.tag_at(epoch, RANK, n / MAX_BLOCKS, n % MAX_BLOCKS), kSentinel);
+  }
+  __threadfence_system();
+#pragma unroll 1
+  for (u32 rank = 0; rank < WORLD; ++rank) store(&comm.header(rank)->present[RANK], 0);
+
+  if (const u32 peer = error & 0xFF; error >> 8 == MISMATCH) {
+    const u64 end = now_ns() + kDescriptionTimeoutNs;
+    while (!comm.has_left(peer) && now_ns() < end) {}
+    const u32 words = comm.has_left(peer) ? kDescriptionWords : 0;
+    __threadfence_system();
+#pragma unroll 1
+    for (u32 n = 0; n < words; ++n) {
+      store(&comm.status->peer_call[n], poll(&comm.header(peer)->failed_call[n]));
+    }
+  }
+  __threadfence_system();
+  store(&comm.status->error, error);
+  __threadfence_system();
+}
+
 class Call {
  public:
   const Comm& comm;
   u32 epoch;
+  u64 recv_start;   // of this call's receive buffer, after the header
   bool is_healthy;  // may differ between threads, so no barrier depends on it
 
-  INLINE explicit Call(const Comm& comm) : comm(comm), ticket_(comm) { wait_for_previous_kernel(); }
+  INLINE Call(const Comm& comm, const Description& description)
+      : comm(comm), description_(description), ticket_(comm) {
+    wait_for_previous_kernel();
+  }
 
   // The whole block calls this after its first loads, so that all share one cache round trip.
   INLINE void begin() {
     const u32 finished = load(&comm.local->finished);
+    u32* sent_tag = nullptr;
+    if (has_peer()) sent_tag = computed_now(comm.tag_at(0, RANK, threadIdx.x, blockIdx.x));
     if (threadIdx.x == 0) {
       const u32 room = ticket_.has_only_own_marks() ? MAX_BLOCKS : 0;
       block_state = {ticket_.epoch(), ticket_.epoch() * MAX_BLOCKS - 1, room, 0};
@@ -127,32 +218,37 @@ class Call {
     __syncthreads();
     const BlockState state = block_state;
     epoch = state.epoch;
+    recv_start = computed_now(epoch % 2 ? comm.recv_bytes : 0);
     // Every earlier call must have ended well. So after one failure, no call sends or waits.
     is_healthy = finished - state.first < state.room;
     peer_tag_ = has_peer() ? kSentinel : comm.tag;
-    store_if(has_peer() && is_healthy, tag(RANK, threadIdx.x % MAX_RANKS, blockIdx.x), comm.tag);
+    store_if(has_peer() && is_healthy, sent_tag + epoch % 2 * MAX_BLOCKS * MAX_RANKS, comm.tag);
+    received_tag_ = computed_now(comm.tag_at(epoch, threadIdx.x, RANK, blockIdx.x));
   }
 
-  // The whole block calls this last. If any of its threads has failed, it calls `spoil(n)` for each
-  // n below `count`, which must overwrite all the block's results.
+  // The whole block calls this last, and it is a barrier. If any of its threads has failed, it
+  // returns false, after `spoil(n)` for each n below `count` has overwritten the block's results.
   template <class Spoil>
-  INLINE void end(u32 count, Spoil spoil) {
+  INLINE bool end(u32 count, Spoil spoil) {
     if (UNLIKELY(peer_tag_ != comm.tag || !is_healthy)) {
       spin_until([&] { return u32(peer_tag_ != comm.tag) << threadIdx.x % 32; });
-      if (!is_healthy) give_up(CONCURRENT, RANK);  // every other cause has been recorded by now
+      if (!is_healthy) give_up(comm, CONCURRENT, RANK);  // any other cause is recorded by now
     }
-    store_if(has_peer() && is_healthy, tag(threadIdx.x, RANK, blockIdx.x), kSentinel);
+    store_if(has_peer() && is_healthy, received_tag_, kSentinel);
     const u32 blocks = blockIdx.x ? 1 : MAX_BLOCKS + 1 - gridDim.x;  // with those not launched
-    if (__syncthreads_and(is_healthy)) {
-      if (threadIdx.x == 0) add(&comm.local->finished, blocks);
-    } else {
+    const bool has_ended_well = __syncthreads_and(is_healthy);
+    if (threadIdx.x == 0 && has_ended_well) add(&comm.local->finished, blocks);
+    if (UNLIKELY(!has_ended_well)) {
 #pragma unroll 1
       for (u32 n = threadIdx.x; n < count; n += blockDim.x) spoil(n);
-      if (threadIdx.x == 0 && block_state.error) report(block_state.error);
+      if (threadIdx.x == 0 && block_state.error) {
+        report(comm, description_, epoch, block_state.error);
+      }
     }
     // A cell or a flag must be reset before a peer writes it again. In GPU memory the two writes
     // meet in its cache. To host memory they take different links, and a kernel's end may not wait.
     if (UNLIKELY(comm.is_in_host_memory())) asm volatile("fence.acq_rel.sys;" ::: "memory");
+    return has_ended_well;
   }
 
   // Call this only once the peers' blocks are known to run. A next kernel that filled the GPU while
@@ -167,13 +263,15 @@ class Call {
   template <class Attempt>
   INLINE void spin_until(Attempt attempt) {
     if (!is_healthy) return;
-    u64 since = 0;
-    u32 gone = 0;
+    Wait wait = {};
+#pragma unroll 1
     for (u32 polls = 1;; ++polls) {
-      poll_if(peer_tag_ != comm.tag, tag(threadIdx.x, RANK, blockIdx.x), peer_tag_);
+      poll_if(peer_tag_ != comm.tag, received_tag_, peer_tag_);
       const u32 missing = attempt();
       if (!missing) return;
-      if (UNLIKELY(polls % kPollsPerCheck == 0) && !may_wait(missing, since, gone)) break;
+      if (UNLIKELY(polls % kPollsPerCheck == 0)) {
+        if ((wait = review(comm, epoch, polls, missing, wait)).is_over) break;
+      }
     }
     is_healthy = false;
   }
@@ -191,74 +289,8 @@ class Call {
   // Thread n of a block exchanges tags with rank n.
   static INLINE bool has_peer() { return threadIdx.x < WORLD && threadIdx.x != RANK; }
 
-  INLINE u32* tag(u32 sender, u32 receiver, u32 block) const {
-    return &comm.header(receiver)->tags[epoch % 2][block][0] + sender;
-  }
-
-  INLINE bool may_wait(u32 missing, u64& since, u32& gone) const {
-    if (poll(&comm.local->failure) != kSentinel) return false;
-#pragma unroll 1
-    for (u32 rank = 0; rank < WORLD; ++rank) {
-      const u32 found = poll(tag(rank, RANK, 0));  // whatever its grid, a call has a first block
-      if (found != kSentinel && found != comm.tag) return give_up(MISMATCH, rank);
-    }
-    const u64 now = now_ns();
-    if (since == 0) since = now;
-
-    // `gone` was read before the latest polls, so what those peers sent would be here by now.
-    const u32 failure = missing & gone                                 ? PEER_LEFT
-                        : now > since && now - since > comm.timeout_ns ? TIMEOUT
-                        : poll(&comm.status->cancel)                   ? CANCELLED
-                                                                       : 0;
-    if (failure) return give_up(failure, __ffs(missing & gone ? missing & gone : missing) - 1);
-#pragma unroll 1
-    for (u32 rank = 0; rank < WORLD; ++rank) gone |= u32(has_left(rank)) << rank;
-    __threadfence_system();
-    return true;
-  }
-
-  INLINE bool has_left(u32 rank) const {
-    return poll(&comm.header(RANK)->present[rank]) != kSentinel;
-  }
-
-  // Stops this rank's other threads. A trap would end the CUDA context, and rule out a rollback.
-  INLINE bool give_up(u32 failure, u32 peer) const {
-    if (atomicExch(&comm.local->failure, 0) == kSentinel) block_state.error = failure << 8 | peer;
-    return false;
-  }
-
-  // Tells the peers and then the host. Both ranks of a mismatch get here, and each leaves its
-  // description for the other to read.
-  INLINE void report(u32 error) const {
-#pragma unroll 1
-    for (u32 n = 0; n < kDescriptionWords; ++n) {
-      store(&comm.header(RANK)->failed_call[n], comm.description[n]);
-      store(&comm.status->own_call[n], comm.description[n]);
-    }
-    // Take back the tags, so that a peer that comes too late fails this call too. Its own result
-    // would be right, but it could not know that ours is NaN.
-#pragma unroll 1
-    for (u32 n = 0; error >> 8 != MISMATCH && n < WORLD * MAX_BLOCKS; ++n) {
-      store(tag(RANK, n / MAX_BLOCKS, n % MAX_BLOCKS), kSentinel);
-    }
-    __threadfence_system();
-#pragma unroll 1
-    for (u32 rank = 0; rank < WORLD; ++rank) store(&comm.header(rank)->present[RANK], 0);
-
-    if (const u32 peer = error & 0xFF; error >> 8 == MISMATCH) {
-      for (const u64 end = now_ns() + kDescriptionTimeoutNs; !has_left(peer) && now_ns() < end;) {}
-      const u32 words = has_left(peer) ? kDescriptionWords : 0;
-      __threadfence_system();
-#pragma unroll 1
-      for (u32 n = 0; n < words; ++n) {
-        store(&comm.status->peer_call[n], poll(&comm.header(peer)->failed_call[n]));
-      }
-    }
-    __threadfence_system();
-    store(&comm.status->error, error);
-    __threadfence_system();
-  }
-
+  const Description& description_;
   Ticket ticket_;
+  u32* received_tag_;
   u32 peer_tag_;  // as last polled; our own tag in a thread that has no peer
 };

@@ -47,21 +47,17 @@ struct Queries {
   }
 };
 
-template <Protocol kProtocol>
-INLINE void all_gather_heads(const Comm& comm, const Shape& shape, const Pack* input,
-                             Pack* output) {
-  Call call(comm);
+template <class Policy>
+INLINE void all_gather_heads(Call& call, const Shape& shape, const Pack* input, Pack* output) {
   const auto emit = [&](u32 cell, auto pack_of) {
     const Index index = shape.index(cell);
     UNROLLED for (int rank = 0; rank < WORLD; ++rank) {
       output[shape.output.of(index, rank * shape.heads.value) + index.column] = pack_of(rank);
     }
   };
-  with_policy<kProtocol>(shape.cells, [&](auto policy) {
-    Exchange<decltype(policy), Pattern::kAllGather, Payload::kBits> exchange(call, shape.cells);
-    exchange.run(shape.count(), Queries{shape, input}, [&](u32 cell, const RankValues& parts) {
-      emit(cell, [&](int rank) { return parts.packs[rank]; });
-    });
+  Exchange<Policy, Pattern::kAllGather, Payload::kBits> exchange(call, shape.cells);
+  exchange.run(shape.count(), Queries{shape, input}, [&](u32 cell, const RankValues& parts) {
+    emit(cell, [&](int rank) { return parts.packs[rank]; });
   });
   call.end(shape.count(), [&](u32 cell) { emit(cell, [](int) { return splat(kNan); }); });
 }
@@ -106,10 +102,9 @@ INLINE float merge(const Pack (&packs)[WORLD], const float (&lse)[WORLD], float 
   return peak + __fdividef(__log2f(total), log2_of_base);
 }
 
-template <class Dtype, Protocol kProtocol>
-INLINE void lse_reduce(const Comm& comm, const Shape& shape, const Pack* input, const u32* lse,
+template <class Dtype, class Policy>
+INLINE void lse_reduce(Call& call, const Shape& shape, const Pack* input, const u32* lse,
                        Pack* output, float* merged_lse) {
-  Call call(comm);
   const Partials partials{shape, input, lse};
   const u32 count = shape.count();
   const auto emit = [&](u32 cell, const Pack& merged, float whole) {
@@ -119,35 +114,35 @@ INLINE void lse_reduce(const Comm& comm, const Shape& shape, const Pack* input, 
       merged_lse[index.token * shape.heads.value + index.head] = whole;
     }
   };
-  with_policy<kProtocol>(shape.cells, [&](auto policy) {
-    using Policy = decltype(policy);
-    Exchange<Policy, Pattern::kAllToAll, Payload::kNumbersWithAux> exchange(call, shape.cells);
-    exchange.run(count, partials, [&](u32 cell, const RankValues& parts) {
-      const u32 lane = cell % 32, lanes = ~0u >> (32 - min(32u, count - (cell - lane)));
-      const u32 aux_lane = lane - partials.lanes_after_aux(cell);
-      float shards[WORLD];
-      UNROLLED for (int rank = 0; rank < WORLD; ++rank) {
-        shards[rank] = __uint_as_float(__shfl_sync(lanes, parts.aux[rank], aux_lane));
-      }
-      Pack merged;
-      const float whole = merge<Dtype>(parts.packs, shards, shape.log2_of_base, merged);
-      emit(cell, merged, whole);
-    });
+  Exchange<Policy, Pattern::kAllToAll, Payload::kNumbersWithAux> exchange(call, shape.cells);
+  exchange.run(count, partials, [&](u32 cell, const RankValues& parts) {
+    const u32 lane = cell % 32, lanes = ~0u >> (32 - min(32u, count - (cell - lane)));
+    const u32 aux_lane = lane - partials.lanes_after_aux(cell);
+    float shards[WORLD];
+    UNROLLED for (int rank = 0; rank < WORLD; ++rank) {
+      shards[rank] = __uint_as_float(__shfl_sync(lanes, parts.aux[rank], aux_lane));
+    }
+    Pack merged;
+    const float whole = merge<Dtype>(parts.packs, shards, shape.log2_of_base, merged);
+    emit(cell, merged, whole);
   });
   call.end(count, [&](u32 cell) { emit(cell, splat(kNan), __uint_as_float(kNan)); });
 }
 
 #define LSE_REDUCE(name, ...)                                                                     \
   COLLECTIVE(lse_reduce_##name, const Pack* input, const u32* lse, Pack* output, float* merged) { \
-    lse_reduce<__VA_ARGS__>(comm, shape, input, lse, output, merged);                             \
+    Call call(comm, description);                                                                 \
+    lse_reduce<__VA_ARGS__>(call, shape, input, lse, output, merged);                             \
   }
 
-#define KERNELS(schedule, kProtocol)                                         \
+#define KERNELS(schedule, Policy)                                            \
   COLLECTIVE(all_gather_heads_##schedule, const Pack* input, Pack* output) { \
-    all_gather_heads<kProtocol>(comm, shape, input, output);                 \
+    Call call(comm, description);                                            \
+    all_gather_heads<Policy>(call, shape, input, output);                    \
   }                                                                          \
-  LSE_REDUCE(schedule##_float16, Float16, kProtocol)                         \
-  LSE_REDUCE(schedule##_bfloat16, BFloat16, kProtocol)
+  LSE_REDUCE(schedule##_float16, Float16, Policy)                            \
+  LSE_REDUCE(schedule##_bfloat16, BFloat16, Policy)
 
-KERNELS(push, Protocol::kPush)
-KERNELS(pull, Protocol::kPull)
+KERNELS(small_push, SmallPush)
+KERNELS(push, Push)
+KERNELS(pull, Pull)

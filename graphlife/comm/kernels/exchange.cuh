@@ -13,7 +13,6 @@
 #pragma once
 #include "call.cuh"
 
-enum class Protocol { kPush, kPull };
 enum class Pattern { kAllGather, kAllToAll };  // all peers get the same cells, or each its own
 enum class Stage { kOnly, kFirst, kSecond };   // of a one-shot, or of a two-shot
 
@@ -34,23 +33,17 @@ struct RankValues {
 
 // A small call is bound by instructions and cache latency, so it gets straight-line code with one
 // pack for each thread. A large call is bound by bandwidth, so it gets loops with many loads.
-template <Protocol protocol, bool is_small>
+// Each has kernels of its own, since a jump over the other's code would miss the instruction cache.
+template <bool is_push, bool is_small>
 struct LaunchPolicy {
-  static constexpr bool kPush = protocol == Protocol::kPush;
+  static constexpr bool kPush = is_push;
   static constexpr bool kSmall = is_small;
 };
+using SmallPush = LaunchPolicy<true, true>;
+using Push = LaunchPolicy<true, false>;
+using Pull = LaunchPolicy<false, false>;
 
 constexpr int kInFlight = 4;  // packs that a thread of a large call loads at once
-
-// Calls `run` with the policy for a block that has `packs` packs.
-template <Protocol kProtocol, class Run>
-INLINE void with_policy(u32 packs, Run run) {
-  if (kProtocol == Protocol::kPush && packs <= blockDim.x) {
-    run(LaunchPolicy<kProtocol, true>{});
-  } else {
-    run(LaunchPolicy<kProtocol, false>{});
-  }
-}
 
 template <class Policy, Pattern kPattern, Payload kPayload, Stage kStage = Stage::kOnly>
 class Exchange {
@@ -66,9 +59,11 @@ class Exchange {
       kSlotBytes * (kStage == Stage::kOnly ? kSlots : WORLD - 1 + (kPush ? WORLD - 1 : 1));
 
  public:
-  // Each block has room for `cells` cells.
-  INLINE Exchange(Call& call, u32 cells)
-      : call_(call), start_(HEADER_BYTES + u64(blockIdx.x * ((cells + 31) / 32)) * kWarpBytes) {}
+  // Each block has room for `cells` cells. In a small call, a thread has only its `own` cell.
+  INLINE Exchange(Call& call, u32 cells, u32 own = threadIdx.x)
+      : call_(call), start_(HEADER_BYTES + u64(blockIdx.x * ((cells + 31) / 32)) * kWarpBytes) {
+    if constexpr (Policy::kSmall) start_ = computed_now(start_ + offset(own));
+  }
 
   // Sends the first `count` cells of `source`, then calls `use(cell, values)` for each, even on a
   // broken channel. The whole block calls this, as the first thing in a call.
@@ -148,19 +143,19 @@ class Exchange {
   // Each rank counts from itself, so that they do not all write to the same peer first.
   static INLINE u32 peer(u32 n) { return (RANK + 1 + n) % WORLD; }
 
-  INLINE char* slot(u32 sender, u32 receiver, u32 cell) const {
+  static INLINE u32 offset(u32 cell) { return cell / 32 * kWarpBytes + cell % 32 * sizeof(Pack); }
+
+  INLINE Pack* pack(u32 sender, u32 receiver, u32 cell) const {
     const Comm& comm = call_.comm;
     const u32 holder = kPush ? receiver : sender, other = kPush ? sender : receiver;
     const u32 position = kFirstSlot + (kSlots == 1 ? 0 : other - (other > holder));
-    const u64 base = kPush ? (call_.epoch % 2 ? comm.recv_bytes : 0)
+    const u64 base = kPush ? call_.recv_start
                            : (call_.epoch % 2 ? comm.send_bytes : 0) + 2 * comm.recv_bytes;
-    return comm.regions[holder] + (base + start_ + cell / 32 * kWarpBytes) + position * kSlotBytes;
-  }
-  INLINE Pack* pack(u32 sender, u32 receiver, u32 cell) const {
-    return reinterpret_cast<Pack*>(slot(sender, receiver, cell)) + cell % 32;
+    const u64 at = base + start_ + (Policy::kSmall ? 0 : offset(cell));
+    return reinterpret_cast<Pack*>(comm.regions[holder] + at + position * kSlotBytes);
   }
   INLINE u32* aux(u32 sender, u32 receiver, u32 cell) const {
-    return reinterpret_cast<u32*>(slot(sender, receiver, cell) + 32 * sizeof(Pack)) + cell % 32;
+    return reinterpret_cast<u32*>(pack(sender, receiver, cell) - cell % 32 + 32) + cell % 32;
   }
   INLINE u32* flag(u32 sender, u32 receiver) const {
     auto& ready = call_.comm.header(receiver)->ready;
@@ -289,5 +284,5 @@ class Exchange {
   }
 
   Call& call_;
-  const u64 start_;  // of this block, in the first buffer
+  u64 start_;  // in the first buffer: of this block, or in a small call of this thread's cell
 };

@@ -80,18 +80,11 @@ INLINE void add(u32* at, u32 step) {
   asm volatile("red.global.add.u32 [%0], %1;" :: "l"(at), "r"(step) : "memory");
 }
 
-// Visits `first`, `first + step` and so on below `end`, with the loads of kBatch in flight at once.
-template <int kBatch, class Fetch, class Use>
-INLINE void strided_loop(u32 first, u32 end, u32 step, Fetch fetch, Use use) {
-  for (; first < end; first += kBatch * step) {
-    decltype(fetch(first)) fetched[kBatch];
-    UNROLLED for (int n = 0; n < kBatch; ++n) {
-      if (first + n * step < end) fetched[n] = fetch(first + n * step);
-    }
-    UNROLLED for (int n = 0; n < kBatch; ++n) {
-      if (first + n * step < end) use(first + n * step, fetched[n]);
-    }
-  }
+// Makes the compiler work out an address once and here, not again at each use.
+template <class T>
+INLINE T computed_now(T address) {
+  asm volatile("" : "+l"(address));
+  return address;
 }
 
 // A word holds kPerWord numbers. `widen` gives them in fp32, and `narrow` rounds them back.

@@ -16,13 +16,13 @@ INLINE bool holds_token(const Comm& comm, u32 sender, u32 receiver) {
   return is_right;
 }
 
-extern "C" __global__ void graphlife_probe_write(const __grid_constant__ Comm comm) {
+extern "C" __global__ void graphlife_probe_write(CONSTANT(Comm) comm) {
   const u32 peer = threadIdx.x;
   if (peer < WORLD) store(token_slot(comm, RANK, peer), splat(token(RANK, peer)));
 }
 
 // Sets a bit of the error word for each rank whose token is not here, or where ours is not.
-extern "C" __global__ void graphlife_probe_read(const __grid_constant__ Comm comm) {
+extern "C" __global__ void graphlife_probe_read(CONSTANT(Comm) comm) {
   const u32 peer = threadIdx.x;
   const bool is_lost =
       peer < WORLD && !(holds_token(comm, peer, RANK) && holds_token(comm, RANK, peer));

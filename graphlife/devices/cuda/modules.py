@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from graphlife.devices.cuda.driver import call, context, cu, outside_capture
+from graphlife.devices.cuda.nodes import last_kernel
 
+_TORCH_NAMESPACE = "_ZN2at"
 _KERNEL_SECTION = re.compile(rb"\.text\.(graphlife_\w+)")
 
 
@@ -41,12 +43,18 @@ class Module:
         ``griddepcontrol.wait``.
         """
         addresses = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-        config = _config(blocks, threads, stream, early and self._can_start_early)
         with context(self._index):
+            early = early and self._can_start_early and _may_start_early(stream)
+            config = _config(blocks, threads, stream, early)
             call(cu.cuLaunchKernelEx, config, self._functions[name], ctypes.addressof(addresses), 0)
 
 
 load_module = functools.cache(Module)
+
+
+def _may_start_early(stream: int) -> bool:
+    """torch's own kernels never let the next one start early, and asking for it costs 0.2 us."""
+    return not (stream and (last_kernel(stream) or "").startswith(_TORCH_NAMESPACE))
 
 
 @functools.lru_cache(maxsize=1024)
