@@ -74,26 +74,28 @@ def _compare(library, me):
 
 def latency():
     job = functools.partial(_compare, rivals.build("flashinfer"))
-    ratios = {"graphlife": [], "default": []}
+    ratios, chained = {"graphlife": [], "default": []}, []
     for world_size in WORLDS:
         cells, where = on_ranks(job, world_size)
         for (kib, is_chained), best in cells.items():
             us = {candidate: time for candidate, (_, time) in best.items()}
             for candidate, found in ratios.items():
                 found.append(us["FlashInfer"] / us[candidate])
+            chained += ratios["default"][-1:] * is_chained
             figure = (
                 f"all-reduce, {where}, {kib} KiB, {'chained' if is_chained else 'back to back'}: "
                 f"torch {us['torch']:.2f} us, FlashInfer {us['FlashInfer']:.2f} "
-                f"{best['FlashInfer'][0]}, graphlife {us['graphlife']:.2f} "
-                f"({best['graphlife'][0]}), uncalibrated {us['default']:.2f}"
+                f"{best['FlashInfer'][0]}, graphlife {us['default']:.2f}, "
+                f"at its best schedule {us['graphlife']:.2f} ({best['graphlife'][0]})"
             )
             if kib == 8 and not is_chained:
                 ratio = us["torch"] / us["default"]
                 yield f"{figure}: {ratio:.2f} times torch's (target: at least 1.8)", ratio >= 1.8
             else:
                 yield figure, None
-    yield verdict("all-reduce against FlashInfer", ratios["graphlife"], 1.1, 0.95)
-    yield verdict("the same, with the schedules meant for PCIe", ratios["default"])
+    yield verdict("all-reduce against FlashInfer", ratios["default"], 1.25, 0.95)
+    yield verdict("the same, in the chained cells", chained, 1.1)
+    yield verdict("all cells, each at its best schedule", ratios["graphlife"])
 
 
 def _add_rms_norm(x, residual, weight):
@@ -114,7 +116,7 @@ def _compare_norm(me):
             "apart": lambda reduce: compiled(reduce.all_reduce(x), *operands)[0],
         }
         candidates = {
-            candidate: {name: functools.partial(call, reduce) for name, reduce in ours.items()}
+            candidate: {"default": functools.partial(call, ours["default"])}
             for candidate, call in calls.items()
         }
         expected = _add_rms_norm(parts.float().sum(0).to(x.dtype), *operands)[0]
@@ -132,7 +134,7 @@ def norm():
             fused, apart = (best[candidate][1] for candidate in ("fused", "apart"))
             yield (
                 f"norm, {where}, {rows} x {HIDDEN}: all-reduce and compiled norm {apart:.2f} us, "
-                f"fused {fused:.2f} ({best['fused'][0]}; target: less)",
+                f"fused {fused:.2f} (target: less)",
                 fused < apart,
             )
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import statistics
+import tempfile
 
 import torch
 import torch.distributed as dist
@@ -24,8 +25,9 @@ FINALISTS = 2
 
 def on_ranks(job, world_size):
     """What ``job`` returns, and a remark on the link between its ranks."""
-    with shared_gpu(world_size) as mps:
+    with shared_gpu(world_size) as mps, tempfile.TemporaryDirectory() as empty:
         env = {**mps, "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}
+        env["GRAPHLIFE_CALIBRATION"] = f"{empty}/calibration.json"
         result = run_ranks(job, world_size, device="cuda", env=env, timeout=600)[0]
     return result, f"{world_size} ranks, {'sharing a GPU' if mps else 'a GPU each'}"
 
@@ -62,14 +64,11 @@ class Comparison(contextlib.ExitStack):
         return self
 
     def variants(self, make, operations):
-        """A communicator for each schedule, and one as it is without a calibration."""
-        plans = {"default": {}}
+        """A communicator for each schedule, and one that tunes itself as it does by default."""
+        made = {"default": self._communicators.enter_context(contextlib.closing(make()))}
         for schedule in operations[0].schedules:
-            plans[schedule.value] = dict.fromkeys(operations, always(schedule))
-        made = {}
-        for name, plan in plans.items():
-            with calibration.override(plan):
-                made[name] = self._communicators.enter_context(contextlib.closing(make()))
+            with calibration.override(dict.fromkeys(operations, always(schedule))):
+                made[schedule.value] = self._communicators.enter_context(contextlib.closing(make()))
         return made
 
     def run(self, candidates, expected, reset=lambda: None):

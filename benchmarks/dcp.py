@@ -77,9 +77,9 @@ def latency():
             yield (
                 f"DCP {operation}, {where}, batch {tokens}, "
                 f"{'chained' if is_chained else 'back to back'}: b12x {us['b12x']:.2f} us "
-                f"{best['b12x'][0]}, graphlife {us['graphlife']:.2f} ({best['graphlife'][0]}), "
-                f"uncalibrated {us['default']:.2f}",
+                f"{best['b12x'][0]}, graphlife {us['default']:.2f}, "
+                f"at its best schedule {us['graphlife']:.2f} ({best['graphlife'][0]})",
                 None,
             )
-    yield verdict("DCP against b12x", ratios["graphlife"], 1.3)
-    yield verdict("the same, with the schedules meant for PCIe", ratios["default"])
+    yield verdict("DCP against b12x", ratios["default"], 2.2)
+    yield verdict("the same, each cell at its best schedule", ratios["graphlife"])

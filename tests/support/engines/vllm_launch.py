@@ -39,6 +39,13 @@ ENVIRONMENT = {
 }
 
 
+def granting_peer_access(folder, ranks):
+    """Returns the variables for ranks on one GPU. vLLM's own test would look for a second one."""
+    reach = {f"{a}->{b}": True for a in range(ranks) for b in range(ranks)}
+    (folder / "gpu_p2p_access_cache_for_0.json").write_text(json.dumps(reach))
+    return {"VLLM_CACHE_ROOT": str(folder), "VLLM_SKIP_P2P_CHECK": "0"}
+
+
 def launch(folder, ranks=1, *, options=None, env=None, program="vllm_rank", **plan):
     """Runs in ``folder``, which has the models. Returns each rank's finished process."""
     options = {**OPTIONS, **(options or {})}
@@ -48,9 +55,7 @@ def launch(folder, ranks=1, *, options=None, env=None, program="vllm_rank", **pl
     with socket.create_server(("127.0.0.1", 0)) as reserved:
         port = reserved.getsockname()[1]
     is_shared = torch.cuda.device_count() < ranks
-    if is_shared:  # vLLM's own test of peer access looks for a second GPU
-        reach = {f"{a}->{b}": True for a in range(ranks) for b in range(ranks)}
-        (folder / "gpu_p2p_access_cache_for_0.json").write_text(json.dumps(reach))
+    peer_access = granting_peer_access(folder, ranks) if is_shared else {}
 
     def start(rank):
         variables = {
@@ -67,6 +72,7 @@ def launch(folder, ranks=1, *, options=None, env=None, program="vllm_rank", **pl
             "WORLD_SIZE": str(ranks),
             "LOCAL_RANK": str(0 if is_shared else rank),
             **({"NCCL_HOSTID": f"rank-{rank}"} if is_shared else {}),
+            **peer_access,
             **(env or {}),
         }
         done = subprocess.run(
