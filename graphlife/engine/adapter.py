@@ -12,6 +12,7 @@ from graphlife.engine.features import (
     BY_SIZE,
     CHECK,
     DCP,
+    FUSED_NORM,
     METRICS,
     OUTPUT_CHECK,
     STEPS,
@@ -34,7 +35,9 @@ class Adapter:
 
     def check(self, points: Iterable[HookPoint], settings: EngineSettings) -> FeatureSet:
         """Switch on each wanted feature whose hook points are all there. Only those are read."""
-        is_wanted = {ALL_REDUCE: settings.all_reduce, DCP: settings.dcp}
+        is_wanted = dict.fromkeys((ALL_REDUCE, FUSED_NORM), settings.all_reduce) | {
+            DCP: settings.dcp
+        }
         is_wanted |= {OUTPUT_CHECK: any(is_wanted.values()), CHECK: settings.check}
         is_wanted[BY_SIZE] = bool(settings.policy)
         is_wanted |= dict.fromkeys((STEPS, METRICS), settings.stall is not None)

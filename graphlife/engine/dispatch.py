@@ -11,9 +11,10 @@ from graphlife.comm.all_reduce import OneShotAllReduce
 from graphlife.comm.backend import Base
 from graphlife.comm.dcp import DcpExchange
 from graphlife.comm.gradients import without_gradient as without_gradient  # for b12x's calls
+from graphlife.comm.schedules import Operation
 from graphlife.core.scope import current_scope
 from graphlife.devices.selection import resolve
-from graphlife.engine.features import ALL_REDUCE, DCP, FeatureSet
+from graphlife.engine.features import ALL_REDUCE, DCP, FeatureSet, first_reason
 from graphlife.engine.settings import EngineSettings
 from graphlife.monitor.steps import count_call
 
@@ -24,6 +25,7 @@ _MAX_TOKENS = 256
 OTHER_STAGE = "another pipeline stage sends the tokens, and would not learn of a broken collective"
 
 _REDUCES, _GATHERS, _MERGES = "all-reduces", "DCP gathers", "DCP merges"
+_NORMS = "all-reduces with their norm"
 _LABELS = {_REDUCES: "all_reduce", _GATHERS: "dcp_gather", _MERGES: "dcp_merge"}
 
 Geometry = tuple[int, int, int]
@@ -60,7 +62,7 @@ class Dispatch:
 
     def enable(self, obstacles: Mapping[str, object], all_reduce: Enabler, dcp: Enabler) -> None:
         """Enable each feature that is wanted, unless one of ``obstacles`` is true."""
-        obstacle = next((reason for reason, is_true in obstacles.items() if is_true), None)
+        obstacle = first_reason(obstacles)
         for feature, enable in ((ALL_REDUCE, all_reduce), (DCP, dcp)):
             is_due = feature in self._features.on and feature not in self._features.details
             if is_due and (reason := obstacle or enable()):
@@ -75,7 +77,8 @@ class Dispatch:
         if reason := self._adopt_or_close(reduce, ()):
             return reason
         self._all_reduces[engine_comm] = reduce
-        self._describe(ALL_REDUCE, f"{group.world_size} ranks", bypasses)
+        kib = self.largest_all_reduce(engine_comm) / 1024
+        self._describe(ALL_REDUCE, f"{group.world_size} ranks, up to {kib:g} KiB", bypasses)
         return None
 
     def enable_dcp(
@@ -134,11 +137,29 @@ class Dispatch:
         """Count the calls that our kernels have taken, for each feature that is on."""
         on = self._features.on
         kinds = [_REDUCES] * (ALL_REDUCE in on) + [_GATHERS, _MERGES] * (DCP in on)
+        kinds += [_NORMS] * bool(self._taken[_NORMS])  # some models have none
         return {kind: self._taken[kind] for kind in kinds}
+
+    def largest_all_reduce(self, engine_comm: object) -> int:
+        """Return the most bytes that our kernel takes."""
+        return self._all_reduces[engine_comm]._limits[Operation.ALL_REDUCE]
 
     def all_reduce(self, engine_comm: object, x: Tensor) -> Tensor | None:
         reduce = self._all_reduces.get(engine_comm) if x.dtype in _FLOATS else None
         return reduce.all_reduce(x) if reduce and self._takes(reduce, x, _REDUCES) else None
+
+    def all_reduce_add_rms_norm(
+        self, engine_comm: object, x: Tensor, residual: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor] | None:
+        """A declined call is not counted, since its all-reduce is offered next."""
+        reduce = self._all_reduces.get(engine_comm) if x.dtype in _FLOATS else None
+        is_alike = x.dtype == residual.dtype == weight.dtype and x.device == weight.device
+        fits = is_alike and residual.shape == x.shape and weight.shape == x.shape[-1:]
+        if not (reduce and fits and self._can_take(reduce, x)):
+            return None
+        self._count(_REDUCES, is_taken=True)
+        self._taken[_NORMS] += 1
+        return reduce.all_reduce_add_rms_norm(x, residual, weight, eps)
 
     def all_gather(self, engine_comm: object, q: Tensor, dim: int) -> Tensor | None:
         exchange = self.for_gather(engine_comm, q) if dim in (1, -2) else None
@@ -160,16 +181,22 @@ class Dispatch:
         self, communicator: OneShotAllReduce | DcpExchange, rows: tuple[int, ...]
     ) -> str | None:
         empty = torch.empty(0, *rows, dtype=torch.float16, device=self._device)
-        if (route := communicator.route(empty)).backend != "kernel":
+        route = communicator.route(empty)
+        if route.backend != "kernel" or not communicator._has_channels:
             communicator.close()
-            return route.reason
+            return route.reason if route.backend != "kernel" else "NCCL is faster at every size"
         self.adopt(communicator)
         return None
 
     def _takes(self, communicator: OneShotAllReduce | DcpExchange, x: Tensor, kind: str) -> bool:
+        self._count(kind, is_taken := self._can_take(communicator, x))
+        return is_taken
+
+    def _can_take(self, communicator: OneShotAllReduce | DcpExchange, x: Tensor) -> bool:
         fits = x.device == self._device and communicator.route(x).backend == "kernel"
         # A capture outside any session cannot open a channel.
-        is_taken = fits and (current_scope() is not None or not self._is_capturing())
+        return fits and (current_scope() is not None or not self._is_capturing())
+
+    def _count(self, kind: str, is_taken: bool) -> None:
         self._taken[kind] += is_taken
         count_call((_LABELS[kind], is_taken))
-        return is_taken

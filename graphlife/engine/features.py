@@ -21,6 +21,7 @@ AR_GUARD = "custom all-reduce guard"
 SLEEP = "sleep"
 SHUTDOWN = "shutdown"
 ALL_REDUCE = "all-reduce"
+FUSED_NORM = "fused norm"
 DCP = "DCP"
 OUTPUT_CHECK = "output check"
 CHECK = "check against eager"
@@ -59,6 +60,8 @@ class FeatureSet:
             return
         self.on.remove(feature)
         self.off[feature] = reason
+        if feature == ALL_REDUCE and FUSED_NORM in self.on:  # a part of it, so it needs no reason
+            self.on.remove(FUSED_NORM)
         for dependent in _NEEDED_BY.get(feature, ()):
             self.switch_off(dependent, f"it needs {feature}")
 

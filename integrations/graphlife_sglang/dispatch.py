@@ -8,7 +8,12 @@ from torch import Tensor
 
 from graphlife.engine.dispatch import OTHER_STAGE, Geometry, base_of
 from graphlife.engine.hook_points import Function
-from graphlife_sglang.rank import SchedulerState, for_scheduler, parallel_state
+from graphlife_sglang.rank import SchedulerState, for_scheduler, parallel_state, srt
+
+_NORM_VARIANTS = (
+    *("variance_size_override", "cast_x_before_out_mul", "fp32_residual"),
+    *("override_orig_dtype", "_quant_linear"),
+)
 
 
 def enable(state: SchedulerState, option: Callable[[str], Any], model: Any) -> None:
@@ -32,6 +37,57 @@ def enable(state: SchedulerState, option: Callable[[str], Any], model: Any) -> N
         OTHER_STAGE: not parallel_state().get_pp_group().is_first_rank,
     }
     state.dispatch.enable(obstacles, all_reduce, dcp)
+
+
+@for_scheduler
+def before_attention(
+    state: SchedulerState,
+    original: Function,
+    plan: Any,
+    owed: Any,
+    residual: Tensor,
+    forward_batch: Any,
+    post_residual_addition: Tensor | None,
+    **options: Any,
+) -> Any:
+    """Fuse the sum that the previous layer has left, if SGLang's own kernels decline it."""
+    results = original(plan, owed, residual, forward_batch, post_residual_addition, **options)
+    is_plain = isinstance(owed, srt("layers.layer_boundary.output").UnreducedOutput)
+    if results is not None or not is_plain or owed.complete_sum is not None:
+        return results
+    if post_residual_addition is not None:
+        return None
+    return _sum_and_norm(state, owed.group, owed.partial, residual, plan.norm)
+
+
+@for_scheduler
+def before_mlp(
+    state: SchedulerState,
+    original: Function,
+    plan: Any,
+    hidden_states: Tensor,
+    residual: Tensor,
+    forward_batch: Any,
+    **options: Any,
+) -> Any:
+    """Fuse the sum of the attention's output, if SGLang's own kernels decline it."""
+    results = original(plan, hidden_states, residual, forward_batch, **options)
+    if results is not None or not options.get("use_attn_tp_group", True):
+        return results
+    group = parallel_state().get_attn_tp_group()
+    return _sum_and_norm(state, group, hidden_states, residual, plan.norm)
+
+
+def _sum_and_norm(
+    state: SchedulerState, group: Any, x: Tensor, residual: Tensor | None, norm: Any
+) -> tuple[Tensor, Tensor] | None:
+    """A norm that casts or quantizes in a way of its own stays a call of its own."""
+    if type(norm) is not srt("layers.layernorm").RMSNorm:
+        return None
+    if residual is None or not len(x) or any(getattr(norm, name, None) for name in _NORM_VARIANTS):
+        return None
+    operands = x, residual, norm.weight, norm.variance_epsilon
+    return state.dispatch.all_reduce_add_rms_norm(group, *operands)
 
 
 def geometry_of(model: Any, ranks: int) -> Geometry:

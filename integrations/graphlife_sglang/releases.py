@@ -12,6 +12,7 @@ from graphlife.engine.features import (
     CAPTURE,
     CHECK,
     DCP,
+    FUSED_NORM,
     OUTPUT_CHECK,
     RECAPTURE,
     SHUTDOWN,
@@ -69,6 +70,11 @@ def _backend(mode: str, module: str, name: str) -> HookPoint:
 def _update(name: str, *, is_optional: bool = False) -> HookPoint:
     path = f"{_COMPONENTS}.weight_updater:SchedulerWeightUpdaterManager.{name}"
     return HookPoint(UPDATES, path, steps.announce, is_optional=is_optional)
+
+
+def _fusion(name: str, wrapper: Wrapper, more: str) -> HookPoint:
+    path = f"sglang.srt.layers.layer_boundary.fusions.allreduce:{name}"
+    return HookPoint(FUSED_NORM, path, wrapper, f"plan {more}", is_optional=True)
 
 
 def _merge(name: str, wrapper: Wrapper, more: str) -> HookPoint:
@@ -155,6 +161,14 @@ HOOK_POINTS = {
     "all_reduce": HookPoint(ALL_REDUCE, f"{_GROUP}.all_reduce", _all_reduce, "self input_"),
     "compiled_all_reduce": HookPoint(
         ALL_REDUCE, f"{_GROUP}._all_reduce_out_place", _all_reduce, "self input_"
+    ),
+    "before_attention": _fusion(
+        "fused_attn_input",
+        dispatch.before_attention,
+        "owed residual forward_batch post_residual_addition",
+    ),
+    "before_mlp": _fusion(
+        "fused_ffn_input", dispatch.before_mlp, "hidden_states residual forward_batch"
     ),
     "all_gather": HookPoint(
         DCP, f"{_GROUP}.all_gather", _all_gather, "self input_ dim output_tensor_list"

@@ -67,7 +67,8 @@ def test_every_hook_point_has_a_wrapper_unless_the_adapter_only_calls_it():
         return {name for name, point in table.items() if point.wrapper is None}
 
     assert unwrapped(vllm.HOOK_POINTS) == {
-        *("abort_nccl", "make_workspace", "mask", "rpc", "unlock", "has_workspace", "registry")
+        *("abort_nccl", "make_workspace", "mask", "rpc", "unlock", "has_workspace", "registry"),
+        "compiler_pass",
     }
     assert unwrapped(sglang.HOOK_POINTS) == {
         "attention",
@@ -82,6 +83,7 @@ def test_vllm(look_at, release):
     look_at("vllm", release)
     found = check("vLLM", release, vllm.TESTED, vllm.ALL_HOOK_POINTS, EVERYTHING)
     own = {"start", "profiling", "workspace", "encoder graphs", "breakable graphs", "metrics"}
+    own.add("fused norm")
     v1 = {"V1 capture"} if between(release, "0.26", "0.34") else set()
     assert (set(found.on), found.off, found.unknown) == (COMMON | own | v1, {}, {})
 
@@ -103,6 +105,7 @@ def test_sglang(look_at, release):
     look_at("sglang", release)
     found = check("SGLang", release, sglang.TESTED, sglang.ALL_HOOK_POINTS, EVERYTHING)
     own = {"launch", "start", "recapture", "autotuning", "graph dedup"}
+    own |= {"fused norm"} if between(release, "0.5.22") else set()
     assert (set(found.on), found.off, found.unknown) == (COMMON | own, {}, {})
     assert sglang.RESOLVED_VIEW.is_needed() == between(release, "0.5.19")
     assert sglang.HOOK_POINTS["autotune_v2"].is_needed() == between(release, "1.0")
@@ -115,6 +118,8 @@ def test_what_the_hooks_read_is_there(engine, release):
         missing = [path for path in missing if "dcpmanager" not in path.lower().replace("_", "")]
     if engine == "vllm" and between(release, "0.34"):  # the V1 runner is gone
         missing = [p for p in missing if not re.search("gpu_model_runner|cudagraph_dispatcher", p)]
+    if engine == "sglang" and between(release, "0.5.17", "0.5.22"):  # there is no fused norm
+        missing = [path for path in missing if "layer_boundary" not in path]
     assert missing == []
 
 

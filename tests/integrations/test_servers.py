@@ -187,6 +187,7 @@ def test_vllm_with_one_rank(tmp_path):
 def test_vllm_with_two_ranks_and_our_all_reduce(tmp_path):
     for log in serve(Vllm, tmp_path, 2, OUR_SUM, tensor_parallel_size=2):
         assert with_our(log, "all_reduce") == every_graph(log) >= {("boot/target", "full/4")}
+        assert ("boot/target", "full/4") in with_our(log, "with norm")
 
 
 @needs(Vllm)
@@ -273,6 +274,7 @@ def test_sglang_with_two_ranks_and_our_all_reduce(tmp_path):
             "boot/decode",
             "boot/prefill",
         }
+        assert "boot/decode" in {owner for owner, _ in with_our(log, "with norm")}
 
 
 ON_TWO_RANKS = [

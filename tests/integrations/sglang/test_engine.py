@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from graphlife_sglang import releases
 from tests.support.engines import sglang_cpu
 from tests.support.engines.sglang_launch import EAGLE, launch
 from tests.support.helpers import library_path_with_cuda, read_events
@@ -114,9 +115,21 @@ def recaptures(tmp_path_factory):
 
 def test_two_ranks_decode_through_our_all_reduce(recaptures):
     boot, first = recaptures.seen["boot"], recaptures.seen["first"]
-    assert "all-reduce (2 ranks)" in recaptures.line and " is off" not in recaptures.line
+    assert "all-reduce (2 ranks, up to 16 KiB)" in recaptures.line
+    assert " is off" not in recaptures.line
     assert owners(first) == replayed(first) == ["boot/decode"]
     assert "all_reduce#0 of boot/decode" in ran(boot, first)
+
+
+def test_both_norms_of_a_layer_are_fused_with_their_all_reduce(recaptures):
+    if not releases.HOOK_POINTS["before_mlp"].is_needed():
+        pytest.skip("this release has no hook point for it")
+    assert "fused norm" in recaptures.line
+    for log in recaptures.logs:
+        calls = next(event["collectives"] for event in log if event["event"] == "capture.finished")
+        # The embedding's sum has no residual, and the last layer's goes to the model's own norm.
+        first, *between, last = ("with norm" in call for call in calls if "all_reduce#" in call)
+        assert (first, last) == (False, False) and len(between) >= 3 and all(between)
 
 
 def test_ten_recaptures_leak_nothing_and_raise_no_alarm(recaptures):

@@ -62,7 +62,9 @@ def compiled(state, function, compile_range):
     def run(*arguments):
         torch.compiler.reset()
         with find("vllm.compilation.passes.inductor_pass:pass_context")(compile_range):
-            return torch.compile(function, fullgraph=True, dynamic=True, options=options)(*arguments)
+            return torch.compile(function, fullgraph=True, dynamic=True, options=options)(
+                *arguments
+            )
 
     return run
 
@@ -91,7 +93,11 @@ def test_compiled_code_calls_the_fused_kernel_only_where_it_is_the_same(run):
 
         def others(x, residual, weight):
             shared = reduce(x)
-            sums = shared + residual, reduce(2 * x) + residual[:1], reduce(4 * x).add(residual, alpha=2)
+            sums = (
+                shared + residual,
+                reduce(2 * x) + residual[:1],
+                reduce(4 * x).add(residual, alpha=2),
+            )
             return shared, *(ops.rms_norm(each, weight, EPS) for each in sums)
 
         def check(function, compile_range, tokens, fused):

@@ -118,6 +118,7 @@ def test_every_hook_point_is_there_and_is_hooked():
         found = hook()
         assert found.off == found.unknown == {}
         only_called = {"abort_nccl", "mask", "make_workspace", "unlock", "has_workspace"}
+        only_called.add("compiler_pass")
         assert HOOK_POINTS.keys() - hooked() <= only_called
         assert backend.cp_lse_ag_out_rs is HOOK_POINTS["combine"].find()
 

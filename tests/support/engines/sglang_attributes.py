@@ -14,6 +14,8 @@ ATTRIBUTES = {
     f"{_SRT}.{_COMMUNICATORS}.pynccl_wrapper:NCCLLibrary": "lib NCCL_CHECK",
     f"{_SRT}.{_COMMUNICATORS}.custom_all_reduce:CustomAllreduce": "disabled",
     f"{_SRT}.{_COMMUNICATORS}.custom_all_reduce_v2:CustomAllReduceV2": "disabled",
+    f"{_SRT}.layers.layernorm:RMSNorm": "variance_epsilon variance_size_override",
+    f"{_SRT}.layers.layer_boundary.output:UnreducedOutput": "partial group",
     f"{_SRT}.managers.scheduler:Scheduler": "server_args tp_worker last_batch",
     f"{_SRT}.managers.schedule_batch:ScheduleBatch": "forward_mode global_num_tokens "
     "spec_algorithm batch_size extend_num_tokens",

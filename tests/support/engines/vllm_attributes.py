@@ -9,7 +9,7 @@ ATTRIBUTES = {
     "get_pcp_group get_pp_group",
     "vllm.distributed.parallel_state:GraphCaptureContext": "stream",
     "vllm.distributed.parallel_state:GroupCoordinator": "cpu_group device_group ranks "
-    "world_size device_communicator is_last_rank",
+    "world_size device_communicator is_last_rank unique_name all_reduce",
     f"vllm.{_COMMUNICATORS}.cuda_communicator:CudaCommunicator": "pynccl_comm all2all_manager "
     "ca_comm",
     f"vllm.{_COMMUNICATORS}.base_device_communicator:DeviceCommunicatorBase": "ranks",
@@ -25,7 +25,11 @@ ATTRIBUTES = {
     "vllm.config.offload:PrefetchOffloadConfig": "offload_group_size",
     "vllm.config.cache:CacheConfig": "kv_sharing_fast_prefill",
     "vllm.config.compilation:CompilationConfig": "mode pass_config static_forward_context "
-    "cudagraph_mm_encoder cudagraph_mode",
+    "cudagraph_mm_encoder cudagraph_mode backend inductor_compile_config compile_ranges_endpoints",
+    "vllm.compilation.passes.inductor_pass:InductorPass": "hash_source",
+    "vllm.ir.ops": "rms_norm fused_add_rms_norm",
+    "vllm.model_executor.layers.layernorm:RMSNorm": "variance_epsilon variance_size_override",
+    "vllm.model_executor.layers.fused_allreduce_gemma_rms_norm": "_can_use_flashinfer",
     "vllm.config.compilation:PassConfig": "fuse_allreduce_rms",
     "vllm.config.device:DeviceConfig": "device_type",
     "vllm.config.model:ModelConfig": "enable_sleep_mode get_hidden_size",
