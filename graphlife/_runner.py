@@ -179,7 +179,7 @@ class Runner(Generic[Result]):
 
     def _why_eager(self, n: int, rows: int) -> Reason:
         if self._sizes and (missing := self._sizes.missing.get(rows)):
-            return Reason.SKIPPED if missing.failures else Reason.NOT_CAPTURED
+            return Reason.of_missing_size(missing.failures)
         if rows and self._graphs[rows].checked.is_retired:
             return Reason.RETIRED
         return Reason.TOO_LARGE if n and not rows else Reason.NO_GRAPH

@@ -52,7 +52,7 @@ class Owner:
         """Return whether a batch of this size must run eagerly. A live one counts as a use."""
         if (missing := self.sizes.missing.get(key)) is None:
             return False
-        self._by_size.serving.reason = Reason.SKIPPED if missing.failures else Reason.NOT_CAPTURED
+        self._by_size.serving.reason = Reason.of_missing_size(missing.failures)
         if is_live and self.sizes.count_use(key):
             self._by_size.due[self, key] = None
         return True

@@ -35,12 +35,12 @@ class RankState:
         aborter = NcclAborter(communicators)
         self.features = features
         self.has_left_out_custom = False
-        self.serving = Serving(settings.stall, device)
         self.dispatch = Dispatch(settings, device, features)
         self.boots = Boots(device, settings.timeout, communicators, aborter)
         self.votes = Votes(device, settings.timeout, self.boots, aborter)
         self.sleep = Sleep(self.boots)
-        self.recapture = Recapture(self.boots, self.votes)
+        self.recapture = recapture = Recapture(self.boots, self.votes)
+        self.serving = Serving(settings.stall, device, lambda: recapture.has_dropped)
         self.by_size = BySize(settings.policy, device, features, self.boots, aborter, self.serving)
         self.checks = GraphChecks()
         self.updates = WeightUpdates(

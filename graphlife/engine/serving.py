@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch.distributed import ProcessGroup
@@ -27,7 +27,11 @@ class Serving:
         is_counting: The adapter clears it for the extra steps of a check.
     """
 
-    def __init__(self, stall: float | None, device: torch.device) -> None:
+    def __init__(
+        self, stall: float | None, device: torch.device, has_dropped: Callable[[], bool]
+    ) -> None:
+        """``has_dropped`` tells whether the engine's graphs are gone after a weight update."""
+        self._has_dropped = has_dropped
         self.reason: Reason | None = None
         self.is_counting = False
         self._stall, self._device = stall, device
@@ -58,7 +62,10 @@ class Serving:
 
     def begin_eager(self, owner: str, reason: Reason) -> None:
         """``reason`` counts unless graphlife has one of its own."""
-        reason, self.reason = self.reason or reason, None
+        reason, self.reason = (
+            self.reason or (Reason.DROPPED if self._has_dropped() else reason),
+            None,
+        )
         if steps := self._steps_of(owner):
             steps.begin_eager(reason)
 
@@ -70,8 +77,8 @@ class Serving:
         self.reason = None
         if self._monitor is not None:
             self._monitor.recorder.end()
-            if sys.exception() is not None:
-                self._monitor.look_for_fault()
+        if sys.exception() is not None:
+            self.look_for_fault()
 
     def look_for_fault(self) -> None:
         """Call it as an error passes. After a fault, freeing a pinned tensor aborts the process."""

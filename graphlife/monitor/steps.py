@@ -22,6 +22,10 @@ class Reason(enum.StrEnum):
     DROPPED = "dropped"
     NO_GRAPH = "no_graph"
 
+    @classmethod
+    def of_missing_size(cls, failures: int) -> "Reason":
+        return cls.SKIPPED if failures else cls.NOT_CAPTURED
+
 
 class Steps:
     """The steps of one owner, which these ``ranks`` run together."""

@@ -24,9 +24,7 @@ def count_replay(original: Function) -> Function:
 def count_eager(original: Function) -> Function:
     def execute(eager_runner: Any, forward_batch: Any, *args: Any, **kwargs: Any) -> Any:
         if (state := rank.current) and state.serving.is_counting:
-            owner, reason = _why_eager(eager_runner.model_runner, forward_batch)
-            has_dropped = state.recapture.has_dropped
-            state.serving.begin_eager(owner, Reason.DROPPED if has_dropped else reason)
+            state.serving.begin_eager(*_why_eager(eager_runner.model_runner, forward_batch))
         return original(eager_runner, forward_batch, *args, **kwargs)
 
     return execute

@@ -14,6 +14,11 @@ from graphlife_vllm.rank import WorkerState, for_active_worker, for_worker, para
 _Result = TypeVar("_Result")
 
 
+def key_of(manager: Any, descriptor: Any) -> tuple[int, Any]:
+    """The manager itself would keep its graphs alive, and a key lasts until they end."""
+    return id(manager), descriptor if descriptor.cg_mode.name == "FULL" else descriptor.num_tokens
+
+
 @contextlib.contextmanager
 def capturing(state: WorkerState, owner: str, manager: Any, descriptor: Any) -> Iterator[None]:
     """Put the graphs of one batch under the check, if their owner's can be checked."""
@@ -21,9 +26,7 @@ def capturing(state: WorkerState, owner: str, manager: Any, descriptor: Any) -> 
         if owner not in state.checked_owners:
             yield
             return
-        # The manager itself would keep its graphs alive, and a key lasts until they end.
-        is_full = descriptor.cg_mode.name == "FULL"
-        key = id(manager), descriptor if is_full else descriptor.num_tokens
+        key = key_of(manager, descriptor)
         has_custom = not getattr(_custom_all_reduce(), "disabled", True)
         with state.checks.capturing(key):
             yield

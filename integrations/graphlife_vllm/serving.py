@@ -4,6 +4,7 @@ from typing import Any
 
 from graphlife.engine.hook_points import Function, OnEveryStep
 from graphlife.engine.serving import Reason, metrics
+from graphlife_vllm.checks import key_of
 from graphlife_vllm.rank import WorkerState, states
 
 _UNCAPTURED = "boot/target"
@@ -45,10 +46,9 @@ def _count(state: WorkerState, manager: Any, tokens: int, descriptor: Any) -> No
     mode, serving = descriptor.cg_mode.name, state.serving
     if mode == "NONE":
         reason = Reason.TOO_LARGE if 0 < largest < tokens else Reason.NO_GRAPH
-        serving.begin_eager(owner, Reason.DROPPED if state.recapture.has_dropped else reason)
+        serving.begin_eager(owner, reason)
         return
-    key = id(manager), descriptor if mode == "FULL" else descriptor.num_tokens
-    if (graph := state.checks.find(key)) is not None and graph.is_retired:
+    if (graph := state.checks.find(key_of(manager, descriptor))) is not None and graph.is_retired:
         serving.begin_eager(owner, Reason.RETIRED)
     else:
         serving.count_replay(owner, mode_of(manager, descriptor), tokens, descriptor.num_tokens)
