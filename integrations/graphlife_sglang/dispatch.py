@@ -11,8 +11,10 @@ from graphlife.engine.hook_points import Function
 from graphlife_sglang.rank import SchedulerState, for_scheduler, parallel_state, srt
 
 _NORM_VARIANTS = (
-    *("variance_size_override", "cast_x_before_out_mul", "fp32_residual"),
-    *("override_orig_dtype", "_quant_linear"),
+    "variance_size_override",
+    "cast_x_before_out_mul",
+    "fp32_residual",
+    "override_orig_dtype",
 )
 
 
@@ -81,7 +83,7 @@ def before_mlp(
 def _sum_and_norm(
     state: SchedulerState, group: Any, x: Tensor, residual: Tensor | None, norm: Any
 ) -> tuple[Tensor, Tensor] | None:
-    """A norm that casts or quantizes in a way of its own stays a call of its own."""
+    """A norm that rounds in a way of its own stays a separate call."""
     if type(norm) is not srt("layers.layernorm").RMSNorm:
         return None
     if residual is None or not len(x) or any(getattr(norm, name, None) for name in _NORM_VARIANTS):

@@ -183,7 +183,7 @@ HOOK_POINTS = {
         "vllm.models.common.ops.fused_allreduce_rms_norm:fused_allreduce_rms_norm",
         for_active_worker(dispatch.all_reduce_norm),
         "hidden_states residual norm",
-        older=("vllm.models.deepseek_v32.nvidia.fused_ops:fused_allreduce_rms_norm",),
+        is_optional=True,  # from 0.27
     ),
     "compiler_pass": HookPoint(
         FUSED_NORM,

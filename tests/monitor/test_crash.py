@@ -43,7 +43,7 @@ def test_in_a_replay_the_graph_and_its_memory_are_named(run, tmp_path, style):
 def test_in_an_engines_step_without_a_graph(run, tmp_path, where, aborts):
     @run(env=watched(tmp_path), may_die=[0])
     def _(me):
-        (read, offset), serving = wild_read(me.device), Serving(STALL, me.device)
+        (read, offset), serving = wild_read(me.device), Serving(STALL, me.device, lambda: False)
         with session(me) as boot, boot.capture("full/1") as graph:
             read()
         serving.start(me.group, replica=0)

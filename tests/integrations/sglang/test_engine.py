@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from packaging.version import Version
 
 from graphlife_sglang import releases
 from tests.support.engines import sglang_cpu
@@ -122,14 +123,14 @@ def test_two_ranks_decode_through_our_all_reduce(recaptures):
 
 
 def test_both_norms_of_a_layer_are_fused_with_their_all_reduce(recaptures):
-    if not releases.HOOK_POINTS["before_mlp"].is_needed():
+    if Version(releases.installed()) < Version("0.5.22"):
         pytest.skip("this release has no hook point for it")
     assert "fused norm" in recaptures.line
     for log in recaptures.logs:
         calls = next(event["collectives"] for event in log if event["event"] == "capture.finished")
         # The embedding's sum has no residual, and the last layer's goes to the model's own norm.
-        first, *between, last = ("with norm" in call for call in calls if "all_reduce#" in call)
-        assert (first, last) == (False, False) and len(between) >= 3 and all(between)
+        fused = sum(count for call, count in calls.items() if "with norm" in call)
+        assert fused == sum(calls.values()) - 2 >= 3
 
 
 def test_ten_recaptures_leak_nothing_and_raise_no_alarm(recaptures):

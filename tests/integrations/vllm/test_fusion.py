@@ -136,6 +136,9 @@ def test_the_pass_is_in_the_key_of_vllms_cache_and_keeps_a_users_own(run):
 
 
 def test_uncompiled_models_fuse_through_vllms_own_function(run):
+    if not releases.HOOK_POINTS["all_reduce_norm"].is_needed():
+        pytest.skip("this release has no such function")
+
     @run(2, env=OUR_SUM, timeout=300)
     @torch.inference_mode()
     def _(me):
