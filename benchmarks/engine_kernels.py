@@ -19,11 +19,14 @@ from tests.support.mps import shared_gpu
 
 RANKS, BATCHES, ROUNDS = 2, (1, 8, 32), 7
 PROMPT, FEW_TOKENS, STEPS = 16, 8, 64
-OURS, CUSTOM, NCCL = "graphlife", "the engine's custom all-reduce", "NCCL"
+OURS, CUSTOM, NCCL = "graphlife", "custom", "NCCL"
 OPTIONS = {
     "vllm": {
         "tensor_parallel_size": RANKS,
-        "compilation_config": {"cudagraph_capture_sizes": [*BATCHES]},
+        "compilation_config": {
+            "cudagraph_capture_sizes": [*BATCHES],
+            "pass_config": {"fuse_allreduce_rms": False},  # FlashInfer would take every way's calls
+        },
     },
     "sglang": {
         "tp_size": RANKS,
@@ -31,6 +34,7 @@ OPTIONS = {
         "disable_prefill_cuda_graph": True,
     },
 }
+CALIBRATION = "calibration.json"
 NO_CUSTOM = r"(?i)custom all.?reduce (?:is disabled|failed).*"
 
 
@@ -41,13 +45,16 @@ def latency(name):
     with contextlib.ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         mps = stack.enter_context(shared_gpu(RANKS))
-        servers = {
-            way: stack.enter_context(_start(name, way, root / str(number), mps))
-            for number, way in enumerate((OURS, CUSTOM, NCCL))
-        }
-        for server in servers.values():
-            server.wait_until_healthy()
-        for pattern in (r"all-reduce \(.*?\)", r"its kernels took .*"):
+        fcntl.flock(stack.enter_context(LOCK.open("a")), fcntl.LOCK_EX)
+        servers = {}
+        for ways in ([OURS], [CUSTOM, NCCL]):  # ours boots alone, since it tunes itself
+            for way in ways:
+                servers[way] = stack.enter_context(_start(name, way, root / way, mps))
+            for way in ways:
+                servers[way].wait_until_healthy()
+        if not (root / OURS / CALIBRATION).exists():
+            raise RuntimeError(f"our kernels were not tuned:\n{servers[OURS].output[-6000:]}")
+        for pattern in (r"all-reduce \(.*?\)", r"its kernels took [1-9].*"):
             if not (said := re.search(pattern, servers[OURS].output)):
                 raise RuntimeError(f"our kernels are off:\n{servers[OURS].output[-6000:]}")
             yield f"{name}: {said[0]}", None
@@ -55,7 +62,6 @@ def latency(name):
             yield f"{name}: {refusal[0]}", None
             del servers[CUSTOM]
 
-        fcntl.flock(stack.enter_context(LOCK.open("a")), fcntl.LOCK_EX)
         where = f"{RANKS} ranks, {'sharing a GPU' if mps else 'a GPU each'}"
         for batch in BATCHES:
             steps = {way: functools.partial(_step, each, batch) for way, each in servers.items()}
@@ -71,7 +77,8 @@ def _start(name, way, folder, mps):
     options = {engine.model_flag: "target", **DUMMY, **engine.options, **engine.small}
     options |= OPTIONS[name] | {"disable_custom_all_reduce": way == NCCL or None}
     env = {"GRAPHLIFE": str(int(way == OURS)), "GRAPHLIFE_ALL_REDUCE": "1"}
-    env["GRAPHLIFE_CALIBRATION"] = str(folder / "calibration.json")
+    env["VLLM_ALLREDUCE_USE_FLASHINFER"] = "0"
+    env["GRAPHLIFE_CALIBRATION"] = str(folder / CALIBRATION)
     if mps and name == "vllm":
         env |= vllm_launch.granting_peer_access(folder, RANKS)
     return engine.server(folder, options, mps | env, ranks=RANKS)

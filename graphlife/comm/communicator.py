@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from graphlife.comm import identity, operators
+from graphlife.comm import identity, operators, timing
 from graphlife.comm.backend import Call, Kernels
 from graphlife.comm.channel_cache import ChannelCache
 from graphlife.comm.fallback import CallSite, Fallback
@@ -293,6 +293,8 @@ class Communicator(abc.ABC):
 
 
 def _limit(capacity: int | None, cutoff: int | None) -> int:
+    if capacity is not None and cutoff is not None and 2 * cutoff > timing.LARGEST:
+        cutoff = None  # the kernel won at the largest size that is timed
     known = [size for size in (capacity, cutoff) if size is not None]
     return min(*known, LARGEST_CALL) if known else DEFAULT_CUTOFF
 

@@ -202,6 +202,13 @@ class DcpExchange(Communicator):
             return _UNALIGNED
         return route
 
+    def _largest_batches(self) -> list[int]:
+        """Return the most tokens of 16 bits that the kernels gather, and that they merge."""
+        rows = self._rows.items()
+        return [
+            self._limits[op] // (heads * dim * torch.float16.itemsize) for op, (heads, dim) in rows
+        ]
+
     def _connect(self, fallback: Fallback, site: CallSite) -> None:
         rows = torch.zeros(self._world, 1, dtype=torch.uint8, device=self._device.name)
         fallback.all_gather(site, rows[0])

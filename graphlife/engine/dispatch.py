@@ -50,7 +50,7 @@ class Dispatch:
     def __init__(self, settings: EngineSettings, device: torch.device, features: FeatureSet):
         self.communicators: list[OneShotAllReduce | DcpExchange] = []
         self.channel_bytes = 0  # for each session
-        self._max_bytes = settings.all_reduce_max_bytes
+        self.max_bytes = settings.all_reduce_max_bytes
         self._options: dict[str, Any] = {"device": device, "timeout": settings.timeout}
         self._device = device
         self._is_capturing = resolve(device, "the engine").is_capturing
@@ -73,11 +73,11 @@ class Dispatch:
     ) -> str | None:
         if group.world_size == 1:
             return "there is one tensor-parallel rank"
-        reduce = OneShotAllReduce(group.device_group, max_bytes=self._max_bytes, **self._options)
+        reduce = OneShotAllReduce(group.device_group, max_bytes=self.max_bytes, **self._options)
         if reason := self._adopt_or_close(reduce, ()):
             return reason
         self._all_reduces[engine_comm] = reduce
-        kib = self.largest_all_reduce(engine_comm) / 1024
+        kib = reduce._limits[Operation.ALL_REDUCE] / 1024
         self._describe(ALL_REDUCE, f"{group.world_size} ranks, up to {kib:g} KiB", bypasses)
         return None
 
@@ -115,7 +115,12 @@ class Dispatch:
                 self._merges[engine_comm, rows] = exchange
         if not self._merges:
             return reason
-        self._describe(DCP, f"{group.world_size} ranks, up to {tokens} tokens", bypasses)
+        sizes = (each._largest_batches() for each in self._merges.values())
+        gather, merge = map(min, zip(*sizes, strict=True))
+        most = (
+            f"{merge} tokens" if gather == merge else f"{gather} tokens to gather, {merge} to merge"
+        )
+        self._describe(DCP, f"{group.world_size} ranks, up to {most}", bypasses)
         return None
 
     def adopt(self, communicator: OneShotAllReduce | DcpExchange) -> None:
@@ -139,10 +144,6 @@ class Dispatch:
         kinds = [_REDUCES] * (ALL_REDUCE in on) + [_GATHERS, _MERGES] * (DCP in on)
         kinds += [_NORMS] * bool(self._taken[_NORMS])  # some models have none
         return {kind: self._taken[kind] for kind in kinds}
-
-    def largest_all_reduce(self, engine_comm: object) -> int:
-        """Return the most bytes that our kernel takes."""
-        return self._all_reduces[engine_comm]._limits[Operation.ALL_REDUCE]
 
     def all_reduce(self, engine_comm: object, x: Tensor) -> Tensor | None:
         reduce = self._all_reduces.get(engine_comm) if x.dtype in _FLOATS else None

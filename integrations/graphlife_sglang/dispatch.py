@@ -55,9 +55,9 @@ def before_attention(
     """Fuse the sum that the previous layer has left, if SGLang's own kernels decline it."""
     results = original(plan, owed, residual, forward_batch, post_residual_addition, **options)
     is_plain = isinstance(owed, srt("layers.layer_boundary.output").UnreducedOutput)
-    if results is not None or not is_plain or owed.complete_sum is not None:
+    if results is not None or not is_plain:
         return results
-    if post_residual_addition is not None:
+    if post_residual_addition is not None or getattr(owed, "complete_sum", None):  # from 0.5.23
         return None
     return _sum_and_norm(state, owed.group, owed.partial, residual, plan.norm)
 

@@ -13,7 +13,7 @@ from graphlife_vllm.rank import WorkerState, envs, parallel_state
 
 _PASS_KEY = "post_grad_custom_post_pass"
 _LARGEST_FUSED = 512 << 10
-"""Above it, a saved launch counts for little. Higher cutoffs then share vLLM's compiled code."""
+"""Above it, a saved launch counts for little."""
 
 
 def enable(state: WorkerState) -> None:
@@ -40,29 +40,39 @@ def enable(state: WorkerState) -> None:
         "batch invariance needs one algorithm for all sizes": envs().VLLM_BATCH_INVARIANT,
         OTHER_STAGE: not parallel_state().get_pp_group().is_last_rank,
     }
+    is_wanted = FUSED_NORM in state.features.on and tp_group.world_size > 1
     state.dispatch.enable(obstacles, all_reduce, dcp)
-    if FUSED_NORM in state.features.on and (reason := _fuse_in_compiled_code(state, tp_group)):
+    if is_wanted and (reason := _fuse_in_compiled_code(state, tp_group)):
         state.features.switch_off(FUSED_NORM, reason)
 
 
 def _fuse_in_compiled_code(state: WorkerState, group: Any) -> str | None:
-    """Add our pass, and a range of batch sizes for it, so that larger ones keep vLLM's code."""
+    """Add our pass, and a range of batch sizes for it, so that larger ones keep vLLM's code.
+
+    The range depends on no measurement. vLLM warms each range up in a step that is collective over
+    its data-parallel engines, whose cutoffs may differ.
+    """
     compilation, model = state.config.compilation_config, state.config.model_config
     if not compilation.mode or compilation.mode.name != "VLLM_COMPILE":
+        state.features.details[FUSED_NORM] = "only where an uncompiled model asks for it"
         return None
     if compilation.backend != "inductor":
         return f"vLLM compiles with {compilation.backend!r}, not with Inductor"
     if _PASS_KEY in compilation.inductor_compile_config:
         return f"vLLM's {_PASS_KEY} is taken"
-    nbytes = min(state.dispatch.largest_all_reduce(group.device_communicator), _LARGEST_FUSED)
+    nbytes = min(state.dispatch.max_bytes or _LARGEST_FUSED, _LARGEST_FUSED)
     if not (tokens := nbytes // (model.get_hidden_size() * model.dtype.itemsize)):
-        return "one token is above the all-reduce's cutoff"
-    from graphlife_vllm.fusion import FusionPass
-
-    compilation.inductor_compile_config[_PASS_KEY] = FusionPass(group.unique_name, tokens)
+        return "one token is above GRAPHLIFE_ALL_REDUCE_MAX"
     if tokens < max(ends := compilation.compile_ranges_endpoints):
         compilation.compile_ranges_endpoints = sorted({*ends, tokens})
-    state.features.details[FUSED_NORM] = f"up to {tokens} tokens"
+    if FUSED_NORM in state.features.on:
+        from graphlife_vllm.fusion import FusionPass
+
+        compilation.inductor_compile_config[_PASS_KEY] = FusionPass(group.unique_name, tokens)
+        rest = ", of what vLLM's own fusion leaves" * bool(
+            compilation.pass_config.fuse_allreduce_rms
+        )
+        state.features.details[FUSED_NORM] = f"up to {tokens} tokens{rest}"
     return None
 
 

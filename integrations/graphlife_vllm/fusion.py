@@ -27,7 +27,7 @@ def _fused(
     if states and (results := states[-1].dispatch.all_reduce_add_rms_norm(*operands)):
         return results
     total = group.all_reduce(x) + residual
-    return _ir.rms_norm(total, weight, eps), total
+    return torch.nn.functional.rms_norm(total, weight.shape, weight, eps), total
 
 
 @_fused.register_fake

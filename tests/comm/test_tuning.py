@@ -131,6 +131,15 @@ def test_the_slowest_ranks_times_decide(run_tuned, device, path):
     assert stored_plans(path) == {SUM: expected}
 
 
+def test_a_kernel_that_always_wins_keeps_the_capacity_that_it_was_given(run_tuned):
+    @run_tuned()
+    def cutoffs(me):
+        distort(lambda name, size: 1e-3 if name == GROUP else 1e-4)
+        return sums_right(me), sums_right(me, max_bytes=2 * timing.LARGEST)
+
+    assert cutoffs == [(timing.LARGEST, 2 * timing.LARGEST)] * 2
+
+
 def test_a_burst_of_noise_is_measured_again(run_tuned, path):
     @run_tuned()
     def cutoffs(me):
