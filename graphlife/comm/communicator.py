@@ -101,13 +101,7 @@ class Communicator(abc.ABC):
             except WrongResult as error:
                 self._disabled_reason = f"{transport} memory is unusable: {error.args[0]}"
             else:
-                for operation in capacities:
-                    plan = measured.get(operation) or default_plan(
-                        operation, self._world, transport
-                    )
-                    if any(schedule not in self._kernels.schedules for _, schedule in plan.steps):
-                        plan = always(self._kernels.schedules[0], plan.cutoff)
-                    self._plans[operation] = plan
+                self._plans = {op: self._plan(op, transport, measured.get(op)) for op in capacities}
         self._limits = {op: _limit(capacities[op], plan.cutoff) for op, plan in self._plans.items()}
         self._too_large = {  # built now, since torch.compile cannot trace formatting a number
             operation: Route("fallback", f"the tensor is above {operation}'s cutoff of {n} bytes")
@@ -170,6 +164,13 @@ class Communicator(abc.ABC):
     @abc.abstractmethod
     def _connect(self, fallback: Fallback, site: CallSite) -> None:
         """Run each collective that this communicator may fall back on."""
+
+    def _plan(self, operation: Operation, transport: str, measured: Plan | None) -> Plan:
+        """Return a plan that has only schedules which this device's kernels can run."""
+        plan = measured or default_plan(operation, self._world, transport)
+        if all(schedule in self._kernels.schedules for _, schedule in plan.steps):
+            return plan
+        return always(self._kernels.schedules[0], plan.cutoff)
 
     def _open_channel(self, scope: Scope | None = None) -> int:
         """Open the scope's channel and return its size, or zero if no call would use a kernel."""

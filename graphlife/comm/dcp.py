@@ -79,8 +79,7 @@ class DcpExchange(Communicator):
         self._too_many = Route("fallback", f"the batch is above max_tokens={max_tokens}")
         self._rows = {_GATHER: (num_heads // world, query_dim), _MERGE: (num_heads, head_dim)}
         capacities: dict[Operation, int | None] = {
-            operation: max_tokens * heads * dim * torch.float16.itemsize
-            for operation, (heads, dim) in self._rows.items()
+            operation: max_tokens * self._token_bytes(operation) for operation in self._rows
         }
         super().__init__(group, device, transport, timeout, settings, capacities)
 
@@ -204,10 +203,11 @@ class DcpExchange(Communicator):
 
     def _largest_batches(self) -> list[int]:
         """Return the most tokens of 16 bits that the kernels gather, and that they merge."""
-        rows = self._rows.items()
-        return [
-            self._limits[op] // (heads * dim * torch.float16.itemsize) for op, (heads, dim) in rows
-        ]
+        return [self._limits[op] // self._token_bytes(op) for op in self._rows]
+
+    def _token_bytes(self, operation: Operation) -> int:
+        heads, dim = self._rows[operation]
+        return heads * dim * torch.float16.itemsize
 
     def _connect(self, fallback: Fallback, site: CallSite) -> None:
         rows = torch.zeros(self._world, 1, dtype=torch.uint8, device=self._device.name)
