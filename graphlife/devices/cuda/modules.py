@@ -8,11 +8,15 @@ from typing import Any
 
 import torch
 
+from graphlife.devices.cuda import native
 from graphlife.devices.cuda.driver import call, context, cu, outside_capture
 from graphlife.devices.cuda.nodes import last_kernel
 
-_TORCH_NAMESPACE = "_ZN2at"
 _KERNEL_SECTION = re.compile(rb"\.text\.(graphlife_\w+)")
+_FROM_LAUNCH = bytes((2, 0, 1)).ljust(8, b"\0")  # CUgraphEdgeData: launch order, programmatic
+_SET_DEPENDENCIES = 1
+
+_own_functions: set[int] = set()
 
 
 class Module:
@@ -26,6 +30,7 @@ class Module:
             # Load all kernels now. A later load may wait for a kernel that waits for a peer.
             for name in set(_KERNEL_SECTION.findall(cubin)):
                 self._functions[name.decode()] = call(cu.cuModuleGetFunction, module, name)
+        _own_functions.update(map(int, self._functions.values()))
 
     def launch(
         self,
@@ -44,7 +49,7 @@ class Module:
         """
         addresses = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
         with context(self._index):
-            early = early and self._can_start_early and _may_start_early(stream)
+            early = early and self._can_start_early and not _follow_launch(stream)
             config = _config(blocks, threads, stream, early)
             call(cu.cuLaunchKernelEx, config, self._functions[name], ctypes.addressof(addresses), 0)
 
@@ -52,9 +57,18 @@ class Module:
 load_module = functools.cache(Module)
 
 
-def _may_start_early(stream: int) -> bool:
-    """torch's own kernels never let the next one start early, and asking for it costs 0.2 us."""
-    return not (stream and (last_kernel(stream) or "").startswith(_TORCH_NAMESPACE))
+def _follow_launch(stream: int) -> bool:
+    """Let the next captured kernel start once the last has begun. Return whether that applies.
+
+    Most kernels never signal that the next may start, but a graph's edge can do so for them. Ours
+    do signal, and the next must wait for that: see ``Call::let_next_kernel_start``.
+    """
+    if not stream or not (last := last_kernel(stream)) or last[1] in _own_functions:
+        return False
+    nodes = ctypes.byref(ctypes.c_void_p(last[0]))
+    name = "cuStreamUpdateCaptureDependencies_v2"
+    native.call(name, stream, nodes, _FROM_LAUNCH, 1, _SET_DEPENDENCIES)
+    return True
 
 
 @functools.lru_cache(maxsize=1024)

@@ -191,18 +191,16 @@ def capturing_graph(stream: int) -> int:
     return int(graph)
 
 
-def last_kernel(stream: int) -> str | None:
-    """Return the symbol of the one kernel that a launch on a capturing ``stream`` would follow."""
+def last_kernel(stream: int) -> tuple[int, int] | None:
+    """Return the node and function of the one kernel that a captured launch would follow."""
     status, state, _, _, nodes, *_ = cu.cuStreamGetCaptureInfo(stream)
     is_capturing = state == cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE
     if status != cu.CUresult.CUDA_SUCCESS or not is_capturing or len(nodes) != 1:
         return None
-    launch, name = ctypes.create_string_buffer(_LAUNCH.size), ctypes.c_char_p()
-    if native.function("cuGraphKernelNodeGetParams_v2", 2)(int(nodes[0]), launch):
+    node, launch = int(nodes[0]), ctypes.create_string_buffer(_LAUNCH.size)
+    if native.function("cuGraphKernelNodeGetParams_v2", 2)(node, launch):
         return None  # it is another kind of node
-    function, *_ = _LAUNCH.unpack(launch)
-    is_named = function and not native.function("cuFuncGetName", 2)(ctypes.byref(name), function)
-    return name.value.decode() if is_named and name.value else None
+    return node, _LAUNCH.unpack(launch)[0]
 
 
 def _read_nodes(graph: int, nodes: GraphNodes, parts: list[bytes | memoryview]) -> None:
