@@ -6,6 +6,7 @@ import statistics
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch.distributed import _symmetric_memory as symmetric_memory
 
 import graphlife
@@ -18,6 +19,8 @@ KIBS = (8, 16, 32, 64, 128, 256, 512, 1024)
 LARGEST = KIBS[-1] << 10
 HIDDEN = 4096
 EPS = 1e-6
+ROWS_ON_ONE_GPU = 128
+"""Of all ranks together, for FlashInfer's fused norm. Its blocks must all run at once."""
 
 
 def _ours(comparison, me, **options):
@@ -105,20 +108,29 @@ def _add_rms_norm(x, residual, weight):
     return (wide * scale * weight).to(x.dtype), total
 
 
-def _compare_norm(me):
+def _compare_norm(library, me):
     compiled = torch.compile(_add_rms_norm, dynamic=False)
+    most = ROWS_ON_ONE_GPU // me.world_size
+    flashinfer = rivals.Rival(me, library, most * HIDDEN)
+    flashinfer.launch("prepare")
+    torch.cuda.synchronize()
+    dist.barrier()
 
     def measure(rows):
         parts, residual = every_rank(me, rows, HIDDEN), every_rank(me, rows, HIDDEN)[0].flip(1)
         x, operands = parts[me.rank], (residual, every_rank(me, HIDDEN)[0])
-        calls = {
-            "fused": lambda reduce: reduce.all_reduce_add_rms_norm(x, *operands, EPS)[0],
-            "apart": lambda reduce: compiled(reduce.all_reduce(x), *operands)[0],
-        }
+        reduce, (total, normed) = ours["default"], x.new_empty(2, *x.shape)
+
+        def theirs():
+            flashinfer.launch("all_reduce_norm", x, *operands, total, normed, rows, HIDDEN)
+            return normed
+
         candidates = {
-            candidate: {"default": functools.partial(call, ours["default"])}
-            for candidate, call in calls.items()
+            "fused": {"": lambda: reduce.all_reduce_add_rms_norm(x, *operands, EPS)[0]},
+            "apart": {"": lambda: compiled(reduce.all_reduce(x), *operands)[0]},
         }
+        if rows <= most:
+            candidates["FlashInfer"] = {"": theirs}
         expected = _add_rms_norm(parts.float().sum(0).to(x.dtype), *operands)[0]
         return comparison.run(candidates, expected)
 
@@ -128,14 +140,16 @@ def _compare_norm(me):
 
 
 def norm():
+    job = functools.partial(_compare_norm, rivals.build("flashinfer_norm"))
     for world_size in WORLDS:
-        cells, where = on_ranks(_compare_norm, world_size)
+        cells, where = on_ranks(job, world_size)
         for rows, best in cells.items():
-            fused, apart = (best[candidate][1] for candidate in ("fused", "apart"))
+            us = {candidate: time for candidate, (_, time) in best.items()}
+            theirs = f", FlashInfer's {us['FlashInfer']:.2f}" if "FlashInfer" in us else ""
             yield (
-                f"norm, {where}, {rows} x {HIDDEN}: all-reduce and compiled norm {apart:.2f} us, "
-                f"fused {fused:.2f} (target: less)",
-                fused < apart,
+                f"norm, {where}, {rows} x {HIDDEN}: all-reduce and compiled norm "
+                f"{us['apart']:.2f} us, fused {us['fused']:.2f} (target: less){theirs}",
+                us["fused"] < us["apart"],
             )
 
 

@@ -34,6 +34,8 @@ OPTIONS = {
         "disable_prefill_cuda_graph": True,
     },
 }
+FEW_LOGITS = {"vocab_size": 1024}
+"""On one GPU, NCCL gathers the logits through sockets, whose noise would hide the all-reduces."""
 CALIBRATION = "calibration.json"
 NO_CUSTOM = r"(?i)custom all.?reduce (?:is disabled|failed).*"
 
@@ -73,14 +75,14 @@ def latency(name):
 
 def _start(name, way, folder, mps):
     engine = ENGINES[name]
-    write_config(folder, LLAMA_8B)
+    write_config(folder, LLAMA_8B | (FEW_LOGITS if mps else {}))
     options = {engine.model_flag: "target", **DUMMY, **engine.options, **engine.small}
     options |= OPTIONS[name] | {"disable_custom_all_reduce": way == NCCL or None}
     env = {"GRAPHLIFE": str(int(way == OURS)), "GRAPHLIFE_ALL_REDUCE": "1"}
     env["VLLM_ALLREDUCE_USE_FLASHINFER"] = "0"
     env["GRAPHLIFE_CALIBRATION"] = str(folder / CALIBRATION)
-    if mps and name == "vllm":
-        env |= vllm_launch.granting_peer_access(folder, RANKS)
+    if mps:  # SGLang reads the same file
+        env |= vllm_launch.granting_peer_access(folder, RANKS) | {"SGLANG_CACHE_DIR": str(folder)}
     return engine.server(folder, options, mps | env, ranks=RANKS)
 
 

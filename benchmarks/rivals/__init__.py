@@ -26,25 +26,31 @@ NVCC = [
 ]
 
 
-def _without_torch(source):
-    """b12x's kernels and launcher, without the torch binding, which takes minutes to compile."""
+def _b12x(wheel, folder):
+    """Its kernels and launcher, without the torch binding, which takes minutes to compile."""
+    source = wheel.read("b12x/comm/pcie/pcie_dcp_a2a.cu").decode()
     kernels = source[: source.index("using fptr_t")]
-    return re.sub(r"#include <(ATen|c10|torch)/.*", "", kernels)
+    Path(folder, "source.cuh").write_text(re.sub(r"#include <(ATen|c10|torch)/.*", "", kernels))
+    return [folder]
+
+
+def _flashinfer(wheel, folder):
+    roots = "flashinfer/data/include", "flashinfer/data/spdlog/include"
+    wheel.extractall(folder, [name for name in wheel.namelist() if name.startswith(roots)])
+    return [Path(folder, root) for root in roots]
 
 
 SOURCES = {
-    "flashinfer": (
-        "flashinfer-python==0.7.8",
-        "flashinfer/data/include/flashinfer/comm/pcie_ipc_all_reduce.cuh",
-        str,
-    ),
-    "b12x": ("b12x==1.1.0", "b12x/comm/pcie/pcie_dcp_a2a.cu", _without_torch),
+    "flashinfer": ("flashinfer-python==0.7.8", _flashinfer),
+    "flashinfer_norm": ("flashinfer-python==0.7.8", _flashinfer),
+    "b12x": ("b12x==1.1.0", _b12x),
 }
+"""Each wrapper's wheel, and a function that unpacks its headers and returns their folders."""
 
 
 def build(name, architecture=None):
     """The path of a rival's library, which is kept for the next run."""
-    requirement, member, trim = SOURCES[name]
+    requirement, unpack = SOURCES[name]
     architecture = architecture or "sm_{}{}".format(*torch.cuda.get_device_capability())
     wrapper = HERE / f"{name}.cu"
     digest = hashlib.sha256(wrapper.read_bytes()).hexdigest()[:8]
@@ -53,9 +59,9 @@ def build(name, architecture=None):
         with tempfile.TemporaryDirectory() as folder:
             subprocess.run([*DOWNLOAD, "-d", folder, requirement], check=True, timeout=900)
             with zipfile.ZipFile(next(Path(folder).glob("*.whl"))) as wheel:
-                Path(folder, "source.cuh").write_text(trim(wheel.read(member).decode()))
+                includes = [f"-I{each}" for each in unpack(wheel, folder)]
             BUILD.mkdir(parents=True, exist_ok=True)
-            options = [f"-arch={architecture}", "-I", folder, "-o", library, wrapper]
+            options = [f"-arch={architecture}", *includes, "-o", library, wrapper]
             subprocess.run([*NVCC, *options], check=True, timeout=900)
     return library
 

@@ -1,6 +1,6 @@
 // A C interface to FlashInfer's PCIe-IPC all-reduce. Its own binding refuses programmatic dependent
 // launch, so that is off here too.
-#include "source.cuh"
+#include "flashinfer/comm/pcie_ipc_all_reduce.cuh"
 
 namespace rival = flashinfer::comm::pcie_ipc;
 
