@@ -11,7 +11,7 @@ from graphlife.comm.all_reduce import OneShotAllReduce
 from graphlife.comm.backend import Base
 from graphlife.comm.dcp import DcpExchange
 from graphlife.comm.gradients import without_gradient as without_gradient  # for b12x's calls
-from graphlife.comm.schedules import Operation
+from graphlife.comm.schedules import DEFAULT_CUTOFF, Operation
 from graphlife.core.scope import current_scope
 from graphlife.devices.selection import resolve
 from graphlife.engine.features import ALL_REDUCE, DCP, FeatureSet, first_reason
@@ -73,7 +73,10 @@ class Dispatch:
     ) -> str | None:
         if group.world_size == 1:
             return "there is one tensor-parallel rank"
-        reduce = OneShotAllReduce(group.device_group, max_bytes=self.max_bytes, **self._options)
+        # A cutoff is measured against NCCL, and tells nothing of the engine's custom all-reduce.
+        has_custom = not getattr(getattr(engine_comm, "ca_comm", None), "disabled", True)
+        max_bytes = self.max_bytes or (DEFAULT_CUTOFF if has_custom else None)
+        reduce = OneShotAllReduce(group.device_group, max_bytes=max_bytes, **self._options)
         if reason := self._adopt_or_close(reduce, ()):
             return reason
         self._all_reduces[engine_comm] = reduce

@@ -12,8 +12,8 @@ from graphlife.engine.hook_points import Function, is_wrapped
 from graphlife_vllm.rank import WorkerState, envs, parallel_state
 
 _PASS_KEY = "post_grad_custom_post_pass"
-_LARGEST_FUSED = 512 << 10
-"""Above it, a saved launch counts for little."""
+_LARGEST_FUSED = 256 << 10
+"""Above it, the sum and the norm are two launches, and the sum may go to vLLM."""
 
 
 def enable(state: WorkerState) -> None:
@@ -106,10 +106,11 @@ def _geometries(config: Any) -> Iterator[Geometry]:
 
 
 def _dcp_bypasses(config: Any) -> list[str]:
-    """Name the MLA calls that use symmetric memory or prefill context parallelism instead."""
+    """Name the MLA calls that use multicast or prefill context parallelism instead."""
     found = (getattr(layer, "dcp_manager", None) for layer in _attention_layers(config))
     managers = list(filter(None, found))
-    merges = (getattr(each.combine, "func", None) for each in managers)
+    methods = (getattr(each.combine, "func", None) for each in managers)
+    merges = (getattr(method, "__func__", method) for method in methods)
     bypasses = {
         "MLA's query gather": any(each.query_gather != each._gather_query for each in managers),
         "MLA's merge": not all(map(is_wrapped, merges)),
@@ -130,18 +131,51 @@ def combine(
     *more: Any,
     **options: Any,
 ) -> Any:
-    lse = cp_attn_lse.squeeze(-1) if cp_attn_lse.ndim == 3 else cp_attn_lse  # as FlashMLA's is
-    exchange = state.dispatch.for_merge(cp_group.device_communicator, cp_attn_out, lse)
-    if exchange is None or more or options.keys() - {"seq_lens", "query_start_loc", "out"}:
-        known = cp_attn_out, cp_attn_lse, cp_group, ctx, return_lse, is_lse_base_on_e
-        return original(*known, *more, **options)
+    if not more and options.keys() <= {"seq_lens", "query_start_loc", "out"}:
+        shards = options.get("seq_lens"), options.get("query_start_loc")
+        operands = cp_attn_out, cp_attn_lse, is_lse_base_on_e, *shards
+        if results := _merge(find_mask, state, cp_group, *operands):
+            merged, lse = results
+            if options.get("out") is not None:
+                merged = options["out"].copy_(merged)
+            return (merged, lse) if return_lse else merged
+    known = cp_attn_out, cp_attn_lse, cp_group, ctx, return_lse, is_lse_base_on_e
+    return original(*known, *more, **options)
 
-    if options.get("seq_lens") is not None:
+
+def direct_combine(
+    find_mask: Callable[[], Function],
+    state: WorkerState,
+    original: Function,
+    manager: Any,
+    direct_workspace: object,
+    partial_output: Tensor,
+    partial_lse: Tensor,
+    is_lse_base_on_e: bool,
+    seq_lens: Tensor | None = None,
+    query_start_loc: Tensor | None = None,
+    **options: Any,
+) -> Any:
+    """Wrap MLA's merge over symmetric memory."""
+    operands = partial_output, partial_lse, is_lse_base_on_e, seq_lens, query_start_loc
+    results = None if options else _merge(find_mask, state, manager.group, *operands)
+    return results[0] if results else original(manager, direct_workspace, *operands, **options)
+
+
+def _merge(
+    find_mask: Callable[[], Function],
+    state: WorkerState,
+    group: Any,
+    out: Tensor,
+    lse: Tensor,
+    is_lse_base_on_e: bool,
+    seq_lens: Tensor | None,
+    query_start_loc: Tensor | None,
+) -> tuple[Tensor, Tensor] | None:
+    lse = lse.squeeze(-1) if lse.ndim == 3 else lse  # as FlashMLA's is
+    if not (exchange := state.dispatch.for_merge(group.device_communicator, out, lse)):
+        return None
+    if seq_lens is not None:
         lse = lse.clone()
-        find_mask()(lse, options["seq_lens"], options.get("query_start_loc"))
-    merged, lse = exchange.lse_reduce(
-        cp_attn_out, lse, base=base_of(is_lse_base_on_e), return_lse=True
-    )
-    if options.get("out") is not None:
-        merged = options["out"].copy_(merged)
-    return (merged, lse) if return_lse else merged
+        find_mask()(lse, seq_lens, query_start_loc)
+    return exchange.lse_reduce(out, lse, base=base_of(is_lse_base_on_e), return_lse=True)

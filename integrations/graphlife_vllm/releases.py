@@ -78,7 +78,8 @@ _MASK = _dcp(  # from 0.28
 _guard = for_active_worker(wrappers.custom_all_reduce_capture)
 _all_reduce = for_active_worker(wrappers.all_reduce)
 _all_gather = for_active_worker(wrappers.all_gather)
-_combine = for_active_worker(functools.partial(dispatch.combine, functools.cache(_MASK.find)))
+_find_mask = functools.cache(_MASK.find)
+_combine = for_active_worker(functools.partial(dispatch.combine, _find_mask))
 
 ENTRY = HookPoint("start", "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device")
 """`plugin` wraps it as it loads, and installs the table when a GPU worker calls it."""
@@ -194,6 +195,13 @@ HOOK_POINTS = {
     "all_gather": HookPoint(DCP, f"{_CUDA}.all_gather", _all_gather, "self input_ dim"),
     "combine": _dcp("cp_lse_ag_out_rs", "common", _combine, _COMBINE),
     "combine_a2a": _dcp("dcp_a2a_lse_reduce", "dcp_alltoall", _combine, _COMBINE),
+    "combine_direct": HookPoint(
+        DCP,
+        "vllm.v1.attention.ops.dcp:MLADCPManager._direct_workspace_combine",
+        for_active_worker(functools.partial(dispatch.direct_combine, _find_mask)),
+        "self direct_workspace partial_output partial_lse is_lse_base_on_e",
+        is_optional=True,  # from 0.29
+    ),
     "mask": _MASK,
 }
 """Each row has a feature, a function, its wrapper if any, and the parameters that it relies on."""

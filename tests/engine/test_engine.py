@@ -15,6 +15,8 @@ import torch
 import torch.distributed as dist
 
 from graphlife import CaptureAborted, GraphlifeError, StaleGraph, current_session, live_resources
+from graphlife.comm import calibration
+from graphlife.comm.schedules import Operation, Schedule, always
 from graphlife.core import processes
 from graphlife.engine.communicators import EngineCommunicators
 from graphlife.engine.features import FeatureSet
@@ -301,6 +303,24 @@ def test_what_the_kernels_cannot_take_is_left_to_the_engine(run):
         for x in (part(me, 1 << 20), part(me).long(), part(me).to(torch.float8_e4m3fn)):
             assert dispatch.all_reduce("ours", x) is None
         assert dispatch.all_gather("ours", torch.ones(1, 2, 20).half(), 1) is None
+        engine.shutdown.close()
+
+
+@pytest.mark.parametrize(
+    ("has_custom", "given", "kib"), [(False, None, 1024), (True, None, 256), (True, 1 << 19, 512)]
+)
+def test_a_cutoff_against_nccl_takes_no_large_call_from_a_custom_all_reduce(
+    run, has_custom, given, kib
+):
+    @run(2)
+    def _(me):
+        features = FeatureSet("an engine", True, ["all-reduce"])
+        group = SimpleNamespace(world_size=2, ranks=[0, 1], device_group=me.group)
+        engine, theirs = start(me, features=features), torch.nn.Module()
+        engine.dispatch.max_bytes, theirs.ca_comm = given, SimpleNamespace(disabled=not has_custom)
+        with calibration.override({Operation.ALL_REDUCE: always(Schedule.PUSH, 1 << 20)}, "gloo"):
+            assert engine.dispatch.enable_all_reduce(group, theirs) is None
+        assert features.details["all-reduce"] == f"2 ranks, up to {kib} KiB"
         engine.shutdown.close()
 
 

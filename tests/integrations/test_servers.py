@@ -30,6 +30,8 @@ TIME_TO_EXIT = {"VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS": "30"}
 CHECK = "check against eager"
 OUR_SUM = {"GRAPHLIFE_ALL_REDUCE": "1"}
 OUR_KERNELS = OUR_SUM | {"GRAPHLIFE_DCP": "1"}
+DIRECT_MERGE = {"VLLM_USE_DIRECT_DCP_A2A": "1", "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}
+DIRECT_MERGE |= {"VLLM_USE_DIRECT_DCP_Q_GATHER": "0", "VLLM_USE_DIRECT_DCP_KV_GATHER": "0"}
 MLA = {"dtype": "bfloat16", "attention_backend": "FLASH_ATTN_MLA", "moe_backend": "triton"}
 UNCOMPILED = {
     "compilation_config": {
@@ -215,20 +217,21 @@ def test_vllm_with_data_and_expert_parallelism(tmp_path):
 
 @needs(Vllm)
 @pytest.mark.parametrize(
-    ("ranks", "options"),
+    ("ranks", "options", "env"),
     [
-        pytest.param(2, {}, id="2"),
+        pytest.param(2, {}, {}, id="2"),
         # The Triton kernel of vLLM's default exchange compiles only for a power of two.
-        pytest.param(3, {"dcp_comm_backend": "a2a", **UNCOMPILED}, id="3"),
+        pytest.param(3, {"dcp_comm_backend": "a2a", **UNCOMPILED}, {}, id="3"),
+        pytest.param(2, {"dcp_comm_backend": "a2a", **UNCOMPILED}, DIRECT_MERGE, id="direct"),
     ],
 )
-def test_vllm_with_mla_mtp_and_dcp_on_our_kernels(tmp_path, ranks, options):
+def test_vllm_with_mla_mtp_and_dcp_on_our_kernels(tmp_path, ranks, options, env):
     options = options | {
         "tensor_parallel_size": ranks,
         "decode_context_parallel_size": ranks,
         "speculative_config": {"method": "mtp", "num_speculative_tokens": 2},
     }
-    for log in serve(Vllm, tmp_path, ranks, OUR_KERNELS, **MLA, **options):
+    for log in serve(Vllm, tmp_path, ranks, OUR_KERNELS | env, **MLA, **options):
         whole = {(owner, name) for owner, name in every_graph(log) if name.startswith("full/")}
         assert with_our(log, "gather") == with_our(log, "merge") == whole  # pieces lack attention
         assert with_our(log, "all_reduce") >= whole

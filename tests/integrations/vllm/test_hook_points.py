@@ -204,7 +204,7 @@ def test_the_dispatch_hooks_give_the_results_of_vllms_own_functions(run):
 
 
 @pytest.mark.cpu
-def test_mla_merges_its_projected_values_with_our_kernel_at_every_size(run):
+def test_mlas_projected_and_direct_merges_take_our_kernel(run):
     if not HookPoint("", f"{DCP_OPS}:dcp_a2a_v_up_proj_lse_reduce").locate():
         pytest.skip("this release projects only after the merge")
 
@@ -238,6 +238,17 @@ def test_mla_merges_its_projected_values_with_our_kernel_at_every_size(run):
             expected = torch.einsum("bhl,hlv->bhv", merged, projection.float())[:, mine]
             torch.testing.assert_close(found.float(), expected.flatten(1), atol=1e-2, rtol=0)
         assert state.dispatch._taken["DCP merges"] == 2
+
+        manager.combine = functools.partial(
+            manager._direct_workspace_combine, None, is_lse_base_on_e=True
+        )
+        assert dispatch._dcp_bypasses(config) == []
+        is_empty = torch.tensor([False, me.rank == 1])  # rank 1 has no keys for the last token
+        shards = {"seq_lens": 5 * ~is_empty, "query_start_loc": torch.tensor([0, 15, 16])}
+        found = manager.combine(outs[me.rank], lses[me.rank], **shards)
+        lses[1, 15] = -torch.inf
+        merged = (lses.softmax(0)[..., None] * outs).sum(0)
+        torch.testing.assert_close(found.float(), merged[:, mine], atol=1e-2, rtol=0)
 
         manager.use_a2a = False
         manager.combine = manager._init_combine(2, 64, torch.float16, True, use_pcp=True)

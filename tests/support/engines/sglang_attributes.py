@@ -9,7 +9,7 @@ ATTRIBUTES = {
     f"{_SRT}.distributed.parallel_state": "_groups get_tp_group get_attn_tp_group "
     "get_dcp_group get_pp_group",
     f"{_SRT}.distributed.parallel_state:GroupCoordinator": "cpu_group device_group ranks "
-    "world_size pynccl_comm is_first_rank",
+    "world_size pynccl_comm ca_comm is_first_rank",
     f"{_SRT}.{_COMMUNICATORS}.pynccl:PyNcclCommunicator": "available comm device nccl",
     f"{_SRT}.{_COMMUNICATORS}.pynccl_wrapper:NCCLLibrary": "lib NCCL_CHECK",
     f"{_SRT}.{_COMMUNICATORS}.custom_all_reduce:CustomAllreduce": "disabled",
