@@ -47,7 +47,9 @@ def grid(schedule: Schedule, world: int, packs: int, row_packs: int = 0) -> Grid
     least, multiple = (0, row_packs) if row_packs else (_SM_THREADS, chunks * _WARP)
     span = _round_up(max(_ceil_div(packs, MAX_BLOCKS), least), multiple)
     cells = _round_up(_ceil_div(span, chunks), _WARP)
-    is_small = schedule.pushes and span <= MAX_THREADS
+    # In a full block, a two-shot is faster with a cell of every chunk for each thread.
+    most = MAX_THREADS if row_packs else MAX_THREADS // schedule.shots
+    is_small = schedule.pushes and span <= most
     threads = min(MAX_THREADS, _round_up(span if is_small else cells, _WARP))
     return Grid(_ceil_div(packs, span), threads, span, cells, is_small)
 
