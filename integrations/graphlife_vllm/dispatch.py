@@ -1,6 +1,5 @@
 """Offers each all-reduce and DCP exchange to our kernels. What they decline goes on in vLLM."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,11 +8,8 @@ from torch import Tensor
 from graphlife.engine.dispatch import OTHER_STAGE, Geometry, base_of
 from graphlife.engine.features import FUSED_NORM
 from graphlife.engine.hook_points import Function, is_wrapped
+from graphlife_vllm import fused_norm
 from graphlife_vllm.rank import WorkerState, envs, parallel_state
-
-_PASS_KEY = "post_grad_custom_post_pass"
-_LARGEST_FUSED = 256 << 10
-"""Above it, the sum and the norm are two launches, and the sum may go to vLLM."""
 
 
 def enable(state: WorkerState) -> None:
@@ -42,52 +38,8 @@ def enable(state: WorkerState) -> None:
     }
     is_wanted = FUSED_NORM in state.features.on and tp_group.world_size > 1
     state.dispatch.enable(obstacles, all_reduce, dcp)
-    if is_wanted and (reason := _fuse_in_compiled_code(state, tp_group)):
+    if is_wanted and (reason := fused_norm.enable(state, tp_group)):
         state.features.switch_off(FUSED_NORM, reason)
-
-
-def _fuse_in_compiled_code(state: WorkerState, group: Any) -> str | None:
-    """Add our pass, and a range of batch sizes for it, so that larger ones keep vLLM's code.
-
-    The range depends on no measurement. vLLM warms each range up in a step that is collective over
-    its data-parallel engines, whose cutoffs may differ.
-    """
-    compilation, model = state.config.compilation_config, state.config.model_config
-    if not compilation.mode or compilation.mode.name != "VLLM_COMPILE":
-        state.features.details[FUSED_NORM] = "only where an uncompiled model asks for it"
-        return None
-    if compilation.backend != "inductor":
-        return f"vLLM compiles with {compilation.backend!r}, not with Inductor"
-    if _PASS_KEY in compilation.inductor_compile_config:
-        return f"vLLM's {_PASS_KEY} is taken"
-    nbytes = min(state.dispatch.max_bytes or _LARGEST_FUSED, _LARGEST_FUSED)
-    if not (tokens := nbytes // (model.get_hidden_size() * model.dtype.itemsize)):
-        return "one token is above GRAPHLIFE_ALL_REDUCE_MAX"
-    if tokens < max(ends := compilation.compile_ranges_endpoints):
-        compilation.compile_ranges_endpoints = sorted({*ends, tokens})
-    if FUSED_NORM in state.features.on:
-        from graphlife_vllm.fusion import FusionPass
-
-        compilation.inductor_compile_config[_PASS_KEY] = FusionPass(group.unique_name, tokens)
-        rest = ", of what vLLM's own fusion leaves" * bool(
-            compilation.pass_config.fuse_allreduce_rms
-        )
-        state.features.details[FUSED_NORM] = f"up to {tokens} tokens{rest}"
-    return None
-
-
-def all_reduce_norm(
-    state: WorkerState, original: Function, hidden_states: Tensor, residual: Any, norm: Any
-) -> Any:
-    """Wrap the function by which vLLM's uncompiled models fuse. FlashInfer's kernel comes first."""
-    group, module = parallel_state().get_tp_group(), inspect.unwrap(original).__globals__
-    has_flashinfer = module["flashinfer_trtllm_fused_allreduce_norm"] is not None
-    is_theirs = has_flashinfer and module["_can_use_flashinfer"](hidden_states, group.world_size)[0]
-    if is_theirs or residual is None or norm.variance_size_override is not None:
-        return original(hidden_states, residual, norm)
-    operands = hidden_states, residual, norm.weight, norm.variance_epsilon
-    results = state.dispatch.all_reduce_add_rms_norm(group.device_communicator, *operands)
-    return results or original(hidden_states, residual, norm)
 
 
 def _attention_layers(config: Any) -> Iterator[Any]:

@@ -41,7 +41,7 @@ _FUSED = torch.ops.graphlife.vllm_all_reduce_add_rms_norm.default
 
 
 class FusionPass(InductorPass):  # type: ignore[misc]
-    """Runs after vLLM's own passes, on the code that it compiles for up to ``tokens`` tokens."""
+    """Runs on the code that vLLM compiles for up to ``tokens`` tokens."""
 
     def __init__(self, group_name: str, tokens: int) -> None:
         self._group_name, self._tokens = group_name, tokens

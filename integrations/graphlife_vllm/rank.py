@@ -16,6 +16,8 @@ from graphlife.engine.rank import RankState
 from graphlife.engine.settings import EngineSettings
 from graphlife_vllm.batch import Batch
 
+FLASHINFER = "vllm.distributed.device_communicators.flashinfer_all_reduce"
+
 logger = logging.getLogger("vllm.graphlife")  # which vLLM's handlers print
 
 
@@ -114,6 +116,6 @@ def _holders() -> Iterator[tuple[str, Any]]:
 
 def _flashinfer() -> list[tuple[str, object]]:
     """Return the workspaces of the fused all-reduce and norm, which belong to no group."""
-    module = sys.modules.get("vllm.distributed.device_communicators.flashinfer_all_reduce")
+    module = sys.modules.get(FLASHINFER)
     found = (getattr(module, name, None) for name in ("_fi_ar_workspace", "_fi_ar_quant_workspace"))
     return [(f"flashinfer/{type(each).__name__}", each) for each in found if each is not None]

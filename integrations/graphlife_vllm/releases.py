@@ -22,7 +22,17 @@ from graphlife.engine.features import (
     UPDATES,
 )
 from graphlife.engine.hook_points import HookPoint, Wrapper
-from graphlife_vllm import by_size, capture, checks, dispatch, lifecycle, recapture, serving, steps
+from graphlife_vllm import (
+    by_size,
+    capture,
+    checks,
+    dispatch,
+    fused_norm,
+    lifecycle,
+    recapture,
+    serving,
+    steps,
+)
 from graphlife_vllm.rank import for_active_worker
 
 TESTED = (
@@ -182,9 +192,15 @@ HOOK_POINTS = {
     "all_reduce_norm": HookPoint(
         FUSED_NORM,
         "vllm.models.common.ops.fused_allreduce_rms_norm:fused_allreduce_rms_norm",
-        for_active_worker(dispatch.all_reduce_norm),
+        for_active_worker(fused_norm.all_reduce_norm),
         "hidden_states residual norm",
         is_optional=True,  # from 0.27
+    ),
+    "add_pass": HookPoint(
+        FUSED_NORM,
+        "vllm.compilation.passes.pass_manager:PostGradPassManager.add",
+        for_active_worker(fused_norm.add_pass),
+        "self pass_",
     ),
     "compiler_pass": HookPoint(
         FUSED_NORM,

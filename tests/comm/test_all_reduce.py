@@ -148,35 +148,46 @@ def test_a_rank_that_fails_before_a_captured_fallback_of_a_new_size_is_named(run
 
 
 @pytest.mark.cuda
-def test_a_call_waits_for_a_kernel_that_let_it_start_early(run):
+@pytest.mark.parametrize("launcher", ["cuLaunchKernel", "cuLaunchCooperativeKernel"])
+@pytest.mark.parametrize("signal", ["griddepcontrol.launch_dependents;", ""], ids=["signal", "no"])
+def test_a_call_starts_during_the_kernel_before_it_and_waits_for_its_end(run, launcher, signal):
     source = """
-    extern "C" __global__ void graphlife_late(float* x) {
+    extern "C" __global__ void late(float* x) {
     #if __CUDA_ARCH__ >= 900
-      asm volatile("griddepcontrol.launch_dependents;");
+      asm volatile("SIGNAL");
     #endif
       for (const long long began = clock64(); clock64() - began < 20'000'000;) {}
       x[threadIdx.x] += 1;
-    }"""
+    }""".replace("SIGNAL", signal)
 
     @run(2)
     def _(me):
         from graphlife.devices.cuda.compiler import compile_cubin
-        from graphlife.devices.cuda.modules import Module
+        from graphlife.devices.cuda.driver import call, cu
+        from graphlife.devices.cuda.nodes import capturing_graph
 
-        target = "sm_{}{}".format(*torch.cuda.get_device_capability())
-        module = Module(me.device.index, compile_cubin("late", {"late.cu": source}, target, []))
         reduce, x = communicator(me), torch.zeros(1024, device=me.device)
+        capability = torch.cuda.get_device_capability()
+        cubin = compile_cubin("late", {"late.cu": source}, "sm_{}{}".format(*capability), [])
+        late = call(cu.cuModuleGetFunction, call(cu.cuModuleLoadData, cubin), b"late")
 
         def step():
-            stream, arguments = torch.cuda.current_stream(), [ctypes.c_void_p(x.data_ptr())]
-            module.launch("graphlife_late", 1, len(x), stream.cuda_stream, arguments, early=False)
-            return reduce.all_reduce(x)
+            where = 1, 1, 1, len(x), 1, 1, 0, torch.cuda.current_stream().cuda_stream
+            arguments = (x.data_ptr(),), (ctypes.c_void_p,)
+            extra = [0] * (launcher == "cuLaunchKernel")
+            call(getattr(cu, launcher), late, *where, arguments, *extra)
+            return reduce.all_reduce(reduce.all_reduce(x))
 
         with session(me, disposable=True) as boot:
-            assert step().eq(2).all() and step().eq(4).all()
+            assert step().eq(4).all() and step().eq(8).all()
             with boot.capture("step") as graph:
                 y = step()
-            for expected in (6, 8):
+                handle = capturing_graph(torch.cuda.current_stream().cuda_stream)
+                *_, edges, count = cu.cuGraphGetEdges(handle, 2)
+                ports = sorted(edge.from_port for edge in edges[:count])
+            signalled, begun = 1, 2
+            assert ports == ([signalled, begun] if capability >= (9, 0) else [0, 0])
+            for expected in (12, 16):
                 graph.replay()
                 assert y.eq(expected).all()
 

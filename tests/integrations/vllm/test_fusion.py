@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from graphlife.engine.features import FUSED_NORM
-from graphlife_vllm import dispatch, rank, releases
+from graphlife_vllm import fused_norm, rank, releases
 from tests.support.helpers import part, total
 
 if not importlib.util.find_spec("vllm"):
     pytest.skip("needs vLLM: run `make test-vllm`", allow_module_level=True)
 
-from tests.integrations.vllm.test_hook_points import OFFLINE, ON_CPU, start_a_rank
+from tests.integrations.vllm.test_hook_points import OFFLINE, ON_CPU, start_a_rank, unbuilt
 
 pytestmark = pytest.mark.cpu
 
@@ -46,7 +46,7 @@ def enable_fusion(state, group):
     config = state.config
     config.model_config = SimpleNamespace(get_hidden_size=lambda: HIDDEN, dtype=torch.float32)
     try:
-        return dispatch._fuse_in_compiled_code(state, group)
+        return fused_norm.enable(state, group)
     finally:
         config.model_config = None
 
@@ -56,8 +56,8 @@ def compiled(state, function, compile_range):
     manager = find("vllm.compilation.passes.pass_manager:PostGradPassManager")()
     manager.configure(state.config)
     type(manager.fix_functionalization).__call__ = lambda *_: None  # it needs vLLM's own kernels
-    manager.add(state.config.compilation_config.inductor_compile_config[dispatch._PASS_KEY])
-    options = {dispatch._PASS_KEY: manager, "fx_graph_cache": False}
+    manager.add(state.config.compilation_config.inductor_compile_config[fused_norm._PASS_KEY])
+    options = {fused_norm._PASS_KEY: manager, "fx_graph_cache": False}
 
     def run(*arguments):
         torch.compiler.reset()
@@ -133,6 +133,26 @@ def test_the_pass_is_in_the_key_of_vllms_cache_and_keeps_a_users_own(run):
         assert compilation.compile_ranges_endpoints == [TOKENS]
         assert "post_grad_custom_post_pass is taken" in enable_fusion(state, group)
         rank.states.pop().shutdown.close()
+
+
+@pytest.mark.cuda
+def test_the_pass_goes_ahead_of_flashinfers_only_where_it_is_faster(monkeypatch):
+    """Importing vLLM's pass needs its CUDA kernels."""
+    passes = "vllm.compilation.passes"
+    kind = find(f"{passes}.pass_manager:PostGradPassManager")
+    theirs = unbuilt(f"{passes}.fusion.allreduce_rms_fusion:AllReduceFusionPass")
+    ours = find("graphlife_vllm.fusion:FusionPass")("tp:0", TOKENS)
+
+    def order(backend, quantization=None):
+        workspace = SimpleNamespace(backend=backend)
+        monkeypatch.setattr(find(rank.FLASHINFER), "_fi_ar_workspace", workspace)
+        manager, config = kind(), SimpleNamespace(quant_config=quantization)
+        for each in (theirs, ours):
+            fused_norm.add_pass(SimpleNamespace(config=config), kind.add, manager, each)
+        return manager.passes
+
+    assert order("trtllm") == [ours, theirs]
+    assert order("mnnvl") == order("trtllm", "fp8") == [theirs, ours]
 
 
 def test_uncompiled_models_fuse_through_vllms_own_function(run):

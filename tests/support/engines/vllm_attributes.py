@@ -20,12 +20,15 @@ ATTRIBUTES = {
     "data_parallel_index "
     "distributed_executor_backend decode_context_parallel_size pipeline_parallel_size "
     "prefill_context_parallel_size enable_eplb",
-    "vllm.config.vllm:VllmConfig": "kv_transfer_config offload_config cache_config lora_config",
+    "vllm.config.vllm:VllmConfig": "kv_transfer_config offload_config cache_config lora_config "
+    "quant_config",
     "vllm.config.offload:OffloadConfig": "prefetch",
     "vllm.config.offload:PrefetchOffloadConfig": "offload_group_size",
     "vllm.config.cache:CacheConfig": "kv_sharing_fast_prefill",
     "vllm.config.compilation:CompilationConfig": "mode pass_config static_forward_context "
     "cudagraph_mm_encoder cudagraph_mode backend inductor_compile_config compile_ranges_endpoints",
+    "vllm.compilation.passes.pass_manager:PostGradPassManager": "passes",
+    "vllm.compilation.passes.fusion.allreduce_rms_fusion": "AllReduceFusionPass",
     "vllm.compilation.passes.inductor_pass:InductorPass": "hash_source",
     "vllm.ir.ops": "rms_norm fused_add_rms_norm",
     "vllm.model_executor.layers.layernorm:RMSNorm": "variance_epsilon variance_size_override",
