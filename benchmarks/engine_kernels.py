@@ -47,7 +47,6 @@ def latency(name):
     with contextlib.ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         mps = stack.enter_context(shared_gpu(RANKS))
-        fcntl.flock(stack.enter_context(LOCK.open("a")), fcntl.LOCK_EX)
         servers = {}
         for ways in ([OURS], [CUSTOM, NCCL]):  # ours boots alone, since it tunes itself
             for way in ways:
@@ -64,6 +63,7 @@ def latency(name):
             yield f"{name}: {refusal[0]}", None
             del servers[CUSTOM]
 
+        fcntl.flock(stack.enter_context(LOCK.open("a")), fcntl.LOCK_EX)
         where = f"{RANKS} ranks, {'sharing a GPU' if mps else 'a GPU each'}"
         for batch in BATCHES:
             steps = {way: functools.partial(_step, each, batch) for way, each in servers.items()}
@@ -81,8 +81,8 @@ def _start(name, way, folder, mps):
     env = {"GRAPHLIFE": str(int(way == OURS)), "GRAPHLIFE_ALL_REDUCE": "1"}
     env["VLLM_ALLREDUCE_USE_FLASHINFER"] = "0"
     env["GRAPHLIFE_CALIBRATION"] = str(folder / CALIBRATION)
-    if mps:  # SGLang reads the same file
-        env |= vllm_launch.granting_peer_access(folder, RANKS) | {"SGLANG_CACHE_DIR": str(folder)}
+    if mps:
+        env |= vllm_launch.granting_peer_access(folder, RANKS)
     return engine.server(folder, options, mps | env, ranks=RANKS)
 
 

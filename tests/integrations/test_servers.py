@@ -15,7 +15,9 @@ import time
 import pytest
 
 from tests.support.engines.servers import Sglang, Vllm
+from tests.support.engines.vllm_launch import granting_peer_access
 from tests.support.helpers import python, read_events
+from tests.support.mps import shared_gpu
 
 pytestmark = pytest.mark.cuda
 
@@ -286,6 +288,20 @@ ON_TWO_RANKS = [
 ]
 MEMORY_SLACK = 1 << 20, 8 << 20
 """Bytes in use, and reserved. Keeping a model or a graph pool at each update would exceed them."""
+
+
+@pytest.mark.alone
+@pytest.mark.skipif(IS_STOCK, reason="a stock engine has nothing to tune")
+@pytest.mark.parametrize(("engine", "options"), ON_TWO_RANKS)
+def test_a_server_tunes_itself_beside_its_custom_all_reduce(tmp_path, engine, options):
+    with shared_gpu(2) as mps:
+        env = OUR_SUM | {"GRAPHLIFE_TUNING": "on"} | mps
+        env |= granting_peer_access(tmp_path, 2) if mps else {}
+        for log in serve(engine, tmp_path, 2, env, disable_custom_all_reduce=None, **options):
+            assert len(named(log, "tuning.finished")) == 1 and with_our(log, "with norm")
+            (opened,) = named(log, "communicator.opened")
+            assert opened["calibrated"] and 0 < opened["cutoffs"]["all_reduce"] <= 256 << 10
+    assert (tmp_path / "calibration.json").exists()
 
 
 @pytest.mark.skipif(IS_STOCK, reason="a stock engine goes on with the old weights")

@@ -40,10 +40,11 @@ ENVIRONMENT = {
 
 
 def granting_peer_access(folder, ranks):
-    """Returns the variables for ranks on one GPU. vLLM's own test would look for a second one."""
+    """Returns the variables for ranks on one GPU. An engine's own test looks for a second one."""
     reach = {f"{a}->{b}": True for a in range(ranks) for b in range(ranks)}
     (folder / "gpu_p2p_access_cache_for_0.json").write_text(json.dumps(reach))
-    return {"VLLM_CACHE_ROOT": str(folder), "VLLM_SKIP_P2P_CHECK": "0"}
+    caches = dict.fromkeys(("VLLM_CACHE_ROOT", "SGLANG_CACHE_DIR"), str(folder))
+    return caches | {"VLLM_SKIP_P2P_CHECK": "0"}
 
 
 def launch(folder, ranks=1, *, options=None, env=None, program="vllm_rank", **plan):
