@@ -47,13 +47,17 @@ def enable(state: WorkerState, group: Any) -> str | None:
     return None
 
 
-def add_pass(state: WorkerState, original: Function, manager: Any, pass_: Any) -> None:
-    """Put our pass ahead of FlashInfer's if it is faster. Theirs can also fuse a quantization."""
-    original(manager, pass_)
-    is_ours = type(pass_).__module__ == "graphlife_vllm.fusion"
-    names = [type(each).__name__ for each in manager.passes]
-    if is_ours and _THEIR_PASS in names and state.config.quant_config is None and _is_faster():
-        manager.passes.insert(names.index(_THEIR_PASS), manager.passes.pop())
+def configure_passes(state: WorkerState, original: Function, manager: Any, config: Any) -> None:
+    """Add our pass, ahead of FlashInfer's if it is faster. Theirs can also fuse a quantization.
+
+    vLLM's back end copies its settings when the model is built, so it does not know of our pass.
+    """
+    original(manager, config)
+    ours = config.compilation_config.inductor_compile_config.get(_PASS_KEY)
+    if type(ours).__module__ == "graphlife_vllm.fusion":
+        names = [type(each).__name__ for each in manager.passes]
+        is_first = _THEIR_PASS in names and config.quant_config is None and _is_faster()
+        manager.passes.insert(names.index(_THEIR_PASS) if is_first else len(names), ours)
 
 
 def _is_faster() -> bool:

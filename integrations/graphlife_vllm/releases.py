@@ -196,11 +196,11 @@ HOOK_POINTS = {
         "hidden_states residual norm",
         is_optional=True,  # from 0.27
     ),
-    "add_pass": HookPoint(
+    "configure_passes": HookPoint(
         FUSED_NORM,
-        "vllm.compilation.passes.pass_manager:PostGradPassManager.add",
-        for_active_worker(fused_norm.add_pass),
-        "self pass_",
+        "vllm.compilation.passes.pass_manager:PostGradPassManager.configure",
+        for_active_worker(fused_norm.configure_passes),
+        "self config",
     ),
     "compiler_pass": HookPoint(
         FUSED_NORM,

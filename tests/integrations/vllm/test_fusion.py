@@ -51,13 +51,9 @@ def enable_fusion(state, group):
         config.model_config = None
 
 
-def compiled(state, function, compile_range):
+def compiled(backend, function, compile_range):
     """As vLLM's back end compiles one piece of a model for one range of sizes."""
-    manager = find("vllm.compilation.passes.pass_manager:PostGradPassManager")()
-    manager.configure(state.config)
-    type(manager.fix_functionalization).__call__ = lambda *_: None  # it needs vLLM's own kernels
-    manager.add(state.config.compilation_config.inductor_compile_config[fused_norm._PASS_KEY])
-    options = {fused_norm._PASS_KEY: manager, "fx_graph_cache": False}
+    options = {backend.pass_key: backend.inductor_config[backend.pass_key], "fx_graph_cache": False}
 
     def run(*arguments):
         torch.compiler.reset()
@@ -78,7 +74,10 @@ def test_compiled_code_calls_the_fused_kernel_only_where_it_is_the_same(run):
     @torch.inference_mode()
     def _(me):
         (state, group), ops = start(me), find("vllm.ir:ops")
+        backend = find("vllm.compilation.backends:VllmBackend")(state.config)  # with the model
         assert enable_fusion(state, group) is None
+        backend.configure_post_pass()
+        type(backend.pass_manager.fix_functionalization).__call__ = lambda *_: None  # needs CUDA
         assert state.features.details[FUSED_NORM] == f"up to {TOKENS} tokens"
         small, large = state.config.compilation_config.get_compile_ranges()
         assert (small.end, large.end) == (TOKENS, 100)
@@ -103,7 +102,7 @@ def test_compiled_code_calls_the_fused_kernel_only_where_it_is_the_same(run):
         def check(function, compile_range, tokens, fused):
             shape, before = (tokens, HIDDEN), state.dispatch._taken[NORMS]
             residual, weight = part(me, shape, 1, rank=0), part(me, HIDDEN, 2, rank=0)
-            found = compiled(state, function, compile_range)(part(me, shape), residual, weight)
+            found = compiled(backend, function, compile_range)(part(me, shape), residual, weight)
             whole = total(me, shape)
             if function is fusable:
                 first, second = whole + residual, 2 * whole + residual
@@ -138,17 +137,16 @@ def test_the_pass_is_in_the_key_of_vllms_cache_and_keeps_a_users_own(run):
 @pytest.mark.cuda
 def test_the_pass_goes_ahead_of_flashinfers_only_where_it_is_faster(monkeypatch):
     """Importing vLLM's pass needs its CUDA kernels."""
-    passes = "vllm.compilation.passes"
-    kind = find(f"{passes}.pass_manager:PostGradPassManager")
-    theirs = unbuilt(f"{passes}.fusion.allreduce_rms_fusion:AllReduceFusionPass")
+    theirs = unbuilt("vllm.compilation.passes.fusion.allreduce_rms_fusion:AllReduceFusionPass")
     ours = find("graphlife_vllm.fusion:FusionPass")("tp:0", TOKENS)
+    compilation = SimpleNamespace(inductor_compile_config={fused_norm._PASS_KEY: ours})
 
     def order(backend, quantization=None):
         workspace = SimpleNamespace(backend=backend)
         monkeypatch.setattr(find(rank.FLASHINFER), "_fi_ar_workspace", workspace)
-        manager, config = kind(), SimpleNamespace(quant_config=quantization)
-        for each in (theirs, ours):
-            fused_norm.add_pass(SimpleNamespace(config=config), kind.add, manager, each)
+        manager = find("vllm.compilation.passes.pass_manager:PostGradPassManager")()
+        config = SimpleNamespace(compilation_config=compilation, quant_config=quantization)
+        fused_norm.configure_passes(None, lambda *_: manager.add(theirs), manager, config)
         return manager.passes
 
     assert order("trtllm") == [ours, theirs]
