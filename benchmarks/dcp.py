@@ -1,6 +1,8 @@
-"""Latency of the DCP collectives in bf16, against the kernels of b12x."""
+"""Latency of the DCP collectives in bf16, against the kernels of b12x and vLLM."""
 
+import contextlib
 import functools
+import importlib.util
 import itertools
 
 import torch
@@ -18,6 +20,14 @@ def _b12x_grids(world):
     """Up to its limit of 64 blocks, as long as those of all ranks fit on one GPU."""
     grids = itertools.product((4, 8, 16, 32, 64), (64, 128, 256, 512))
     return [(blocks, threads) for blocks, threads in grids if blocks * world <= 128]
+
+
+def _shards(me, tokens):
+    """Every rank's outputs and LSEs, and this rank's share of their merge."""
+    outs, share = every_rank(me, tokens, HEADS, DIM), HEADS // me.world_size
+    lses = every_rank(me, tokens, HEADS, dtype=torch.float32)
+    merged = (outs * lses.softmax(0).unsqueeze(-1)).sum(0).to(outs.dtype)
+    return outs, lses, merged[:, me.rank * share :][:, :share].contiguous()
 
 
 def _compare(library, me):
@@ -53,10 +63,7 @@ def _compare(library, me):
         return measure("all_gather_heads", [queries[me.rank]], expected, is_chained)
 
     def merge(tokens, is_chained):
-        outs = every_rank(me, tokens, HEADS, DIM)
-        lses = every_rank(me, tokens, HEADS, dtype=torch.float32)
-        merged = (outs * lses.softmax(0).unsqueeze(-1)).sum(0).to(outs.dtype)
-        expected = merged[:, me.rank * share :][:, :share].contiguous()
+        outs, lses, expected = _shards(me, tokens)
         return measure("lse_reduce", [outs[me.rank], lses[me.rank]], expected, is_chained, base="e")
 
     with Comparison(me) as comparison:
@@ -83,3 +90,39 @@ def latency():
             )
     yield verdict("DCP against b12x", ratios["default"], 2.2)
     yield verdict("the same, each cell at its best schedule", ratios["graphlife"])
+
+
+def _compare_direct(me):
+    from vllm.v1.attention.ops.dcp import DirectDCPA2AWorkspace
+
+    from graphlife_vllm.empty_shards import masked
+
+    share, most = HEADS // me.world_size, BATCHES[-1]
+    vllm = DirectDCPA2AWorkspace(me.group, me.device, most, share, DIM)
+    exchange = graphlife.DcpExchange(me.group, max_tokens=most, num_heads=HEADS, head_dim=DIM)
+
+    def measure(tokens):
+        outs, lses, expected = _shards(me, tokens)
+        starts = torch.arange(tokens + 1, dtype=torch.int32, device=me.device)
+        out, lse, batch = outs[me.rank], lses[me.rank], (torch.ones_like(starts[1:]), starts)
+
+        def ours():
+            return exchange.lse_reduce(out, masked(lse, *batch), base="e", return_lse=True)[0]
+
+        theirs = functools.partial(vllm.lse_reduce, out, lse, True, *batch)
+        return comparison.run({"graphlife": {"": ours}, "vLLM": {"": theirs}}, expected)
+
+    with contextlib.closing(exchange), Comparison(me) as comparison:
+        return {tokens: measure(tokens) for tokens in (1, 8, 32)}
+
+
+def direct_merge():
+    if not importlib.util.find_spec("vllm"):
+        yield "vllm: it is not installed", None
+        return
+    for world_size in WORLDS[:2]:
+        cells, where = on_ranks(_compare_direct, world_size)
+        for tokens, best in cells.items():
+            ours, theirs = best["graphlife"][1], best["vLLM"][1]
+            times = f"vLLM's {theirs:.2f} us, graphlife {ours:.2f} (target: less)"
+            yield f"MLA's direct merge, {where}, batch {tokens}: {times}", ours < theirs

@@ -33,6 +33,7 @@ BENCHMARKS = {
     "host": all_reduce.host,
     "identity": all_reduce.identity,
     "dcp": dcp.latency,
+    "vllm-merge": dcp.direct_merge,
     "store": store.load,
     "report": reporting.million,
     "vllm": lambda: engine_cost.capture("vllm"),

@@ -127,7 +127,11 @@ def _merge(
     lse = lse.squeeze(-1) if lse.ndim == 3 else lse  # as FlashMLA's is
     if not (exchange := state.dispatch.for_merge(group.device_communicator, out, lse)):
         return None
-    if seq_lens is not None:
+    if seq_lens is not None and query_start_loc is not None and lse.is_cuda:
+        from graphlife_vllm.empty_shards import masked
+
+        lse = masked(lse, seq_lens, query_start_loc)
+    elif seq_lens is not None:
         lse = lse.clone()
         find_mask()(lse, seq_lens, query_start_loc)
     return exchange.lse_reduce(out, lse, base=base_of(is_lse_base_on_e), return_lse=True)
