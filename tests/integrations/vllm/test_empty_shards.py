@@ -6,6 +6,8 @@ import pkgutil
 import pytest
 import torch
 
+from graphlife_vllm import releases
+
 if not importlib.util.find_spec("vllm"):
     pytest.skip("needs vLLM: run `make test-vllm`", allow_module_level=True)
 
@@ -14,7 +16,9 @@ if not importlib.util.find_spec("vllm"):
 @pytest.mark.parametrize("sequences", [0, 1, 5, 256, 700])
 @pytest.mark.parametrize("heads", [1, 12, 128])
 def test_the_mask_equals_vllms(sequences, heads):
-    theirs = pkgutil.resolve_name("vllm.v1.attention.ops.dcp:mask_dcp_empty_shards_")
+    if not (point := releases.HOOK_POINTS["mask"]).is_needed():
+        pytest.skip("this release has no such mask")
+    theirs = point.find()
     ours = pkgutil.resolve_name("graphlife_vllm.empty_shards:masked")
     torch.manual_seed(sequences)
     seq_lens = torch.randint(3, (sequences,), dtype=torch.int32, device="cuda")
