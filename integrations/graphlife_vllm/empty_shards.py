@@ -1,4 +1,4 @@
-"""Masks the LSE of tokens that have no keys on this rank, in one launch where vLLM takes nine.
+"""Masks the LSE of tokens that have no keys on this rank, in one launch where vLLM takes several.
 
 This imports Triton, so only a worker that merges on a GPU imports it.
 """
